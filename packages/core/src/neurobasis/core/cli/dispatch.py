@@ -1,0 +1,117 @@
+"""Choosing the subcommand, and turning its errors and warnings into single lines.
+
+Typer is imported only once a subcommand is chosen: it would double the time of ``--help``.
+"""
+
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.metadata import EntryPoint, entry_points, version
+
+_USER_ERRORS = (ValueError, TypeError, OSError, ImportError, MemoryError)
+_HELP = """\
+Usage: neurobasis COMMAND [ARGS]...
+
+  Explain brain and behavioural recordings with a few interpretable basis functions.
+
+Commands:
+{commands}
+
+Options:
+  -h, --help  Show this message.
+  --version   Show the installed versions.
+
+Run 'neurobasis COMMAND --help' for a command's own help."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the ``neurobasis`` command and return its exit status.
+
+    The status is 0 for success, 2 for bad input and 130 after Ctrl-C. With the environment
+    variable ``NEUROBASIS_TRACEBACK=1``, errors are raised instead of being printed.
+    """
+    name, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    commands = {point.name: point for point in entry_points(group="neurobasis.commands")}
+    try:
+        if name in ("-h", "--help"):
+            print(_HELP.format(commands=_listing(commands)))
+        elif name == "--version":
+            print(_versions(commands))
+        elif name in commands:
+            with _one_line_warnings(), _orderly_termination():
+                _run(commands[name], arguments)
+        else:
+            installed = ", ".join(sorted(commands)) or "none"
+            raise ValueError(f"There is no command {name!r}. Installed commands: {installed}.")
+    except SystemExit as stop:
+        if not isinstance(stop.code, int | None):
+            raise
+        return stop.code or 0
+    except KeyboardInterrupt:
+        return 130
+    except _USER_ERRORS as error:
+        if os.environ.get("NEUROBASIS_TRACEBACK") == "1":
+            raise
+        _say("error", _describe(error))
+        return 2
+    return 0
+
+
+def _run(point: EntryPoint, arguments: list[str]) -> None:
+    from typer.main import get_group
+
+    # As a group, an app keeps its subcommand's name even while it has only one.
+    get_group(point.load()).main(
+        arguments or ["--help"],
+        prog_name=f"neurobasis {point.name}",
+        help_option_names=["-h", "--help"],
+    )
+
+
+def _listing(commands: Mapping[str, EntryPoint]) -> str:
+    width = max(map(len, commands), default=0)
+    lines = [
+        f"  {name:{width}}  {point.dist.metadata.json.get('summary', '') if point.dist else ''}"
+        for name, point in sorted(commands.items())
+    ]
+    return "\n".join(lines) or "  None yet: install a library such as neurobasis-tfa."
+
+
+def _versions(commands: Mapping[str, EntryPoint]) -> str:
+    versions = {"neurobasis-core": version("neurobasis-core")}
+    versions |= {p.dist.name: p.dist.version for _, p in sorted(commands.items()) if p.dist}
+    return "\n".join(f"{name} {number}" for name, number in versions.items())
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    return str(error) or type(error).__name__
+
+
+def _say(level: str, message: object) -> None:
+    print(f"{level}: {' '.join(str(message).split())}", file=sys.stderr)
+
+
+@contextmanager
+def _one_line_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        yield
+
+
+@contextmanager
+def _orderly_termination() -> Iterator[None]:
+    """Unwind on SIGTERM, which batch systems send, so that unfinished outputs are removed."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,151 @@
+"""Writing files so that a failed or interrupted run leaves earlier outputs whole."""
+
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+__all__ = ["atomic_file", "staged_directory"]
+
+_UNFINISHED = ".unfinished-"
+
+
+@contextmanager
+def atomic_file(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a temporary path to write to, which replaces `path` if the block succeeds.
+
+    The temporary name ends in the target's name, so writers that choose a format by the suffix
+    work unchanged. Missing folders are made. A symbolic link is written through, and a file that
+    is replaced keeps its permissions.
+
+    Examples
+    --------
+    >>> with atomic_file("factors.nii.gz") as temporary:  # doctest: +SKIP
+    ...     image.to_filename(temporary)
+    """
+    given = Path(path).expanduser()
+    target = given.resolve()
+    _check_replaceable(target)
+    with _folder(target.parent):
+        temporary = target.with_name(f"{_UNFINISHED}{secrets.token_hex(4)}-{given.name[-48:]}")
+        try:
+            temporary.touch(exist_ok=False)
+        except OSError as error:
+            raise type(error)(f"Cannot write {given}: {error.strerror}.") from error
+        try:
+            yield temporary
+            _prepare(temporary, target)
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def staged_directory(out: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield an empty folder to write to, whose files move into `out` if the block succeeds.
+
+    Enter it before the work: an `out` that cannot be written to is refused on entry. Files of
+    the same name are replaced and all other files in `out` stay. After an error or Ctrl-C, `out`
+    is as it was. After a kill, every file is a whole old or a whole new one, and a hidden folder
+    named ``.unfinished-*`` may remain.
+
+    Examples
+    --------
+    >>> with staged_directory("results") as stage:  # doctest: +SKIP
+    ...     model = fit()
+    ...     model.save(stage / "model.zip")
+    """
+    target = Path(out).expanduser().resolve()
+    with _folder(target):
+        # Working inside the target keeps the final moves on one file system.
+        try:
+            work = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=target))
+        except OSError as error:
+            raise type(error)(
+                f"Cannot write to the folder {out}: {error.strerror}. Choose another."
+            ) from error
+        try:
+            (work / "new").mkdir()
+            yield work / "new"
+            _publish(work / "new", target, backups=work)
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def _publish(stage: Path, out: Path, backups: Path) -> None:
+    """Move every staged file into `out`, or none."""
+    staged = {source: out / source.relative_to(stage) for source in sorted(stage.rglob("*"))}
+    folders = [target for source, target in staged.items() if source.is_dir()]
+    files = {source: target for source, target in staged.items() if not source.is_dir()}
+    for folder in folders:
+        _check_folder(folder)
+    earlier: dict[Path, Path] = {}
+    for source, target in files.items():
+        _check_replaceable(target)
+        _prepare(source, target)
+        if os.path.lexists(target):
+            earlier[target] = backup = backups / str(len(earlier))
+            try:
+                os.link(target, backup, follow_symlinks=False)
+            except (OSError, NotImplementedError):  # File systems without hard links.
+                shutil.copy2(target, backup, follow_symlinks=False)
+    new_folders = [folder for folder in folders if not folder.exists()]
+    try:
+        for folder in new_folders:
+            folder.mkdir()
+        for source, target in files.items():
+            source.replace(target)
+    except BaseException:
+        for source, target in files.items():
+            if source.exists():
+                continue
+            if target in earlier:
+                earlier[target].replace(target)
+            else:
+                target.unlink()
+        _remove_if_empty(new_folders[::-1])
+        raise
+
+
+@contextmanager
+def _folder(folder: Path) -> Iterator[None]:
+    """Make a folder and its parents, and take back the ones made if the block fails."""
+    lineage = [folder, *folder.parents]
+    for each in lineage:
+        _check_folder(each)
+    made = [each for each in lineage if not each.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        _remove_if_empty(made)
+        raise
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _check_folder(path: Path) -> None:
+    if path.exists() and not path.is_dir():
+        raise NotADirectoryError(f"{path} is a file, and a folder is needed. Choose another name.")
+
+
+def _check_replaceable(path: Path) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder, and a file is to be written under that name.")
+    if path.exists() and not path.is_file():
+        raise OSError(f"{path} is not an ordinary file. Choose another name.")
+
+
+def _prepare(finished: Path, target: Path) -> None:
+    """Flush a file to disk, where a full disk may first show, and give it the target's mode."""
+    with finished.open("rb+") as file:
+        os.fsync(file.fileno())
+    if target.exists():
+        shutil.copymode(target, finished)

@@ -1,0 +1,41 @@
+"""What every plot shares: where to draw."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+__all__ = ["get_axes", "new_figure"]
+
+
+def get_axes(
+    ax: Axes | None = None, *, figsize: tuple[float, float] | None = None, **subplot_kw: Any
+) -> Axes:
+    """Return `ax`, or for None the axes of a new pyplot figure, which ``plt.show()`` shows.
+
+    `figsize` and `subplot_kw` (such as ``projection``) apply to a new figure only.
+    """
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot
+
+    axes: Axes = pyplot.figure(figsize=figsize, layout="constrained").add_subplot(**subplot_kw)
+    return axes
+
+
+def new_figure(width: float = 8.0, height: float = 4.0) -> Figure:
+    """Return a figure for a report, sized in inches: it needs no display and pyplot never sees it.
+
+    Examples
+    --------
+    >>> left, right = new_figure(8, 3).subplots(1, 2)
+    """
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(width, height), layout="constrained")
+    FigureCanvasAgg(figure)
+    return figure

@@ -1,0 +1,139 @@
+"""Assembling a report, block by block."""
+
+from __future__ import annotations
+
+import base64
+import io
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+import jinja2
+import pandas as pd
+
+from neurobasis.core.outputs import atomic_file
+from neurobasis.core.versions import software_versions
+
+from .formatting import format_value, is_number
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_DPI = 144
+_MOST_COLUMNS = 60
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__, "."),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+@dataclass
+class _Section:
+    title: str | None
+    blocks: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Report:
+    """An HTML page that holds everything it shows, and ends with the software versions.
+
+    All text is shown as text, never as markup. The methods that add something return the report.
+
+    Parameters
+    ----------
+    title : str
+        The page's heading.
+    subtitle : str, optional
+        A line under the heading.
+
+    Examples
+    --------
+    >>> report = Report("Spatial factors").section("Fit").facts({"Factors": 50, "R²": 0.6461})
+    >>> "0.6461" in report.html()
+    True
+    """
+
+    def __init__(self, title: str, subtitle: str | None = None) -> None:
+        self.title = title
+        self.subtitle = subtitle
+        self._sections = [_Section(None)]
+
+    def section(self, title: str) -> Self:
+        """Start a section, which the contents list links to."""
+        self._sections.append(_Section(title))
+        return self
+
+    def text(self, text: str) -> Self:
+        """Add text. A blank line starts a new paragraph."""
+        return self._add("text", paragraphs=text.split("\n\n"))
+
+    def warning(self, text: str) -> Self:
+        """Add text that stands out."""
+        return self._add("warning", text=text)
+
+    def facts(self, facts: Mapping[str, object]) -> Self:
+        """Add names with their values, such as settings or measures of fit."""
+        return self._add("facts", facts=[(name, format_value(v)) for name, v in facts.items()])
+
+    def table(self, table: pd.DataFrame, caption: str = "", *, max_rows: int = 200) -> Self:
+        """Add a table, with its index unless that only numbers the rows.
+
+        A table longer than `max_rows` or wider than 60 columns is cut, and the caption says so.
+        """
+        shown = table.iloc[:max_rows, :_MOST_COLUMNS]
+        notes = [caption] if caption else []
+        for unit, kept, total in zip(("rows", "columns"), shown.shape, table.shape, strict=True):
+            if kept < total:
+                notes.append(f"The first {kept} of {total} {unit} are shown.")
+        columns = [(name, list(values)) for name, values in shown.items()]
+        index = shown.index
+        if index.name is not None or not pd.api.types.is_integer_dtype(index.dtype):
+            levels = [index.get_level_values(level) for level in range(index.nlevels)]
+            columns[:0] = [("" if each.name is None else each.name, list(each)) for each in levels]
+        return self._add(
+            "table",
+            names=[format_value(name) for name, _ in columns],
+            numeric=[any(is_number(v) and v == v for v in values) for _, values in columns],
+            rows=list(zip(*(map(format_value, values) for _, values in columns), strict=True)),
+            caption=" ".join(notes),
+        )
+
+    def figure(self, figure: Figure, caption: str = "") -> Self:
+        """Add a matplotlib figure as it is now, best one from ``plotting.new_figure``."""
+        png = io.BytesIO()
+        figure.savefig(png, format="png", dpi=_DPI, pil_kwargs={"compress_level": 3})
+        return self._add(
+            "figure",
+            png=base64.b64encode(png.getvalue()).decode("ascii"),
+            width=round(figure.get_figwidth() * 110),
+            caption=caption,
+        )
+
+    def embed(self, page: str, caption: str = "", *, height: int = 480) -> Self:
+        """Add an interactive HTML page, such as ``nilearn.plotting.view_img(...).get_standalone()``.
+
+        Its scripts run in a sandbox, without access to the report or the network, so the page
+        must hold all that it needs. `height` is in pixels.
+        """
+        return self._add("embed", page=page, caption=caption, height=int(height))
+
+    def html(self) -> str:
+        """Return the page."""
+        return _TEMPLATES.get_template("page.html").render(
+            title=self.title,
+            subtitle=self.subtitle,
+            sections=self._sections,
+            versions=software_versions(),
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the page. An earlier file is replaced only once the new one is complete."""
+        with atomic_file(path) as temporary:
+            temporary.write_text(self.html(), encoding="utf-8", errors="replace")
+
+    def _add(self, kind: str, **content: object) -> Self:
+        self._sections[-1].blocks.append({"kind": kind, **content})
+        return self

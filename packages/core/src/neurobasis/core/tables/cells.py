@@ -1,0 +1,112 @@
+"""What the text of a cell means: nothing, a number, or text."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+MISSING = frozenset({"", "n/a", "N/A", "N/a", "NA", "NaN", "nan", "NAN", "#N/A"})
+_FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
+_MARK_NAMES = {".": "point", ",": "comma"}
+_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_IDENTIFIER = re.compile(r"0\d+|[+-]?\d{16,}")
+
+
+def _number_pattern(mark: str, thousands: str) -> re.Pattern[str]:
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{thousands}\u00a0\u202f]\d{{3}})+)"
+    fraction = rf"({whole}([{mark}]\d*)?|[{mark}]\d+)"
+    return re.compile(rf"[+\-\u2212]?({fraction}(e[+\-\u2212]?\d+)?|inf|infinity)", re.IGNORECASE)
+
+
+_NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+_PLAIN = {
+    mark: str.maketrans({mark: ".", other: None, "\u00a0": None, "\u202f": None, "\u2212": "-"})
+    for mark, other in (".,", ",.")
+}
+
+
+class CellError(ValueError):
+    """A cell's text cannot be read. The caller knows which column and line it came from."""
+
+    def __init__(self, text: object, problem: str) -> None:
+        super().__init__(text, problem)
+        self.text, self.problem = text, problem
+
+
+def is_number(text: str) -> bool:
+    """Tell whether text is a number, with either decimal mark."""
+    return any(pattern.fullmatch(text) for pattern in _NUMBERS.values())
+
+
+def is_text(text: str) -> bool:
+    """Tell whether a cell is neither missing nor a number."""
+    return text not in MISSING and not is_number(text)
+
+
+def is_identifier(text: str) -> bool:
+    """Tell whether digits would lose something as a number, as 007 would."""
+    return _IDENTIFIER.fullmatch(text) is not None
+
+
+def decimal_marks(texts: Iterable[str]) -> dict[str, str]:
+    """Return each decimal mark that some number proves to be in use, with the first such number."""
+    proofs: dict[str, str] = {}
+    for text in texts:
+        if "." in text or "," in text:
+            marks = [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(text)]
+            if len(marks) == 1:
+                proofs.setdefault(marks[0], text)
+    return proofs
+
+
+def parse_numbers(texts: Sequence[str], usual_mark: str | None = ".") -> list[float]:
+    """Read the cells of one column, which share a decimal mark; missing cells give NaN.
+
+    A value such as 1,234 is read as the column's other values prove. Failing that, it is read as
+    a fraction if its mark is `usual_mark`, and refused otherwise.
+    """
+    for text in texts:
+        if is_text(text):
+            raise CellError(text, "is not a number")
+    proofs = decimal_marks(texts)
+    if len(proofs) > 1:
+        (_, first), (mark, second) = proofs.items()
+        raise CellError(
+            second, f"has a decimal {_MARK_NAMES[mark]}, unlike {first!r} above it. Use one mark"
+        )
+    if not proofs:
+        for text in filter(_AMBIGUOUS.fullmatch, texts):
+            if text[-4] != usual_mark:
+                raise CellError(
+                    text,
+                    "could be a fraction or a number of thousands. Save the table with commas "
+                    "between columns, decimal points and no thousands marks",
+                )
+    plain = _PLAIN[next(iter(proofs), usual_mark or ".")]
+    return [float("nan" if text in MISSING else text.translate(plain)) for text in texts]
+
+
+def guard(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would run, or a reader take as missing."""
+    return f"'{text}" if _needs_guard(text) else text
+
+
+def unguard(text: str) -> str:
+    """Undo :func:`guard`."""
+    return text[1:] if text.startswith("'") and _needs_guard(text[1:]) else text
+
+
+def _needs_guard(text: str) -> bool:
+    if _FORMULA.match(text):
+        return not is_number(text) or text[-1].isalpha()
+    return text != "" and text.lstrip("'") in MISSING
+
+
+def tidy(text: str) -> str:
+    """Return a label without stray spaces, its guard, or accents stored apart from letters."""
+    return unicodedata.normalize("NFC", unguard(text.strip()))
+
+
+def name_key(name: object) -> str:
+    """Return what two spellings of one column name have in common."""
+    folded = unicodedata.normalize("NFKC", str(name)).casefold()
+    return " ".join(folded.replace("_", " ").split())

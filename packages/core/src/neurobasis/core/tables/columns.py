@@ -1,0 +1,181 @@
+"""Named columns as numbers, labels or times, with errors that name the column, line and value."""
+
+import datetime as dt
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from . import cells
+from .times import parse_times
+
+_MOST_NAMES = 20
+
+
+def find_column(table: pd.DataFrame, name: Hashable) -> Any:
+    """Return a column's own name, ignoring letter case, stray spaces, and ``_`` for a space."""
+    if name in table.columns and table.columns.is_unique:
+        return name
+    matches = [each for each in table.columns if each == name] or [
+        each for each in table.columns if cells.name_key(each) == cells.name_key(name)
+    ]
+    if len(matches) == 1:
+        return matches[0]
+    source = table.attrs.get("source", "The table")
+    if matches:
+        raise ValueError(
+            f"{source} has several columns that match {name!r}: {matches}. Rename one."
+        )
+    names = ", ".join(repr(each) for each in table.columns[:_MOST_NAMES])
+    more = f" and {table.shape[1] - _MOST_NAMES} more" if table.shape[1] > _MOST_NAMES else ""
+    raise ValueError(f"{source} has no column {name!r}. Its columns are {names}{more}.")
+
+
+def numeric_column(
+    table: pd.DataFrame, name: Hashable, *, allow_missing: bool = False
+) -> NDArray[np.float64]:
+    """Return a column as finite floats, with NaN for missing values if they are allowed."""
+    column = table[find_column(table, name)]
+    if column.dtype.kind in "biuf":
+        values = column.to_numpy(np.float64, na_value=np.nan, copy=True)
+    else:
+        values = _convert(table, column, lambda texts: _numbers(texts, table))
+    _refuse(table, column, np.isinf(values), "is not finite")
+    if not allow_missing:
+        _refuse_missing(table, column, np.isnan(values))
+    return np.asarray(values, dtype=np.float64)
+
+
+def numeric_columns(
+    table: pd.DataFrame, names: Iterable[Hashable] | None = None, *, allow_missing: bool = False
+) -> NDArray[np.float64]:
+    """Return the named columns, or all, as an array of shape (rows, columns)."""
+    chosen = list(table.columns) if names is None else [names] if isinstance(names, str) else names
+    columns = [numeric_column(table, name, allow_missing=allow_missing) for name in chosen]
+    return np.column_stack(columns) if columns else np.empty((len(table), 0))
+
+
+def label_column(
+    table: pd.DataFrame, name: Hashable, *, allow_missing: bool = False
+) -> NDArray[Any]:
+    """Return a column of identifiers or group names.
+
+    Whole numbers come back as integers, which sort as numbers. Other labels come back as an
+    object array of strings without stray spaces, with None for missing ones if they are allowed.
+    """
+    column = table[find_column(table, name)]
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        column = column.astype(object)
+    column = column.infer_objects()
+    if column.dtype.kind == "f":
+        fractions = (column % 1 != 0) & column.notna()
+        if "source" in table.attrs:  # Labels 1.1 and 1.10 would have become one number.
+            remedy = f"Read the table with text=[{name!r}] to keep labels as they are spelled"
+            _refuse(table, column, fractions, f"was read as a number. {remedy}")
+        if not fractions.any() and not (column.abs() > 2**53).any():
+            column = column.astype("Int64")
+    if column.dtype.kind in "iu" and not column.hasnans:
+        return np.array(column, dtype=getattr(column.dtype, "numpy_dtype", column.dtype))
+    codes, distinct = pd.factorize(column)
+    names = [str(label).strip() or None for label in distinct]
+    labels = np.array([*names, None], dtype=object)[codes]
+    missing = pd.isna(labels)
+    if not allow_missing:
+        _refuse_missing(table, column, missing)
+    if not missing.any() and all(_is_plain_integer(str(label)) for label in names):
+        return np.array([int(str(label)) for label in names], dtype=np.int64)[codes]
+    _warn_of_near_twins(column.name, filter(None, names))
+    return labels
+
+
+def time_column(
+    table: pd.DataFrame, name: Hashable, *, allow_missing: bool = False
+) -> NDArray[Any]:
+    """Return a column of times as floats, ``datetime64`` or ``timedelta64``, whichever it holds.
+
+    Times with a zone or an offset are converted to UTC. Dates such as 01/02/2024 are read only if
+    another date in the column shows whether the day or the month comes first.
+    """
+    column = table[find_column(table, name)]
+    if isinstance(column.dtype, pd.DatetimeTZDtype):
+        column = column.dt.tz_convert(None)
+    if column.dtype.kind in "mM":
+        values = np.array(column)
+    else:
+        first = next(
+            (text for text in map(_text, column.dropna()) if text not in cells.MISSING), ""
+        )
+        if column.dtype.kind in "biuf" or not cells.is_text(first):
+            return numeric_column(table, name, allow_missing=allow_missing)
+        values = _convert(table, column, parse_times)
+    if not allow_missing:
+        _refuse_missing(table, column, np.isnat(values))
+    return values
+
+
+def _numbers(texts: Sequence[str], table: pd.DataFrame) -> NDArray[np.float64]:
+    # The reader has converted every column whose decimal mark it could settle.
+    mark = None if "source" in table.attrs else "."
+    truth = {"true": "1", "false": "0"}
+    return np.array(cells.parse_numbers([truth.get(t.lower(), t) for t in texts], mark), np.float64)
+
+
+def _text(value: object) -> str:
+    return str(pd.Timedelta(value) if isinstance(value, dt.timedelta) else value).strip()
+
+
+def _convert(
+    table: pd.DataFrame, column: Any, parse: Callable[[Sequence[str]], NDArray[Any]]
+) -> NDArray[Any]:
+    """Parse each distinct text once, and leave missing cells as NaN or NaT."""
+    codes, distinct = pd.factorize(column)
+    texts = np.array([*map(_text, distinct), ""], dtype=object)
+    present = np.array([text not in cells.MISSING for text in texts])
+    try:
+        parsed = parse(list(texts[present]))
+    except cells.CellError as error:
+        _refuse(table, column, (texts == error.text)[codes], error.problem)
+        raise
+    values = np.full(len(texts), None, dtype=parsed.dtype)
+    values[present] = parsed
+    return values[codes]
+
+
+def _is_plain_integer(text: str) -> bool:
+    return text.isascii() and text.removeprefix("-").isdigit() and not cells.is_identifier(text)
+
+
+def _warn_of_near_twins(column: object, labels: Iterable[str]) -> None:
+    seen: dict[str, str] = {}
+    for label in labels:
+        twin = seen.setdefault(cells.name_key(label), label)
+        if twin != label:
+            warnings.warn(
+                f"Column {column!r} holds both {twin!r} and {label!r}, which count as different "
+                "labels. If they are the same, spell them alike.",
+                stacklevel=3,
+            )
+            return
+
+
+def _refuse_missing(table: pd.DataFrame, column: Any, missing: Any) -> None:
+    if missing.any():
+        raise ValueError(
+            f"{_place(table, column, missing)}: the value is missing ({missing.sum()} in this "
+            "column). Fill it in or delete the row."
+        )
+
+
+def _refuse(table: pd.DataFrame, column: Any, wrong: Any, problem: str) -> None:
+    if wrong.any():
+        value = str(column.iloc[np.argmax(wrong)])
+        raise ValueError(f"{_place(table, column, wrong)}: {value[:60]!r} {problem}.")
+
+
+def _place(table: pd.DataFrame, column: Any, wrong: Any) -> str:
+    source = table.attrs.get("source", "The table")
+    unit = "line" if table.index.name == "line" else "row"
+    return f"{source}, column {column.name!r}, {unit} {table.index[np.argmax(wrong)]}"

@@ -1,0 +1,218 @@
+"""Finding the table in a text: its separator, its header and its rows."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import NamedTuple
+
+from .cells import is_number, is_text, tidy
+
+SAMPLE_ROWS = 100
+_SAMPLE_CHARACTERS = 300_000
+_LEAST_SAMPLE_ROWS = 12
+
+
+class Row(NamedTuple):
+    """A row that is not blank. Its text spans several lines where a quoted cell does."""
+
+    line: int
+    text: str
+    width: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a table's cells are. A column that the header does not name has the name ``""``."""
+
+    separator: str
+    names: list[str]
+    rows: list[Row]
+    sample: list[list[str]]
+
+
+def find_layout(lines: Sequence[str], header: bool | None, separator: str | None = None) -> Layout:
+    """Find the table in lines of text, and check that every row fits it."""
+    separator = separator or _choose_separator(lines)
+    rows = list(_rows(lines, separator))
+    if not rows:
+        raise ValueError("it is empty")
+    sample = [split(row.text, separator) for row in rows[: _sample_size(rows)]]
+    start = _first_row(rows, sample)
+    first = _uncommented(sample[start])
+    if start and any(map(is_number, first)):
+        _refuse_lost_header(rows[start - 1], sample[start - 1], rows[start])
+    if header is None:
+        header = _is_header(first, sample[start + 1 :], rows[start].line)
+    names = [tidy(name) for name in first] if header else [""] * len(first)
+    body = start + header
+    if body == len(rows):
+        raise ValueError(f"it has column names, on line {rows[start].line}, but no rows")
+    fitted = [
+        row if row.width == len(names) else _fit(row, names, rows[start].line, separator)
+        for row in rows[body:]
+    ]
+    return Layout(separator, names, fitted, sample[body:])
+
+
+def split(text: str, separator: str) -> list[str]:
+    """Return the cells of one row."""
+    cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
+def _rows(lines: Sequence[str], separator: str) -> Iterator[Row]:
+    numbered = enumerate(lines, 1)
+    for number, text in numbered:
+        if separator == " ":
+            text = " ".join(filter(None, text.replace("\t", " ").split(" ")))
+        if '"' in text:
+            more = (f"{line}\n" for _, line in numbered)
+            reader = csv.reader(
+                chain([f"{text}\n"], more, ["\n"]), delimiter=separator, skipinitialspace=True
+            )
+            try:
+                cells = next(reader)
+            except csv.Error:
+                cells = None
+            end = number + reader.line_num - 1
+            if cells is None or end > len(lines):
+                raise ValueError(f"a quotation mark on line {number} is never closed")
+            if "".join(cells).strip():
+                yield Row(number, "\n".join([text, *lines[number:end]]), len(cells))
+        elif text.strip(f"{separator} \t\u00a0"):
+            yield Row(number, text, text.count(separator) + 1)
+
+
+def _sample_size(rows: Sequence[Row]) -> int:
+    affordable = _SAMPLE_CHARACTERS // len(rows[-1].text)
+    return min(SAMPLE_ROWS, max(_LEAST_SAMPLE_ROWS, affordable))
+
+
+def _usual_width(rows: Sequence[Row]) -> tuple[int, int]:
+    """Return the commonest width and its count. Later rows win ties, since titles come first."""
+    return Counter(row.width for row in reversed(rows)).most_common(1)[0]
+
+
+def _choose_separator(lines: Sequence[str]) -> str:
+    """Choose the separator that gives the most rows one width."""
+    agreement: dict[str, int] = {}
+    last: dict[str, list[str]] = {}
+    for separator in "\t;, ":
+        try:
+            rows = list(islice(_rows(lines, separator), SAMPLE_ROWS))
+        except ValueError:  # The quotes make no sense with this separator.
+            continue
+        if rows:
+            width, count = _usual_width(rows)
+            last[separator] = split(rows[-1].text, separator)
+            if width > 1:
+                agreement[separator] = count
+    spaced = agreement.pop(" ", 0)
+    best = max(agreement, key=agreement.__getitem__, default=None)
+    if best is None:
+        return " " if spaced and any(map(is_number, last[" "])) else "\t"
+    if spaced and any(map(is_text, last[best])) and not any(map(is_text, last[" "])):
+        return " "
+    return "\t" if best == "," and _is_one_column(lines) else best
+
+
+def _is_one_column(lines: Sequence[str]) -> bool:
+    """Tell whether the commas are decimal commas under a single column name."""
+    rows = list(islice(_rows(lines, "\t"), SAMPLE_ROWS))
+    name, *values = (row.text.strip() for row in rows)
+    if "," in name or not is_text(name) or any(is_text(v) or "." in v for v in values):
+        return False
+    return all(value.count(",") <= 1 for value in values)
+
+
+def _extent(cells: Sequence[str]) -> int:
+    return max(position for position, cell in enumerate(cells, 1) if cell or position == 1)
+
+
+def _uncommented(cells: list[str]) -> list[str]:
+    """Drop the ``#`` that NumPy puts before a header."""
+    return [cells[0].removeprefix("# "), *cells[1:]]
+
+
+def _first_row(rows: list[Row], sample: list[list[str]]) -> int:
+    """Return the position of the first row after any title, notes and group names."""
+    width, _ = _usual_width(rows[: len(sample)])
+    extent = max(_extent(c) for c, row in zip(sample, rows, strict=False) if row.width == width)
+    for position, (row, cells) in enumerate(zip(rows, sample[:-1], strict=False)):
+        following = sample[position + 1]
+        names_follow = all(map(is_text, following[1:extent])) and _extent(following) >= extent
+        if row.text.startswith("# "):
+            if cells[0] == "#" and len(cells) == width + 1 and not any(map(is_text, following)):
+                del cells[0]
+                return position
+            if cells[0] == "#" or _extent(cells) != extent or any(map(is_text, following)):
+                continue
+        if not is_text(next(filter(None, cells))):
+            return position
+        if extent == 1:
+            is_title = rows[position + 1].line > row.line + 1 and is_text(following[0])
+        elif _extent(cells) == extent:
+            gaps = not all(cells[1:extent]) or rows[position + 1].line > row.line + 1
+            data = sample[position + 2 : position + 3]
+            is_title = gaps and names_follow and any(map(is_number, chain(*data)))
+        else:
+            is_title = _extent(cells) < extent or row.width != width
+        if not is_title:
+            return position
+    return len(sample) - 1
+
+
+def _refuse_lost_header(above: Row, cells: list[str], first: Row) -> None:
+    """Refuse to take as a title what may be a header or a row with the wrong number of cells."""
+    several = sum(map(bool, cells)) > 1
+    if several and above.line + 1 == first.line and not above.text.startswith("#"):
+        raise ValueError(
+            f"line {above.line} has {_extent(cells)} cells and line {first.line} has "
+            f"{first.width}. Give every column a name, or leave a blank line under a title"
+        )
+
+
+def _is_header(cells: list[str], below: list[list[str]], line: int) -> bool:
+    numbers = [cell for cell in cells if is_number(cell)]
+    if any(map(is_text, cells)):
+        if all(number.isdigit() for number in numbers) and not (
+            numbers and below and _kinds(cells) == _kinds(below[0]) and not _counts(numbers)
+        ):
+            return True
+    else:
+        # pandas and MATLAB number the columns that have no names.
+        fractions = any(
+            is_number(cell) and not cell.lstrip("-").isdigit() for cell in chain(*below)
+        )
+        if not (_counts(numbers) and fractions):
+            return False
+        if numbers[0] == "0" and (len(numbers) > 2 or cells[0] == ""):
+            return True
+    raise ValueError(
+        f"line {line} could be column names or data. Put a name, in letters, above every column"
+    )
+
+
+def _kinds(cells: list[str]) -> list[bool]:
+    return [is_text(cell) for cell in cells]
+
+
+def _counts(numbers: list[str]) -> bool:
+    """Tell whether numbers run 0, 1, ... or 1, 2, ..."""
+    runs = ([str(start + step) for step in range(len(numbers))] for start in (0, 1))
+    return len(numbers) > 1 and numbers in runs
+
+
+def _fit(row: Row, names: list[str], first_line: int, separator: str) -> Row:
+    """Even out a separator at the end of a row, and refuse any other difference in width."""
+    cells = split(row.text, separator)
+    if row.width > len(names) and all(cell == "" for cell in cells[len(names) :]):
+        return Row(row.line, row.text.rsplit(separator, row.width - len(names))[0], len(names))
+    if any(names) and _extent(names) <= row.width < len(names):
+        return Row(row.line, row.text + separator * (len(names) - row.width), len(names))
+    raise ValueError(
+        f"line {row.line} has {row.width} cells, but line {first_line} has {len(names)}. "
+        "Write n/a for a missing value, and put quotes around text that holds the separator"
+    )
