@@ -1,0 +1,186 @@
+"""Every check of the family. `nox -l` lists them; docs/contributing.md explains them."""
+
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2026.12.24"
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.download_python = "never"
+nox.options.error_on_missing_interpreters = True
+nox.options.allow_parallel = True
+
+ROOT = Path(__file__).parent
+FAMILY = nox.project.load_toml(ROOT / "pyproject.toml")
+PACKAGES = {
+    path.parent.name: nox.project.load_toml(path)
+    for path in sorted(ROOT.glob("packages/*/pyproject.toml"))
+}
+PEER_PYTHONS = {
+    name: project.get("tool", {}).get("neurobasis", {}).get("peers-python")
+    for name, project in PACKAGES.items()
+    if "peers" in project["dependency-groups"]
+}
+TESTED_EXTRAS = ("images", "excel")
+# Sessions run side by side, so each keeps to one core.
+ONE_CORE = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+CACHES = shutil.ignore_patterns(".*", "__pycache__", "_build", "dist")
+
+group = nox.project.dependency_groups
+
+
+def sibling(session, name):
+    """The folder of another session's environment."""
+    return Path(session.virtualenv.location).with_name(name)
+
+
+def wheel(session, name):
+    (path,) = sibling(session, "build").glob(f"dist/neurobasis_{name}-*.whl")
+    return path
+
+
+def wheels(session, *names):
+    """Requirements for the built wheels of core and the named packages."""
+    requirements = []
+    for name in sorted({"core", *names}):
+        declared = PACKAGES[name]["project"].get("optional-dependencies", {})
+        extras = [extra for extra in TESTED_EXTRAS if extra in declared and name in names]
+        requirements.append(
+            f"neurobasis-{name}[{','.join(extras)}] @ {wheel(session, name).as_uri()}"
+        )
+    return requirements
+
+
+def pytest(session, folders, *arguments, env=None):
+    """Run copies of the test folders in a temporary directory, out of the sources' reach."""
+    with tempfile.TemporaryDirectory(prefix="neurobasis-tests-") as outside:
+        for folder in folders:
+            shutil.copytree(ROOT / folder, Path(outside, folder), ignore=CACHES)
+        for file in ("pyproject.toml", "conftest.py", "LICENSE", "README.md"):
+            shutil.copy(ROOT / file, outside)
+        env = {**ONE_CORE, "MPLBACKEND": "agg", "PYTHONPATH": None, **(env or {})}
+        with session.chdir(outside):
+            session.run("pytest", "-q", *(arguments or folders), *session.posargs, env=env)
+
+
+@nox.session
+def build(session):
+    """Build each sdist, and its wheel from that sdist, in isolation."""
+    session.install(*group(FAMILY, "build"))
+    dist = sibling(session, "build") / "dist"
+    shutil.rmtree(dist, ignore_errors=True)
+    installer = "uv" if session.venv_backend == "uv" else "pip"
+    for name in PACKAGES:
+        session.run(
+            *("python", "-m", "build", "--installer", installer, "--outdir", dist),
+            f"packages/{name}",
+            silent=True,
+        )
+
+
+@nox.session
+def lint(session):
+    """Run ruff on all code, and mypy (strict) and import-linter on the source."""
+    members = [argument for name in PACKAGES for argument in ("-e", f"packages/{name}")]
+    session.install(*group(FAMILY, "lint"), *members)
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("lint-imports", "--no-cache", silent=True)
+
+
+@nox.session(requires=["build"])
+@nox.parametrize("name", list(PACKAGES), ids=list(PACKAGES))
+def tests(session, name):
+    """Test one package in an environment that holds only its wheel and core's."""
+    session.install(*wheels(session, name), *group(PACKAGES[name], "test"))
+    folders = ["tests-wheel", f"packages/{name}/tests"]
+    pytest(session, folders, env={"NEUROBASIS_WHEEL": str(wheel(session, name))})
+
+
+@nox.session(requires=["build"])
+def torch(session):
+    """Run the tests marked `torch`, on CPU tensors where there is no GPU."""
+    files = [
+        path.relative_to(ROOT)
+        for path in sorted(ROOT.glob("packages/*/tests/**/test_*.py"))
+        if "mark.torch" in path.read_text(encoding="utf-8")
+    ]
+    if not files:
+        session.error("No test is marked `torch`.")
+    names = sorted({file.parts[1] for file in files})
+    tools = [tool for name in names for tool in group(PACKAGES[name], "test")]
+    session.install("pip", *wheels(session, *names), *tools)
+    # pip, unlike uv, follows the user's pip configuration, which can point to a small CPU build.
+    session.run_install(
+        "python", "-m", "pip", "install", "--no-compile", *group(FAMILY, "torch"), silent=True
+    )
+    pytest(session, [f"packages/{name}/tests" for name in names], "-m", "torch", *files)
+
+
+@nox.session(requires=["build"])
+def integration(session):
+    """Test all wheels together, through public names only."""
+    session.install(*wheels(session, *PACKAGES), *group(FAMILY, "test", "bench"))
+    pytest(session, ["tests-integration", "benchmarks"], "tests-integration")
+
+
+@nox.session(requires=["build"])
+def docs(session):
+    """Build the manual into docs/_build, with warnings as errors."""
+    session.install(*wheels(session, *PACKAGES), *group(FAMILY, "docs"))
+    session.run("sphinx-build", "-q", "-E", "-W", "docs", "docs/_build", env=ONE_CORE)
+
+
+@nox.session(venv_backend="none")
+def newcomer(session):
+    """Run the README's demo command, as written, in a fresh copy of the project."""
+    lines = (ROOT / "README.md").read_text(encoding="utf-8").splitlines()
+    (command,) = (line for line in lines if line.endswith("neurobasis tfa demo"))
+    with tempfile.TemporaryDirectory(prefix="neurobasis-newcomer-") as outside:
+        copy = shutil.copytree(ROOT, Path(outside, "neurobasis"), ignore=CACHES)
+        before = set(copy.rglob("*.html"))
+        with session.chdir(copy):
+            session.run("bash", "-c", command, env=ONE_CORE | {"PIP_COMPILE": "0"}, silent=True)
+        if not {p for p in copy.rglob("*.html") if ".venv" not in p.parts} - before:
+            session.error("The demo wrote no report.")
+
+
+@nox.session(requires=["build"], default=False)
+@nox.parametrize(
+    ("python", "name"),
+    [nox.param(python, name, id=name) for name, python in PEER_PYTHONS.items()],
+)
+def peers(session, name):
+    """Check one package's numbers against its peers, installed beside it."""
+    session.install(*wheels(session, name), *group(PACKAGES[name], "test", "peers"))
+    pytest(session, [f"packages/{name}/crosschecks"])
+
+
+@nox.session(requires=["build"], default=False, allow_parallel=False)
+def bench(session):
+    """Print a package's benchmark table: `nox -s bench -- PACKAGE [CASE ...] [--help]`."""
+    if not session.posargs or session.posargs[0] not in PACKAGES:
+        session.error(f"Name a package: nox -s bench -- {{{','.join(PACKAGES)}}} [CASE ...]")
+    name, *arguments = session.posargs
+    compiled = {"UV_COMPILE_BYTECODE": "1"}  # as pip does, or the first round would pay for it
+    session.install(*wheels(session, name), *group(FAMILY, "bench"), env=compiled)
+    if name in PEER_PYTHONS and "--no-baseline" not in arguments:
+        environment = sibling(session, f"peers-{name}")
+        session.run_install(
+            *(sys.executable, "-m", "nox", "-s", f"peers({name})", "--envdir", environment.parent),
+            *("--install-only", "--no-dependencies"),
+            env=compiled,
+            external=True,
+        )
+        arguments += ["--peer-python", environment / "bin" / "python"]
+    session.run("python", "benchmarks/run.py", f"packages/{name}/benchmarks", *arguments)
+
+
+# Tests and benchmarks leave the checkout, where a relative path would lead nowhere.
+if "NEUROBASIS_TEST_DATA" in os.environ:
+    os.environ["NEUROBASIS_TEST_DATA"] = str(Path(os.environ["NEUROBASIS_TEST_DATA"]).resolve())

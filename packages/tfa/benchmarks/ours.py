@@ -1,0 +1,64 @@
+"""Our side of the TFA benchmarks."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from neurobasis.core import load
+from neurobasis.tfa import TFA
+
+NEUROBASIS = Path(sys.executable).with_name("neurobasis")
+
+
+def finish_imports():
+    """A tiny fit loads what is imported on first use; the peer's imports are not timed either."""
+    coords = np.argwhere(np.ones((4, 4, 4)))
+    blob = np.exp(-np.sum((coords - 1.5) ** 2, axis=1) / 2)
+    TFA(n_factors=1, standardize=False, random_state=0).fit(np.outer([1, -1], blob), coords=coords)
+
+
+def fit(stopwatch, X, coords, n_factors, seed, **settings):
+    finish_imports()
+    with stopwatch:
+        model = TFA(n_factors=n_factors, random_state=seed, **settings).fit(X, coords=coords)
+    return {"centers": model.centers_, "factors": model.factors_, "weights": model.weights_}
+
+
+def fit_on_grid(stopwatch, X, grid, n_factors, seed, **settings):
+    """The plain fit that irregular coordinates are held against: each location at its voxel."""
+    return fit(stopwatch, X, grid, n_factors, seed, **settings)
+
+
+def one_product(stopwatch, X, n_factors):
+    """The yardstick of the large case: one product of the data with the factors."""
+    factors = np.random.default_rng(0).random((n_factors, X.shape[1]), dtype=X.dtype)
+    X @ factors.T  # the first product also starts the threads and maps the buffers
+    with stopwatch:
+        X @ factors.T
+
+
+def fit_image(stopwatch, n_factors, seed, in_memory):
+    import nibabel
+    import nilearn.maskers  # noqa: F401  (imports are not timed)
+
+    finish_imports()
+    image = "bold.nii.gz"
+    if in_memory:
+        stored = nibabel.load(image)
+        image = nibabel.Nifti1Image(np.asarray(stored.dataobj), stored.affine)
+    with stopwatch:
+        model = TFA(n_factors=n_factors, random_state=seed).fit(image)
+    return {"centers": model.centers_}
+
+
+def command(stopwatch, arguments):
+    with stopwatch:
+        subprocess.run([NEUROBASIS, *arguments], check=True, stdout=subprocess.DEVNULL)
+
+
+def fit_command(stopwatch, n_factors):
+    command(stopwatch, ["tfa", "fit", "bold.nii.gz", "--factors", str(n_factors), "--out", "out"])
+    (model,) = Path("out").glob("*.zip")
+    return {"centers": load(model).centers_}
