@@ -1,0 +1,136 @@
+"""Permutation p-values, and corrections for many tests.
+
+A test whose statistic is not finite, observed or in any draw, gets the p-value NaN. Leaving out
+just the failed draws would bias the test, since failure can depend on the permutation.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from neurobasis.core.checks import check_choice
+from neurobasis.core.typing import BoolArray, FloatArray
+
+__all__ = ["fdr_p_values", "max_statistic_p_values", "permutation_p_values"]
+
+
+def permutation_p_values(
+    observed: ArrayLike, null: ArrayLike, *, alternative: str = "greater"
+) -> FloatArray:
+    """Return ``(1 + draws at least as extreme as observed) / (1 + draws)`` for each test.
+
+    A draw that equals the observed value up to rounding counts as extreme: a permutation that
+    gives the same statistic usually sums it in another order.
+
+    Parameters
+    ----------
+    observed : array of any shape, or a number
+    null : array of shape (n_draws, *observed.shape)
+        The statistics of the permuted data, without the observed arrangement added.
+    alternative : {"greater", "less", "two-sided"}
+        ``"two-sided"`` compares magnitudes, so the statistic should be centred on zero.
+
+    Returns
+    -------
+    array of the shape of ``observed``
+        NaN where the observed value or any draw is not finite.
+
+    References
+    ----------
+    Phipson and Smyth (2010), Statistical Applications in Genetics and Molecular Biology 9, 39.
+
+    Examples
+    --------
+    >>> permutation_p_values([3.0, 1.0], [[1.0, 2.0], [2.0, 4.0], [0.0, 0.0]])
+    array([0.25, 0.75])
+    """
+    thresholds, draws, valid = _oriented(observed, null, alternative)
+    counts = np.count_nonzero(draws >= thresholds, axis=0)
+    return np.where(valid, (1 + counts) / (1 + len(draws)), np.nan)
+
+
+def max_statistic_p_values(
+    observed: ArrayLike, null: ArrayLike, *, alternative: str = "greater"
+) -> FloatArray:
+    """Return p-values that control the family-wise error over all the tests.
+
+    Each observed value is compared with each draw's most extreme statistic. Every test must have
+    had the same permutations, and the statistics should share a scale. Arguments, ties and NaN are
+    as in :func:`permutation_p_values`; a test that gets NaN still adds its other draws to the
+    maximum, so that the family does not depend on the labels.
+
+    References
+    ----------
+    Westfall and Young (1993), Resampling-Based Multiple Testing, Wiley.
+
+    Examples
+    --------
+    >>> max_statistic_p_values([3.0, 1.0], [[1.0, 2.0], [2.0, 4.0], [0.0, 0.0]])
+    array([0.5 , 0.75])
+    """
+    thresholds, draws, valid = _oriented(observed, null, alternative)
+    maxima = np.fmax.reduce(draws.reshape(len(draws), -1), axis=1, initial=-np.inf)
+    counts = len(draws) - np.searchsorted(np.sort(maxima), thresholds)
+    return np.where(valid, (1 + counts) / (1 + len(draws)), np.nan)
+
+
+def fdr_p_values(p_values: ArrayLike, *, method: str = "bh") -> FloatArray:
+    """Adjust p-values, so that rejecting those at or below q holds the false discovery rate to q.
+
+    Parameters
+    ----------
+    p_values : array of any shape
+        One family. NaN stays NaN, and does not count as a test.
+    method : {"bh", "by"}
+        Benjamini and Hochberg (1995), for independent or positively dependent tests; or
+        Benjamini and Yekutieli (2001), for any dependence.
+
+    Examples
+    --------
+    >>> fdr_p_values([0.01, 0.04, np.nan, 0.03])
+    array([0.03, 0.04,  nan, 0.04])
+    """
+    method = check_choice("method", method, ["bh", "by"])
+    adjusted = np.array(_real_array("p_values", p_values), dtype=np.float64)
+    tested = ~np.isnan(adjusted)
+    p = adjusted[tested]
+    if (outside := p[(p < 0) | (p > 1)]).size:
+        raise ValueError(f"p_values must lie between 0 and 1, or be NaN; found {outside[0]}.")
+    order = np.argsort(p)[::-1]
+    ranks = np.arange(len(p), 0, -1)
+    factor = len(p) * (np.sum(1 / ranks) if method == "by" else 1)
+    p[order] = np.minimum.accumulate(p[order] * factor / ranks)
+    adjusted[tested] = np.minimum(p, 1)
+    return adjusted
+
+
+def _oriented(
+    observed: ArrayLike, null: ArrayLike, alternative: str
+) -> tuple[FloatArray, FloatArray, BoolArray]:
+    """Return what a draw must reach, the draws with larger as more extreme, and the valid tests."""
+    alternative = check_choice("alternative", alternative, ["greater", "less", "two-sided"])
+    observed, null = _real_array("observed", observed), _real_array("null", null)
+    if null.ndim == 0 or len(null) == 0 or null.shape[1:] != observed.shape:
+        raise ValueError(
+            f"null must hold one or more draws along its first axis, each of the shape "
+            f"{observed.shape} of observed; found {null.shape}."
+        )
+    valid = np.isfinite(observed) & np.isfinite(null).all(axis=0)
+    observed = np.where(valid, observed, 0)
+    if alternative == "less":
+        observed, null = -observed, -null
+    elif alternative == "two-sided":
+        observed, null = np.abs(observed), np.abs(null)
+
+    # Rounding follows the size of the terms, which a statistic near zero does not show.
+    magnitudes = np.abs(null)
+    magnitudes.partition(len(null) // 2, axis=0)
+    scale = np.fmax(np.abs(observed), magnitudes[len(null) // 2])
+    precision = max(float(np.finfo(array.dtype).eps) for array in (observed, null))
+    return observed - precision**0.75 * scale, null, valid
+
+
+def _real_array(name: str, value: ArrayLike) -> FloatArray:
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers; found dtype {array.dtype}.")
+    return array if array.dtype == np.float32 else array.astype(np.float64, copy=False)
