@@ -44,6 +44,7 @@ TARGETS = [
         Call("ours:fit"),
         BRAINIAK,
         QUALITY,
+        rounds=1,  # BrainIAK takes minutes
         needs="fmri/wager2008",
     ),
     Case(
