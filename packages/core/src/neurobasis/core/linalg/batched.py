@@ -15,8 +15,10 @@ from neurobasis.core.linalg._common import (
 from neurobasis.core.threads import one_blas_pool
 from neurobasis.core.typing import BoolArray, FloatArray
 
-# Up to this order, substituting row by row in a whole stack beats one LAPACK call per matrix.
-_SMALL = 32
+# Substituting row by row in a whole stack beats one LAPACK call per matrix when each system
+# is small (n² k products) and the stack is long (matrices per row).
+_SMALL_SYSTEM = 4000
+_LONG_STACK = 4
 
 
 class BatchedCholesky:
@@ -51,7 +53,7 @@ class BatchedCholesky:
     def __init__(self, A: ArrayLike) -> None:
         A = symmetric_array("A", A, stacked=True)
         self.lower: FloatArray = _factor(A)
-        rounding = A.shape[-1] * np.finfo(A.dtype).eps * _diagonal(A)
+        rounding = A.shape[-1] * np.finfo(A.dtype).eps * np.abs(_diagonal(A))
         self.ok: BoolArray = np.asarray((_diagonal(self.lower) ** 2 > rounding).all(axis=-1))
         self.lower[~self.ok] = np.nan
 
@@ -120,7 +122,7 @@ def _substitute(lower: FloatArray, B: FloatArray, *, transpose: bool = False) ->
     X = np.empty((*stack, *B.shape[-2:]), np.promote_types(lower.dtype, B.dtype))
     if X.size == 0:
         return X
-    if n <= _SMALL and math.prod(stack) > n:
+    if n * n * B.shape[-1] <= _SMALL_SYSTEM and math.prod(stack) > _LONG_STACK * n:
         triangle = lower.swapaxes(-1, -2) if transpose else lower
         for i in reversed(range(n)) if transpose else range(n):
             known = slice(i + 1, n) if transpose else slice(i)
