@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from .lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from . import archive, folds, images, inference, linalg, report, tables
+    from . import archive, folds, images, inference, linalg, optimize, report, tables
     from .archive import Saveable, load
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
@@ -18,6 +18,7 @@ __all__ = [
     "inference",
     "linalg",
     "load",
+    "optimize",
     "report",
     "tables",
 ]

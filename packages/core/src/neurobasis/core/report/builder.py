@@ -113,7 +113,7 @@ class Report:
         )
 
     def embed(self, page: str, caption: str = "", *, height: int = 480) -> Self:
-        """Add an interactive HTML page, such as ``nilearn.plotting.view_img(...).get_standalone()``.
+        """Add an interactive HTML page, such as nilearn's ``view_img(...).get_standalone()``.
 
         Its scripts run in a sandbox, without access to the report or the network, so the page
         must hold all that it needs. `height` is in pixels.

@@ -8,7 +8,7 @@ MISSING = frozenset({"", "n/a", "N/A", "N/a", "NA", "NaN", "nan", "NAN", "#N/A"}
 _FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
 _MARK_NAMES = {".": "point", ",": "comma"}
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_IDENTIFIER = re.compile(r"0\d+|[+-]?\d{16,}")
+_IDENTIFIER = re.compile(r"0\d+|\d+[eE]\d+|[+-]?\d{16,}")
 
 
 def _number_pattern(mark: str, thousands: str) -> re.Pattern[str]:
@@ -43,7 +43,7 @@ def is_text(text: str) -> bool:
 
 
 def is_identifier(text: str) -> bool:
-    """Tell whether digits would lose something as a number, as 007 would."""
+    """Tell whether digits would lose something as a number, as 007 or 1E2 would."""
     return _IDENTIFIER.fullmatch(text) is not None
 
 

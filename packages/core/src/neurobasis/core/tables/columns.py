@@ -1,7 +1,7 @@
 """Named columns as numbers, labels or times, with errors that name the column, line and value."""
 
 import datetime as dt
-import warnings
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -65,6 +65,7 @@ def label_column(
 
     Whole numbers come back as integers, which sort as numbers. Other labels come back as an
     object array of strings without stray spaces, with None for missing ones if they are allowed.
+    Two labels that differ only in letter case or spacing are refused as ambiguous.
     """
     column = table[find_column(table, name)]
     if isinstance(column.dtype, pd.CategoricalDtype):
@@ -81,13 +82,13 @@ def label_column(
         return np.array(column, dtype=getattr(column.dtype, "numpy_dtype", column.dtype))
     codes, distinct = pd.factorize(column)
     names = [str(label).strip() or None for label in distinct]
-    labels = np.array([*names, None], dtype=object)[codes]
+    labels: NDArray[Any] = np.array([*names, None], dtype=object)[codes]
     missing = pd.isna(labels)
     if not allow_missing:
         _refuse_missing(table, column, missing)
     if not missing.any() and all(_is_plain_integer(str(label)) for label in names):
-        return np.array([int(str(label)) for label in names], dtype=np.int64)[codes]
-    _warn_of_near_twins(column.name, filter(None, names))
+        return labels.astype(np.int64)
+    _refuse_near_twins(table, column, labels)
     return labels
 
 
@@ -141,24 +142,21 @@ def _convert(
         raise
     values = np.full(len(texts), None, dtype=parsed.dtype)
     values[present] = parsed
-    return values[codes]
+    return np.asarray(values[codes])
 
 
 def _is_plain_integer(text: str) -> bool:
-    return text.isascii() and text.removeprefix("-").isdigit() and not cells.is_identifier(text)
+    return re.fullmatch("0|-?[1-9][0-9]{0,14}", text) is not None
 
 
-def _warn_of_near_twins(column: object, labels: Iterable[str]) -> None:
+def _refuse_near_twins(table: pd.DataFrame, column: Any, labels: NDArray[Any]) -> None:
+    """Refuse labels such as face and Face, which may be one condition or two."""
     seen: dict[str, str] = {}
-    for label in labels:
-        twin = seen.setdefault(cells.name_key(label), label)
+    for label in filter(None, pd.unique(labels)):
+        twin = seen.setdefault(cells.name_key(label).rstrip("."), label)
         if twin != label:
-            warnings.warn(
-                f"Column {column!r} holds both {twin!r} and {label!r}, which count as different "
-                "labels. If they are the same, spell them alike.",
-                stacklevel=3,
-            )
-            return
+            remedy = "Spell them alike if they are one label, and further apart if they are two"
+            _refuse(table, column, labels == label, f"is nearly the same as {twin!r}. {remedy}")
 
 
 def _refuse_missing(table: pd.DataFrame, column: Any, missing: Any) -> None:

@@ -1,17 +1,20 @@
 """Finding the table in a text: its separator, its header and its rows."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import NamedTuple
 
-from .cells import is_number, is_text, tidy
+from .cells import MISSING, is_number, is_text, tidy
 
 SAMPLE_ROWS = 100
 _SAMPLE_CHARACTERS = 300_000
 _LEAST_SAMPLE_ROWS = 12
+_ONLY_A_FRACTION = re.compile(r"^-0,|,0\d")
 
 
 class Row(NamedTuple):
@@ -34,7 +37,7 @@ class Layout:
 
 def find_layout(lines: Sequence[str], header: bool | None, separator: str | None = None) -> Layout:
     """Find the table in lines of text, and check that every row fits it."""
-    separator = separator or _choose_separator(lines)
+    separator = separator or _choose_separator(lines, header)
     rows = list(_rows(lines, separator))
     if not rows:
         raise ValueError("it is empty")
@@ -42,7 +45,7 @@ def find_layout(lines: Sequence[str], header: bool | None, separator: str | None
     start = _first_row(rows, sample)
     first = _uncommented(sample[start])
     if start and any(map(is_number, first)):
-        _refuse_lost_header(rows[start - 1], sample[start - 1], rows[start])
+        _refuse_lost_header(rows[start - 1], sample[start - 1], rows[start], separator)
     if header is None:
         header = _is_header(first, sample[start + 1 :], rows[start].line)
     names = [tidy(name) for name in first] if header else [""] * len(first)
@@ -95,15 +98,15 @@ def _usual_width(rows: Sequence[Row]) -> tuple[int, int]:
     return Counter(row.width for row in reversed(rows)).most_common(1)[0]
 
 
-def _choose_separator(lines: Sequence[str]) -> str:
+def _choose_separator(lines: Sequence[str], header: bool | None) -> str:
     """Choose the separator that gives the most rows one width."""
     agreement: dict[str, int] = {}
     last: dict[str, list[str]] = {}
     for separator in "\t;, ":
-        try:
-            rows = list(islice(_rows(lines, separator), SAMPLE_ROWS))
-        except ValueError:  # The quotes make no sense with this separator.
-            continue
+        rows: list[Row] = []
+        with suppress(ValueError):  # A quotation mark may be unclosed with this separator only.
+            for row in islice(_rows(lines, separator), SAMPLE_ROWS):
+                rows.append(row)
         if rows:
             width, count = _usual_width(rows)
             last[separator] = split(rows[-1].text, separator)
@@ -115,16 +118,24 @@ def _choose_separator(lines: Sequence[str]) -> str:
         return " " if spaced and any(map(is_number, last[" "])) else "\t"
     if spaced and any(map(is_text, last[best])) and not any(map(is_text, last[" "])):
         return " "
-    return "\t" if best == "," and _is_one_column(lines) else best
+    return "\t" if best == "," and _is_one_column(lines, header) else best
 
 
-def _is_one_column(lines: Sequence[str]) -> bool:
-    """Tell whether the commas are decimal commas under a single column name."""
-    rows = list(islice(_rows(lines, "\t"), SAMPLE_ROWS))
-    name, *values = (row.text.strip() for row in rows)
-    if "," in name or not is_text(name) or any(is_text(v) or "." in v for v in values):
+def _is_one_column(lines: Sequence[str], header: bool | None) -> bool:
+    """Tell whether the commas are the decimal commas of a single column."""
+    texts = list(islice(filter(None, map(str.strip, lines)), SAMPLE_ROWS))
+    named = is_text(texts[0]) and "," not in texts[0]
+    values = [text for text in texts[named:] if text not in MISSING]
+    if not all(is_number(value) and "." not in value for value in values):
         return False
-    return all(value.count(",") <= 1 for value in values)
+    if named or any("," not in v or _ONLY_A_FRACTION.search(v) for v in values):
+        return True
+    if header is None:
+        raise ValueError(
+            f"{values[0]!r} could be one number with a decimal comma, or "
+            "two numbers. Put a name above every column"
+        )
+    return False
 
 
 def _extent(cells: Sequence[str]) -> int:
@@ -164,9 +175,12 @@ def _first_row(rows: list[Row], sample: list[list[str]]) -> int:
     return len(sample) - 1
 
 
-def _refuse_lost_header(above: Row, cells: list[str], first: Row) -> None:
+def _refuse_lost_header(above: Row, cells: list[str], first: Row, separator: str) -> None:
     """Refuse to take as a title what may be a header or a row with the wrong number of cells."""
     several = sum(map(bool, cells)) > 1
+    if separator == " " and not any(map(is_text, split(first.text, separator))):
+        # Any title has several words. R leaves out exactly one name, that of the row numbers.
+        several = several and above.width == first.width - 1
     if several and above.line + 1 == first.line and not above.text.startswith("#"):
         raise ValueError(
             f"line {above.line} has {_extent(cells)} cells and line {first.line} has "

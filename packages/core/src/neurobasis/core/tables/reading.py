@@ -19,6 +19,9 @@ from .workbooks import sheet_as_csv
 
 TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 MAX_CHARACTERS = 2**31
+# Before 3.1, pandas rounds the last digit of a float unless it is asked not to.
+_OLD_PANDAS = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
+_EXACT = {"float_precision": "round_trip"} if _OLD_PANDAS else {}
 _TOTALS = {"total", "totals", "sum", "grand total"}
 
 
@@ -142,9 +145,7 @@ def _parse(layout: Layout, keep_text: list[bool], mark: str | None) -> Iterator[
     ]
     columns = {}
     if fractional:
-        numbers = read(
-            fractional, na_values=cells.MISSING, float_precision="round_trip", low_memory=False
-        )
+        numbers = read(fractional, na_values=cells.MISSING, low_memory=False, **_EXACT)
         columns = {key: column for key, column in numbers.items() if column.dtype.kind == "f"}
     if rest := [position for position in range(len(keep_text)) if position not in columns]:
         columns |= dict(read(rest, dtype=object, na_filter=False).items())

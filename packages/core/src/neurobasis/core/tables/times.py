@@ -23,7 +23,7 @@ _SPELLINGS = "Write dates as 2024-03-31 or 2024-03-31 14:30, and durations as 01
 
 
 def parse_times(texts: Sequence[str]) -> NDArray[Any]:
-    """Read one column's cells as ``timedelta64``, or as ``datetime64`` (UTC if offsets are given)."""
+    """Read one column's cells as ``timedelta64`` or ``datetime64``, in UTC if they have offsets."""
     if _DURATION.fullmatch(texts[0]):
         for text in texts:
             if not _DURATION.fullmatch(text):

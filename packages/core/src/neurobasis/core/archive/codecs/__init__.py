@@ -36,7 +36,7 @@ class Codec:
         """Join the parts, after checking them against the annotations of `join`."""
         for name, part in parts.items():
             annotation = self.join.__annotations__.get(name, Any)
-            expected = get_origin(annotation) or annotation
+            expected: Any = get_origin(annotation) or annotation
             if expected is not Any and not isinstance(part, expected):
                 raise ArchiveError(f"it is damaged: a {self.name} has an invalid {name}")
         return self.join(**parts)

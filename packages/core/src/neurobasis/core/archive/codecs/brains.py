@@ -43,9 +43,13 @@ def _refuse_paths(images: dict[str, Any]) -> None:
 
 def _split_masker(masker: Any) -> dict[str, Any]:
     fitted = {k: v for k, v in vars(masker).items() if k.endswith("_") and not k.startswith("_")}
+    settings = masker.get_params(deep=False)
+    for key, value in settings.items():  # The file of a mask may be gone when this is loaded.
+        if key.endswith("_img") and isinstance(value, str | os.PathLike):
+            settings[key] = fitted.get(f"{key}_", value)
     return {
         "name": type(masker).__name__,
-        "settings": {k: v for k, v in masker.get_params(deep=False).items() if k not in _LOCAL},
+        "settings": {k: v for k, v in settings.items() if k not in _LOCAL},
         "fitted": {k: v for k, v in fitted.items() if k not in _LOCAL},
     }
 

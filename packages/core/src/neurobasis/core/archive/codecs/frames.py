@@ -100,8 +100,8 @@ def _join_multi_index(levels: list[Any], codes: list[Any], names: list[Any]) -> 
     return pd.MultiIndex(levels, [_writable(each) for each in codes], names=names)
 
 
-def _join_range_index(steps: range, name: Any) -> object:
-    return pd.RangeIndex.from_range(steps, name=name)
+def _join_range_index(start: int, stop: int, step: int, name: Any) -> object:
+    return pd.RangeIndex(start, stop, step, name=name)
 
 
 def _join_categorical(codes: Array, categories: pd.Index, ordered: bool) -> object:
@@ -157,7 +157,7 @@ CODECS = [
     Codec(
         "pandas.range_index",
         exactly(pd.RangeIndex),
-        lambda v: {"steps": range(v.start, v.stop, v.step), "name": v.name},
+        lambda v: {"start": v.start, "stop": v.stop, "step": v.step, "name": v.name},
         _join_range_index,
     ),
     Codec(

@@ -12,6 +12,7 @@ from zoneinfo import ZoneInfo
 
 from . import Codec, exactly, instance_of
 
+MAX_RANGE = 10_000_000
 _TYPES = {cls.__name__: cls for cls in (bool, int, float, complex, str)}
 
 
@@ -66,6 +67,14 @@ def _split_steps(value: slice | range) -> dict[str, Any]:
     return {"start": value.start, "stop": value.stop, "step": value.step}
 
 
+def _join_range(start: int, stop: int, step: int) -> range:
+    # A few bytes of file must not stand for a list that another codec would then build.
+    steps = range(start, stop, step)
+    if steps[MAX_RANGE:]:
+        raise ValueError(f"{steps} is longer than the limit of {MAX_RANGE:,}. Use an array")
+    return steps
+
+
 def _split_clock(value: dt.datetime | dt.time) -> dict[str, Any]:
     return {"iso": value.replace(tzinfo=None).isoformat(), "zone": value.tzinfo, "fold": value.fold}
 
@@ -115,8 +124,8 @@ CODECS = [
     Codec(
         "python.range",
         exactly(range),
-        _split_steps,
-        lambda start, stop, step: range(start, stop, step),
+        lambda v: _split_steps(_join_range(v.start, v.stop, v.step)),
+        _join_range,
     ),
     Codec(
         "python.path",

@@ -14,7 +14,7 @@ _NIFTI = {1: nibabel.Nifti1Image, 2: nibabel.Nifti2Image}
 
 
 def _split(image: Any) -> dict[str, Any]:
-    version = 2 if isinstance(image, nibabel.Nifti2Pair) else 1
+    version = 2 if isinstance(image.header, nibabel.Nifti2Header) else 1
     header = _NIFTI[version].header_class.from_header(image.header)
     return {
         "version": version,

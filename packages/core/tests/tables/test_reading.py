@@ -1,0 +1,183 @@
+import datetime as dt
+import gzip
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+
+from neurobasis.core.tables import label_column, numeric_columns, read_table, reading, time_column
+
+CLEAN = "id,trial type,x\n007,face,1.5\n012,old house,-0.25\n120,face,n/a\n"
+SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
+MOTION = "-0.004  0.5 12\n0.25 -1e-3   0  \n1.125 2 3.5\n"
+MOTION_VALUES = [[-0.004, 0.5, 12], [0.25, -0.001, 0], [1.125, 2, 3.5]]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read_text(text, **options):
+        (tmp_path / "table.csv").write_bytes(text.encode() if isinstance(text, str) else text)
+        return read_table(tmp_path / "table.csv", **options)
+
+    return read_text
+
+
+def assert_clean(table):
+    assert table.shape == (3, 3)
+    assert label_column(table, "id").tolist() == ["007", "012", "120"]
+    assert label_column(table, "trial_type").tolist() == ["face", "old house", "face"]
+    np.testing.assert_array_equal(table.iloc[:, 2], [1.5, -0.25, np.nan])
+
+
+SPELLINGS = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "decimal commas": SEMICOLONS,
+    "tabs and decimal commas": SEMICOLONS.replace(";", "\t"),
+    "quoted decimal commas": CLEAN.replace("1.5", '"1,5"').replace("-0.25", '"-0,25"'),
+    "spaces": 'id "trial type" x\n007 face 1.5\n012  "old house" -0.25\n120 face NA\n',
+    "mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n \n,,\n"),
+    "title": "My study, 2024\n\n" + CLEAN,
+    "long title": "One, two, three, four\n" + CLEAN,
+    "title as wide as the table": "Faces, houses, and chairs\n\n" + CLEAN,
+    "padded title": "My study;;\nExported;2024;\n" + SEMICOLONS,
+    "separator line": "sep=;\n" + SEMICOLONS,
+    "comments": "# one, two, three\n# more\n" + CLEAN,
+    "group names": "who,,what\n" + CLEAN,
+    "header spelling": CLEAN.replace("id,trial type", " ID , Trial  Type"),
+    "spaces after commas": CLEAN.replace(",", ", "),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "one trailing separator": CLEAN.replace("1.5", "1.5,"),
+    "row numbers": ",id,trial type,x\n0,007,face,1.5\n1,012,old house,-0.25\n2,120,face,\n",
+    "minus sign": CLEAN.replace("-", "\u2212"),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spellings_give_the_clean_result(read, name):
+    assert_clean(read(SPELLINGS[name]))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        MOTION,
+        MOTION.replace(".", ","),
+        MOTION.replace("  ", " \t "),
+        "Motion estimates of this run\n" + MOTION,
+        "# x y z\n" + MOTION,
+        "# made by hand on Monday\n" + MOTION,
+        "0,1,2\n-0.004,0.5,12\n0.25,-1e-3,0\n1.125,2,3.5\n",
+        ",0,1,2\n0,-0.004,0.5,12\n1,0.25,-1e-3,0\n2,1.125,2,3.5\n",
+        "-0,004;0,5;12\n0,25;-1e-3;0\n1,125;2;3,5\n",
+    ],
+)
+def test_matrices(read, text):
+    assert numeric_columns(read(text)).tolist() == MOTION_VALUES
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("1.5\n2\n", {"column_1": [1.5, 2]}),
+        ("x\n1,5\n2,25\n", {"x": [1.5, 2.25]}),
+        ("1,5\n0,05\n", {"column_1": [1.5, 0.05]}),
+        ("Title\n\nreaction time\n1\n2\n", {"reaction time": [1, 2]}),
+        ("name\nAnn Lee\nBo Li\n", {"name": ["Ann Lee", "Bo Li"]}),
+        ("# a,b\n1,2\n", {"a": [1], "b": [2]}),
+        ("id,1,2\na,0.5,3\n", {"id": ["a"], "1": [0.5], "2": [3]}),
+        ("a;b\n1.234,5;1,234\n2;2\n", {"a": [1234.5, 2], "b": [1.234, 2]}),
+        ('a,b\n"1,234",1.234\n0.5,2\n', {"a": [1234, 0.5], "b": [1.234, 2]}),
+        ("a,tags\n1,x;y\n2,y;z\n", {"a": [1, 2], "tags": ["x;y", "y;z"]}),
+        ('a,b\n1,5" screen\n2,"x\n\ny"\n', {"a": [1, 2], "b": ['5" screen', "x\n\ny"]}),
+        ("a,b\n12345678901234567890,None\n", {"a": ["12345678901234567890"], "b": ["None"]}),
+    ],
+)
+def test_small_cases(read, text, expected):
+    assert read(text).to_dict("list") == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\n\n", "it is empty"),
+        ("a,b\n", "no rows"),
+        ("a,b,c\n1,2,3\n4,5,6\n7,8", "line 4 has 2 cells, but line 1 has 3"),
+        ("a,b\n1,2\n3,4,5\n6,7\n", "line 3 has 3 cells"),
+        ("1.5 2\n1 2 3\n4 5 6\n", "line 2 has 3 cells, but line 1 has 2"),
+        ("a b\nr1 1.5 2\nr2 3 4\n", "line 1 has 2 cells and line 2 has 3"),
+        ('"a" "b"\n"1" 1.5 2\n"2" 3 4\n', "line 1 has 2 cells and line 2 has 3"),
+        ("a,b\n1,5,2,5\n3,5,4,5\n", "line 1 has 2 cells and line 2 has 4"),
+        ("face,1,5\nhouse,2,7\n", "could be column names or data"),
+        ("0,1\n0.5,0.25\n", "could be column names or data"),
+        ("1,5\n2,25\n", "one number with a decimal comma, or two"),
+        ('a,b\n1,"open\n2,x\n', "line 2 is never closed"),
+        ("a,a\n1,2\n", "two columns are named 'a'"),
+        ("id,x\na,1\nb,2\nTotal,3\n", "line 4 holds totals"),
+        ("é,b\n1,2\n".encode("latin-1"), "not UTF-8"),
+        ("a,b\n1,2\n".encode("utf-16-le"), "not UTF-8"),
+    ],
+)
+def test_refusals(read, text, message):
+    with pytest.raises(ValueError, match=f"table.csv: .*{message}"):
+        read(text)
+
+
+def test_header_can_be_declared(read):
+    assert read("face,1,5\nhouse,2,7\n", header=False).shape == (2, 3)
+    assert list(read("0.5,1\n2,3\n", header=True)) == ["0.5", "1"]
+
+
+def test_late_rows_count_as_much_as_early_ones(read):
+    table = read("id,x\n" + "".join(f"{n},0.5\n" for n in range(400, 100, -1)) + "007,oops\n")
+    assert table["id"].iloc[-1] == "007"
+    with pytest.raises(ValueError, match="column 'x', line 302: 'oops'"):
+        numeric_columns(table, ["x"])
+
+
+def test_gzip_and_the_size_limit(tmp_path, monkeypatch):
+    path = tmp_path / "physio.tsv.gz"
+    path.write_bytes(gzip.compress(MOTION.encode() * 100))
+    assert numeric_columns(read_table(path)).tolist() == MOTION_VALUES * 100
+    monkeypatch.setattr(reading, "MAX_CHARACTERS", 1000)
+    with pytest.raises(ValueError, match="limit of 1,000"):
+        read_table(path)
+    path.write_bytes(path.read_bytes()[:30])
+    with pytest.raises(ValueError, match="truncated"):
+        read_table(path)
+
+
+def test_dataframes_pass_and_other_objects_do_not():
+    frame = pd.DataFrame({"a": [1]})
+    assert read_table(frame) is frame
+    with pytest.raises(TypeError, match="path or a DataFrame, not list"):
+        read_table([1])
+
+
+def test_workbook(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "study.xlsx"
+    book.active.append(["Notes on the study"])
+    sheet = book.create_sheet("data")
+    rows = [["My study"], [], ["id", "trial type", "x"], [7, "face", 1.5]]
+    for row in [*rows, ["012", "old house", -0.25], [], [120, "face", None]]:
+        sheet.append([None, *row])
+    sheet["B4"].number_format = "000"
+    book.save(path)
+    assert_clean(read_table(path))
+    assert read_table(path).index.tolist() == [4, 5, 7]
+
+    other = book.create_sheet("visits")
+    for row in (["day", "x"], [dt.datetime(2024, 2, 1), 1]):
+        other.append(row)
+    book.save(path)
+    with pytest.raises(ValueError, match=r"several sheets hold tables \(data, visits\)"):
+        read_table(path)
+    assert time_column(read_table(path, sheet="visits"), "day") == np.datetime64("2024-02-01")
+    with pytest.raises(ValueError, match="no sheet 'other'"):
+        read_table(path, sheet="other")
+    path.write_text(CLEAN)
+    with pytest.raises(ValueError, match="not an Excel workbook"):
+        read_table(path)

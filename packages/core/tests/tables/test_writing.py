@@ -1,0 +1,57 @@
+import csv
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from neurobasis.core.tables import read_table, write_table
+
+NAMES = ["=SUM(A1)", "+A1", "-A1", "@x", "'=A1", "'tis", "NA", "a;=1+1", "<script>", "007"]
+
+
+@pytest.mark.parametrize("suffix", [".tsv", ".csv", ".xlsx"])
+def test_text_stays_text_and_numbers_stay_numbers(tmp_path, suffix):
+    table = pd.DataFrame({"=name": NAMES, "x": [-1.5, np.nan] * 5, "n": range(-5, 5)})
+    path = tmp_path / f"table{suffix}"
+    write_table(table, path)
+    if suffix == ".xlsx":
+        rows = list(openpyxl.load_workbook(path).active.values)
+    else:
+        rows = list(csv.reader(path.read_text().splitlines(), delimiter=",\t"[suffix == ".tsv"]))
+        assert '"a;=1+1"' in path.read_text()
+    assert not any(row[0].startswith(("=", "+", "-", "@")) for row in rows)
+    assert [str(cell) for cell in (*rows[1][1:], rows[2][1])] == ["-1.5", "-5", "n/a"]
+    pd.testing.assert_frame_equal(read_table(path).reset_index(drop=True), table)
+
+
+def test_index_categories_and_mixed_columns(tmp_path):
+    table = pd.DataFrame(
+        {"kind": pd.Categorical(["=a", None]), "mixed": [-1, "-x"]},
+        index=pd.Index(["@p", "q"], name="id"),
+    )
+    write_table(table, tmp_path / "t.csv")
+    assert (tmp_path / "t.csv").read_text() == "id,kind,mixed\n'@p,'=a,-1\nq,n/a,'-x\n"
+    write_table(read_table(tmp_path / "t.csv"), tmp_path / "again.csv")
+    assert (tmp_path / "again.csv").read_text() == (tmp_path / "t.csv").read_text()
+
+
+def test_unknown_suffix(tmp_path):
+    with pytest.raises(ValueError, match=r"\.tsv, \.csv or \.xlsx"):
+        write_table(pd.DataFrame({"a": [1]}), tmp_path / "t.json")
+
+
+words = st.text("ab1=-+@'\",;\t\n #.", min_size=1, max_size=6).map(str.strip).filter(bool)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(words, st.floats()), min_size=1, max_size=5), st.sampled_from("ct"))
+def test_any_table_is_read_back_exactly(tmp_path_factory, rows, letter):
+    path = tmp_path_factory.getbasetemp() / f"any.{letter}sv"
+    table = pd.DataFrame(rows, columns=["name", "x"])
+    write_table(table, path)
+    found = read_table(path, text=["name"])
+    assert found["name"].tolist() == table["name"].tolist()
+    np.testing.assert_array_equal(found["x"], table["x"])

@@ -1,0 +1,99 @@
+import base64
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from neurobasis.core.plotting import get_axes, new_figure
+from neurobasis.core.report import Report
+from neurobasis.core.report.formatting import format_value
+
+
+class Page(HTMLParser):
+    def __init__(self, report):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(report.html())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        if data.strip() and self.lasttag != "style":
+            self.texts.append(data.strip())
+
+    def find(self, name):
+        return [attributes for tag, attributes in self.tags if tag == name]
+
+
+def test_every_text_stays_text():
+    name = '"><script>alert(1)</script>{{ 1 }}'
+    table = pd.DataFrame({name: [name]}, index=pd.Index([name], name=name))
+    report = Report(name, name).section(name).section("Other").text(name).warning(name)
+    report.facts({name: name}).table(table, name).figure(new_figure(1, 1), name).embed(name, name)
+    page = Page(report)
+    assert not page.find("script")
+    assert page.texts.count(name) == 16
+    (frame,) = page.find("iframe")
+    assert (frame["srcdoc"], frame["sandbox"]) == (name, "allow-scripts")
+
+
+def test_page_is_self_contained_and_names_its_software(tmp_path):
+    report = Report("R² fit").section("A").figure(new_figure(1, 1)).section("B")
+    page = Page(report)
+    (source,) = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
+    assert base64.b64decode(source.removeprefix("data:image/png;base64,"))[:4] == b"\x89PNG"
+    assert [a["href"] for a in page.find("a")] == [f"#{s['id']}" for s in page.find("section")]
+    assert f"numpy {np.__version__}" in page.texts
+    report.save(tmp_path / "report.html")
+    assert (tmp_path / "report.html").read_text("utf-8") == report.html()
+
+
+def test_long_table_says_that_it_is_cut():
+    page = Page(Report("T").table(pd.DataFrame({"n": range(500), "x": 0.5}), max_rows=2))
+    expected = ["n", "x", "0", "0.5", "1", "0.5", "The first 2 of 500 rows are shown."]
+    assert page.texts[3:10] == expected
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (0.123456, "0.1235"),
+        (np.float32(29398.4), "29398"),
+        (1.5e-9, "1.5e-09"),
+        (2024, "2024"),
+        (np.nan, "–"),
+        (np.True_, "yes"),
+        (np.eye(2), "(1, 0), (0, 1)"),
+        ({"low": 0.5}, "low: 0.5"),
+        ([0] * 13, "0, " * 12 + "… (13 in all)"),
+    ],
+)
+def test_values(value, text):
+    assert format_value(value) == text
+
+
+def test_reports_leave_pyplot_alone():
+    script = """
+import sys
+from neurobasis.core.plotting import get_axes, new_figure
+from neurobasis.core.report import Report
+figure = new_figure()
+get_axes(figure.subplots()).plot([1, 2])
+Report("T").figure(figure).html()
+sys.exit("matplotlib.pyplot" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_new_axes_belong_to_pyplot():
+    from matplotlib import pyplot
+
+    pyplot.switch_backend("agg")
+    ax = get_axes(figsize=(3, 2))
+    assert ax.figure is pyplot.gcf()
+    assert get_axes(ax) is ax
+    pyplot.close(ax.figure)
