@@ -1,0 +1,101 @@
+"""The default mask: voxels that hold data, less the noise around the head."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .sources import Source
+from .space import ImageSpace
+
+_KEPT_BYTES = 2**27
+
+
+class Survey:
+    """One pass over the images, which finds the default mask.
+
+    What was read is kept while it is small, so that most files are decompressed only once.
+    """
+
+    def __init__(self, runs: list[list[Source]], dtype: DTypeLike, name: str) -> None:
+        self._sources = [source for run in runs for source in run]
+        self._dtype = dtype
+        self._kept: list[tuple[NDArray[np.intp], NDArray[Any]]] = []
+        self._room = _KEPT_BYTES
+        grid = self._sources[0].grid
+        inside = np.ones(grid.mask.size, dtype=bool)
+        means, variances = np.zeros((2, grid.mask.size))
+        for run in runs:
+            filled, mean, variance = self._scan(run, grid)
+            inside &= filled
+            means += mean / len(runs)
+            variances += variance / len(runs)
+        if not inside.any():
+            raise ValueError(
+                f"{name} has no voxel that is finite throughout and differs from the background"
+                f"{' in every run' if len(runs) > 1 else ''}. Leave out blank or NaN volumes."
+            )
+        if not grid.meshes:
+            inside[inside] = _above_noise(means[inside], np.sqrt(variances[inside]))
+        mask = np.ascontiguousarray(inside.reshape(grid.shape, order="F"))
+        self.space = replace(grid, mask=mask)
+
+    def blocks(self) -> Iterator[NDArray[Any]]:
+        """Yield the (samples, voxels) blocks inside the mask."""
+        index = self.space.flat_index()
+        if self._room < 0:
+            for source in self._sources:
+                yield from source.blocks(index, self._dtype)
+        while self._kept:
+            columns, values = self._kept.pop(0)
+            # Position 0 holds the zeros of the voxels that this block did not keep.
+            position = np.zeros(self.space.mask.size, dtype=np.intp)
+            position[columns] = np.arange(1, len(columns) + 1)
+            yield np.pad(values, ((0, 0), (1, 0))).take(position[index], axis=1)
+
+    def _scan(
+        self, run: list[Source], grid: ImageSpace
+    ) -> tuple[NDArray[np.bool_], NDArray[np.float64], NDArray[np.float64]]:
+        """Return which voxels hold finite data in a run, and their means and variances."""
+        filled = np.zeros(grid.mask.size, dtype=bool)
+        sums, squares = np.zeros((2, grid.mask.size))
+        padding = None
+        for source in run:
+            for block in source.blocks(dtype=self._dtype):
+                padding = _padding(block[0], grid) if padding is None else padding
+                columns = np.flatnonzero((block != 0).any(axis=0))
+                values = block if len(columns) == block.shape[1] else block.take(columns, axis=1)
+                filled[columns] |= (values != padding).any(axis=0)
+                with np.errstate(invalid="ignore", over="ignore"):
+                    sums[columns] += values.sum(axis=0, dtype=np.float64)
+                    squares[columns] += np.einsum("tv,tv->v", values, values, dtype=np.float64)
+                self._room -= values.nbytes + columns.nbytes
+                self._kept = [*self._kept, (columns, values)] if self._room >= 0 else []
+        filled &= np.isfinite(squares)
+        n = sum(source.n_samples for source in run)
+        mean = np.where(filled, sums, 0) / n
+        return filled, mean, np.maximum(np.where(filled, squares, 0) / n - mean**2, 0)
+
+
+def _padding(volume: NDArray[Any], grid: ImageSpace) -> float:
+    """Return the value that all corners share, or 0: scaled integers rarely store an exact 0."""
+    if grid.meshes:
+        return 0.0
+    corners = volume.reshape(grid.shape, order="F")[np.ix_(*[[0, -1]] * 3)]
+    return float(corners.flat[0]) if (corners == corners.flat[0]).all() else 0.0
+
+
+def _above_noise(mean: NDArray[np.float64], sd: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Tell the head from the air by mean intensity, in data where intensity has that meaning.
+
+    Raw series have a positive baseline far above their fluctuations; demeaned series, contrasts
+    and single maps do not, and lose nothing. Nor do data that are masked already, where fewer
+    than 5 % of the voxels are dark.
+    """
+    lowest, dark, bright = np.percentile(mean, [1, 5, 98])
+    baseline = 0 < 5 * np.median(sd[mean >= bright]) < bright and lowest > -bright / 10
+    if not baseline or dark > bright / 8:
+        return np.ones(len(mean), dtype=bool)
+    return np.asarray(mean > dark + (bright - dark) / 10)

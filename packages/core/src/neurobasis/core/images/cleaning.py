@@ -1,0 +1,158 @@
+"""Confound regression, detrending and z-scoring, each run apart."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .sources import is_path
+
+_BLOCK_VALUES = 2**19
+
+
+def run_codes(runs: ArrayLike | None, n_samples: int) -> NDArray[np.intp]:
+    """Turn one run label per sample into codes 0, 1, ... in order of first appearance.
+
+    Examples
+    --------
+    >>> run_codes(["b", "b", "a"], 3)
+    array([0, 0, 1])
+    """
+    if runs is None:
+        return np.zeros(n_samples, dtype=np.intp)
+    labels = np.asarray(runs, dtype=object)
+    if labels.shape != (n_samples,):
+        raise ValueError(
+            f"runs has shape {labels.shape}; give one label for each of the {n_samples} samples."
+        )
+    codes: dict[object, int] = {}
+    result = np.array([codes.setdefault(label, len(codes)) for label in labels], dtype=np.intp)
+    if any(label is None or str(label) in ("nan", "<NA>") for label in codes):
+        raise ValueError("runs has missing labels; give every sample the label of its run.")
+    return result
+
+
+def confound_matrix(confounds: Any, runs: NDArray[np.intp]) -> NDArray[np.float64]:
+    """Return confounds as one (n_samples, n_confounds) array, with missing values as 0.
+
+    Parameters
+    ----------
+    confounds : array, DataFrame or path, or a list with one of these for each run
+        One row per sample. Runs may have different columns; narrower ones are padded with 0.
+    runs : ndarray of shape (n_samples,)
+        From :func:`run_codes`.
+    """
+    listed = isinstance(confounds, list | tuple) and any(
+        is_path(item) or getattr(item, "ndim", 0) == 2 or np.size(item) != np.size(confounds[0])
+        for item in confounds
+    )
+    n_runs = int(runs.max()) + 1
+    if isinstance(confounds, list | tuple) and len(confounds) == n_runs < len(runs):
+        listed = True
+    tables = list(confounds) if listed else [confounds]
+    if len(tables) == 1:
+        return _table(tables[0], len(runs), "confounds")
+    if len(tables) != n_runs:
+        raise ValueError(f"confounds has {len(tables)} tables; give one for each of {n_runs} runs.")
+    parts = [_table(t, int(np.sum(runs == i)), f"confounds[{i}]") for i, t in enumerate(tables)]
+    matrix = np.zeros((len(runs), max(part.shape[1] for part in parts)))
+    for code, part in enumerate(parts):
+        matrix[runs == code, : part.shape[1]] = part
+    return matrix
+
+
+def clean_runs(
+    data: NDArray[Any],
+    runs: ArrayLike | None = None,
+    *,
+    confounds: Any = None,
+    detrend: bool = False,
+    standardize: bool = False,
+    out: NDArray[Any] | None = None,
+) -> NDArray[Any]:
+    """Remove each run's mean and confounds by least squares.
+
+    Columns are independent, so NaN stays in its own. A column with nothing left becomes exactly 0.
+
+    Parameters
+    ----------
+    data : ndarray of shape (n_samples, n_voxels)
+    runs : array of shape (n_samples,), optional
+        Run labels.
+    confounds : optional
+        See :func:`confound_matrix`. Collinear columns are harmless.
+    detrend : bool
+        Remove a linear trend too.
+    standardize : bool
+        Then divide by the run's standard deviation (divisor n).
+    out : ndarray, optional
+        Where to write; may be `data`.
+
+    Returns
+    -------
+    ndarray of shape (n_samples, n_voxels)
+        In float32 if `data` is. The arithmetic is float64, a few columns at a time.
+    """
+    codes = run_codes(runs, len(data))
+    matrix = np.empty((len(data), 0)) if confounds is None else confound_matrix(confounds, codes)
+    members = [np.flatnonzero(codes == code) for code in range(codes.max() + 1)]
+    bases = [_basis(matrix[rows], rows if detrend else None) for rows in members]
+    result = np.empty(data.shape, np.result_type(data, np.float32)) if out is None else out
+    for rows, basis in zip(members, bases, strict=True):
+        step = max(1, _BLOCK_VALUES // len(rows))
+        for start in range(0, data.shape[1], step):
+            block = data[rows, start : start + step].astype(np.float64, copy=False)
+            with np.errstate(invalid="ignore"):
+                block -= block[0].copy()  # Constant columns become exactly 0.
+                before = np.einsum("tv,tv->v", block, block)
+                block -= basis @ (basis.T @ block)
+            after = np.einsum("tv,tv->v", block, block)
+            empty = after <= before * (100 * np.finfo(result.dtype).eps) ** 2
+            block[:, empty] = 0
+            if standardize:
+                block /= np.sqrt(np.where(empty, 1, after / len(rows)))
+            result[rows, start : start + step] = block
+    return result
+
+
+def _basis(confounds: NDArray[np.float64], times: NDArray[np.intp] | None) -> NDArray[np.float64]:
+    """Return orthonormal columns that span the intercept, the trend and the confounds."""
+    n = len(confounds)
+    design = confounds if times is None else np.column_stack([confounds, times])
+    design = design[:, np.ptp(design, axis=0) > 0]
+    design = np.column_stack([np.ones(n), design - design.mean(axis=0)])
+    vectors, values, _ = np.linalg.svd(design / np.linalg.norm(design, axis=0), full_matrices=False)
+    rank = int(np.sum(values > 1e-10 * values[0]))
+    if rank >= n:
+        raise ValueError(
+            f"Removing the mean, trend and confounds ({rank} terms) leaves nothing of a run of "
+            f"{n} samples. Choose fewer confounds or give longer runs."
+        )
+    if rank > max(2, n / 2):
+        warnings.warn(
+            f"The confounds use up {rank} of a run's {n} degrees of freedom. Choose fewer columns.",
+            stacklevel=2,
+        )
+    return np.asarray(vectors[:, :rank], dtype=np.float64)
+
+
+def _table(table: Any, n_samples: int, name: str) -> NDArray[np.float64]:
+    if is_path(table):
+        from neurobasis.core.tables import read_table
+
+        name, table = f"{name} ({table})", read_table(table)
+    try:
+        if hasattr(table, "to_numpy"):
+            table = table.to_numpy(dtype=np.float64, na_value=np.nan)
+        values = np.array(table, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must hold numbers only ({error}). Drop text columns.") from error
+    values = values[:, None] if values.ndim == 1 else values
+    if values.ndim != 2 or len(values) != n_samples:
+        raise ValueError(
+            f"{name} has shape {values.shape}; give one row for each of the {n_samples} samples."
+        )
+    if np.isinf(values).any():
+        raise ValueError(f"{name} holds infinite values; replace them or drop their columns.")
+    return np.nan_to_num(values, copy=False)

@@ -1,0 +1,77 @@
+"""Reading through a nilearn masker, whose smoothing, filters and resampling then apply."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from neurobasis.core.extras import import_extra
+
+from .masks import mask_space
+from .sources import Source
+from .space import ImageSpace
+
+_STEPS = (
+    "smoothing_fwhm",
+    "standardize",
+    "detrend",
+    "high_variance_confounds",
+    "low_pass",
+    "high_pass",
+    "clean_args",
+)
+
+
+def masker_space(masker: Any, runs: list[list[Source]]) -> ImageSpace:
+    """Return a masker's mask and settings, fitting a copy on the first run if it is unfitted."""
+    maskers = import_extra("nilearn.maskers", "images")
+    grid = runs[0][0].grid
+    kind = maskers.SurfaceMasker if grid.meshes else maskers.NiftiMasker
+    if not isinstance(masker, kind):
+        raise TypeError(
+            f"mask is a {type(masker).__name__}; these images need a {kind.__name__}, "
+            "which gives one signal for each voxel."
+        )
+    if not hasattr(masker, "mask_img_"):
+        masker = import_extra("sklearn.base", "images").clone(masker).set_params(reports=False)
+        masker.fit(_joined(runs[0]) if masker.mask_img is None else None)
+    space = mask_space(masker)
+    given = masker.get_params()
+    settings = {
+        step: given[step]
+        for step in _STEPS
+        if isinstance(given[step], np.ndarray) or given[step]  # The width may be one per axis.
+    }
+    if settings.get("standardize") is True:
+        settings["standardize"] = "zscore_sample"
+    if settings and given["t_r"] is not None:
+        settings["t_r"] = given["t_r"]
+    if space.same_grid(grid):
+        return replace(space, code=grid.code, settings=settings or None)
+    if space.meshes:
+        raise ValueError(f"mask has {space.describe()}, but the images have {grid.describe()}.")
+    return replace(space, settings=settings)  # Even with no settings, the masker resamples.
+
+
+def transform_run(
+    masker: Any, run: list[Source], codes: NDArray[np.intp], confounds: NDArray[Any] | None
+) -> NDArray[Any]:
+    """Apply a fitted masker to the images of one file or list, each run in `codes` apart."""
+    image = _joined(run)
+    if (codes == codes[0]).all():
+        return np.atleast_2d(masker.transform(image, confounds=confounds))
+    index_img = import_extra("nilearn.image", "images").index_img
+    data = np.empty((len(codes), masker.n_elements_))
+    for code in np.unique(codes):
+        rows = np.flatnonzero(codes == code)
+        own = None if confounds is None else confounds[rows]
+        data[rows] = masker.transform(index_img(image, rows.tolist()), confounds=own)
+    return data
+
+
+def _joined(run: list[Source]) -> Any:
+    """Load a run with our reader, so that damaged files give the same errors everywhere."""
+    grid = run[0].grid
+    values = np.concatenate([block for source in run for block in source.blocks()])
+    return grid.to_image(values[:, grid.flat_index()])

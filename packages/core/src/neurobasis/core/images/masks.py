@@ -1,0 +1,115 @@
+"""Masks that the user gives: arrays, images, paths and ``"mni152"``."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .mni import mni152_mask, resample_mask
+from .sources import is_image, is_path, open_image
+from .space import ImageSpace
+
+
+def is_masker(mask: object) -> bool:
+    return hasattr(mask, "get_params") and hasattr(mask, "transform")
+
+
+def is_automatic(mask: object) -> bool:
+    return mask is None or (isinstance(mask, str) and mask == "auto")
+
+
+def is_mni152(mask: object) -> bool:
+    return isinstance(mask, str) and mask.lower() == "mni152"
+
+
+def mask_space(mask: Any) -> ImageSpace:
+    """Return the space of a mask that has a grid of its own.
+
+    That is an image, a path, an :class:`ImageSpace`, or a masker that is fitted or holds a mask.
+    """
+    if isinstance(mask, ImageSpace):
+        return mask
+    if is_masker(mask):
+        mask = getattr(mask, "mask_img_", getattr(mask, "mask_img", None))
+    if not is_image(mask) or is_mni152(mask) or is_automatic(mask):
+        raise ValueError(
+            "mask has no grid of its own, and there is no image to take one from. "
+            "Give a mask image, its path or a fitted masker."
+        )
+    if is_path(mask) and "." not in str(mask):
+        raise ValueError(
+            f"mask is {str(mask)!r}; give 'mni152', a mask file, an image or a masker."
+        )
+    source = open_image(mask, "mask")
+    if source.n_samples > 1:
+        raise ValueError(f"{source.label} has {source.n_samples} volumes; give a single volume.")
+    (values,) = source.blocks()
+    inside = _inside(values.reshape(source.grid.shape, order="F"), source.label)
+    return replace(source.grid, mask=inside)
+
+
+def mask_on_grid(mask: Any, grid: ImageSpace) -> ImageSpace:
+    """Return `grid` with the given mask, which must consist of the grid's own voxels."""
+    if is_mni152(mask):
+        if grid.meshes:
+            raise ValueError("mask='mni152' is a volume mask; give a surface mask or none.")
+        inside = mni152_mask(grid.shape, grid.affine)
+        if not inside.any():
+            raise ValueError(
+                f"mask='mni152' is empty on the images' grid of {grid.describe()}. "
+                "Give images in MNI space, or another mask."
+            )
+        return replace(grid, mask=inside)
+    if not is_image(mask) and not isinstance(mask, ImageSpace):
+        return replace(grid, mask=_from_array(mask, grid))
+    own = mask_space(mask)
+    if own.same_grid(grid):
+        return replace(grid, mask=own.mask)
+    if not own.meshes and not grid.meshes and _same_lattice(own, grid):
+        transform = np.rint(np.linalg.solve(own.affine, grid.affine))
+        inside = resample_mask(own.mask.reshape(own.shape), transform, grid.shape)
+        if inside.sum() == own.n_voxels:
+            return replace(grid, mask=inside)
+    raise ValueError(
+        f"mask is on another grid: it has {own.describe()}, and the images have "
+        f"{grid.describe()}. If both are in one space, resample the mask with "
+        "nilearn.image.resample_to_img(mask, image, interpolation='nearest')."
+    )
+
+
+def _from_array(mask: Any, grid: ImageSpace) -> NDArray[np.bool_]:
+    values = np.asarray(mask)
+    if values.dtype.kind not in "biuf":
+        raise TypeError(
+            f"mask is a {type(mask).__name__}; give an image, a path, a boolean array, "
+            "'mni152' or a nilearn masker."
+        )
+    if grid.shape not in (values.shape, (*values.shape, 1)):
+        raise ValueError(f"mask has shape {values.shape}; give the images' shape, {grid.shape}.")
+    return _inside(values.reshape(grid.shape), "mask")
+
+
+def _same_lattice(a: ImageSpace, b: ImageSpace) -> bool:
+    """Whether two grids differ only by cropping and by the order and direction of their axes."""
+    transform = np.linalg.solve(a.affine, b.affine)
+    whole = np.rint(transform)
+    aligned = np.abs(transform - whole)[:3] @ [*b.shape, 1] <= 0.01
+    return bool(aligned.all() and np.abs(whole[:3, :3]).sum() == 3)
+
+
+def _inside(values: NDArray[Any], name: str) -> NDArray[np.bool_]:
+    """Take whole-numbered labels other than 0 as inside, and NaN as outside."""
+    values = np.nan_to_num(values.astype(np.float64))
+    if not values.any():
+        raise ValueError(f"{name} is empty; give a mask with at least one voxel.")
+    # Scaled integer files hold 0 and 1 only approximately.
+    labels = np.rint(values)
+    if np.abs(values - labels).max() < 0.01 and labels.any():
+        values = labels
+    elif np.ptp(values[values != 0]) > 0:
+        raise ValueError(
+            f"{name} holds fractions (from {values.min():.3g} to {values.max():.3g}), like a "
+            "probability map or an interpolated mask. Threshold it to 0 and 1."
+        )
+    return np.ascontiguousarray(values != 0)
