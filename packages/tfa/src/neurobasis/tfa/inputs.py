@@ -1,0 +1,222 @@
+"""Everything that a user may give as one subject's data, turned into arrays."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from neurobasis.core.images import (
+    ImageSpace,
+    clean_runs,
+    is_image,
+    mask_space,
+    read_images,
+    run_codes,
+)
+from neurobasis.tfa.grids import is_grid, list_files, read_grids, read_pictures
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """One subject's data.
+
+    Attributes
+    ----------
+    data : ndarray of shape (n_samples, n_voxels)
+        Finite, in float32 or float64.
+    coords : ndarray of shape (n_voxels, 2) or (n_voxels, 3)
+        In mm for brain images.
+    runs : ndarray of shape (n_samples,)
+        Run codes 0, 1, ... in order of first appearance.
+    space : ImageSpace or None
+        The mask and grid, unless the data came as columns with coordinates.
+    owned : bool
+        Whether `data` is a fresh copy, which may be overwritten.
+    """
+
+    data: NDArray[Any]
+    coords: NDArray[np.float64]
+    runs: NDArray[np.intp]
+    space: ImageSpace | None
+    owned: bool
+
+
+def read_recording(
+    X: Any,
+    *,
+    coords: ArrayLike | None = None,
+    runs: ArrayLike | None = None,
+    mask: Any = None,
+    confounds: Any = None,
+    space: ImageSpace | None = None,
+) -> Recording:
+    """Read and check one subject's data.
+
+    Parameters
+    ----------
+    X : array, image, path or list
+        One of these, or a list of them with one item per run:
+
+        - an array of shape (n_samples, n_voxels), or (n_voxels,) for one sample, with `coords`
+          or with the mask image that its columns came from;
+        - brain images, as :func:`neurobasis.core.images.read_images` takes them;
+        - a grid, laid out like an image: (x, y[, z]) for one sample, (x, y[, z], n_samples) for
+          several, with its spacing as `coords`. A 4-D array alone has spacing 1;
+        - picture files, read as grey levels from 0 to 1, one sample each, with x to the right
+          and y upwards in pixels;
+        - ``.npy`` files of arrays or grids.
+
+        A folder or a pattern stands for its files in natural order. A :class:`Recording` is used
+        as it is, with its own coordinates and mask, which saves reading a file twice.
+    coords : array of shape (n_voxels, 2 or 3), or (2 or 3,) for a grid's spacing, optional
+    runs : array of shape (n_samples,), optional
+        Run labels.
+    mask : None, "mni152", path, image, array or nilearn masker
+        See :func:`neurobasis.core.images.read_images`. Grids and pictures keep every point by
+        default, except that 3-D grids are treated as images.
+    confounds : array, DataFrame or path, or a list with one for each run, optional
+        One row per sample. They are regressed out of each run with its mean and linear trend.
+    space : ImageSpace, optional
+        A fitted model's space, to read new data with its mask. Overrides `mask`.
+
+    Returns
+    -------
+    Recording
+    """
+    if isinstance(X, Recording):
+        return _reused(X, runs, confounds, space)
+    options = {"mask": mask, "space": space, "runs": runs, "confounds": confounds}
+    kind, files = list_files(X)
+    if kind == "array":
+        X = [_load_array(file) for file in files]
+    if kind == "picture":
+        masked = read_pictures(files, **options)
+    elif is_image(X):
+        if coords is not None and space is None:
+            raise ValueError("X is an image, which has its own coordinates; leave out coords.")
+        masked = read_images(X, name="X", **options)
+    else:
+        parts = _as_runs(X)
+        if not is_grid(parts[0], coords, space):
+            if space is None and mask is not None:
+                space = _space_of_columns(mask)
+            return _from_columns(parts, coords, runs, confounds, space)
+        masked = read_grids(parts, coords, **options)
+    return Recording(masked.data, masked.space.coords, masked.runs, masked.space, owned=True)
+
+
+def check_coords(coords: ArrayLike) -> NDArray[np.float64]:
+    """Return `coords` as a fresh, finite array of shape (n_voxels, 2) or (n_voxels, 3)."""
+    points = np.array(_as_real(coords, "coords"), dtype=np.float64, order="C")
+    if points.ndim != 2 or points.shape[1] not in (2, 3) or not len(points):
+        hint = " Pass coords.T." if points.ndim == 2 and len(points) in (2, 3) else ""
+        raise ValueError(
+            f"coords has shape {points.shape}; give (n_voxels, 2) or (n_voxels, 3).{hint}"
+        )
+    if not np.isfinite(points).all():
+        raise ValueError("coords holds NaN or infinite values; give every voxel a position.")
+    return points
+
+
+def _reused(
+    recording: Recording, runs: ArrayLike | None, confounds: Any, space: ImageSpace | None
+) -> Recording:
+    """Lend out a recording that was read earlier, whose data its holder still needs."""
+    if space is not None and not np.array_equal(space.coords, recording.coords):
+        raise ValueError("X was read with another mask than the model's; read it with space=.")
+    runs = recording.runs if runs is None else runs
+    return _from_columns([recording.data], recording.coords, runs, confounds, recording.space)
+
+
+def _from_columns(
+    parts: list[NDArray[Any]],
+    coords: ArrayLike | None,
+    runs: ArrayLike | None,
+    confounds: Any,
+    space: ImageSpace | None,
+) -> Recording:
+    if coords is None and space is not None:
+        coords = space.coords
+    if coords is None:
+        raise ValueError(
+            f"X is an array of shape {parts[0].shape}, so coords is needed: the position of each "
+            "column, of shape (n_voxels, 2 or 3), or for a grid its spacing, such as (2, 2, 3)."
+        )
+    points = check_coords(coords)
+    if space is not None and space.n_voxels != len(points):
+        raise ValueError(
+            f"coords has {len(points)} rows, but the mask has {space.n_voxels} voxels. "
+            "Give the coordinates of the mask's voxels, or leave one of the two out."
+        )
+    parts = [np.atleast_2d(part) for part in parts]
+    for i, part in enumerate(parts):
+        _check_columns(part, len(points), "X" if len(parts) == 1 else f"X[{i}]")
+    dtype = np.float32 if np.result_type(*parts, np.float32) == np.float32 else np.float64
+    owned = len(parts) > 1 or parts[0].dtype != dtype
+    data = np.concatenate(parts, dtype=dtype) if owned else parts[0]
+    if runs is None:
+        runs = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+    codes = run_codes(runs, len(data))
+    if confounds is not None:
+        out = data if owned else None
+        data, owned = clean_runs(data, codes, confounds=confounds, detrend=True, out=out), True
+    return Recording(data, points, codes, space, owned)
+
+
+def _check_columns(data: NDArray[Any], n_voxels: int, name: str) -> None:
+    if data.ndim != 2 or data.shape[1] != n_voxels or not len(data):
+        transposed = data.ndim == 2 and len(data) == n_voxels
+        raise ValueError(
+            f"{name} has shape {data.shape}, but there are coords for {n_voxels} voxels; give "
+            f"(n_samples, {n_voxels}).{f' It looks transposed: pass {name}.T.' * transposed}"
+        )
+    if not (np.isfinite(data.min()) and np.isfinite(data.max())):
+        bad = ~(np.isfinite(data.min(axis=0)) & np.isfinite(data.max(axis=0)))
+        raise ValueError(
+            f"{name} has NaN or infinite values in {bad.sum():,} of {n_voxels:,} columns, first "
+            f"in column {bad.argmax()}. Drop those columns and their coords."
+        )
+
+
+def _space_of_columns(mask: Any) -> ImageSpace:
+    if not is_image(mask) and hasattr(mask, "__len__"):
+        raise ValueError(
+            "mask is an array, and X is in columns already. "
+            "Pass X[:, mask] and coords[mask], and no mask."
+        )
+    return replace(mask_space(mask), settings=None)
+
+
+def _as_runs(X: Any) -> list[NDArray[Any]]:
+    if isinstance(X, list | tuple) and X and getattr(X[0], "ndim", 0) >= 2:
+        return [_as_real(part, f"X[{i}]") for i, part in enumerate(X)]
+    if isinstance(X, list | tuple) and len(X) == 1 and getattr(X[0], "ndim", 0) == 1:
+        X = X[0]
+    return [_as_real(X, "X")]
+
+
+def _as_real(values: Any, name: str) -> NDArray[Any]:
+    if hasattr(values, "toarray"):
+        raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray().")
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked entries; fill them or drop their columns.")
+    try:
+        array = np.asarray(values)
+        array = array.astype(np.float64) if array.dtype == object and array.ndim else array
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name} must be a rectangular array of numbers: {error}") from error
+    if array.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: give {name} as real numbers.")
+    if array.dtype.kind not in "biuf" or array.ndim == 0:
+        found = f"an array of {array.dtype}" if array.ndim else type(values).__name__
+        raise TypeError(f"{name} must be an array of numbers; found {found}.")
+    return array
+
+
+def _load_array(path: Path) -> NDArray[Any]:
+    try:
+        return np.asarray(np.load(path, mmap_mode="r"))
+    except (ValueError, EOFError) as error:
+        raise ValueError(f"X ({path}) is truncated or is not an array of numbers.") from error
