@@ -6,13 +6,14 @@ from the other, and two threads can be twice as slow as one.
 """
 
 import functools
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-__all__ = ["one_blas_pool", "single_threaded"]
+__all__ = ["blas_threads", "one_blas_pool", "single_threaded"]
 
 # A pool's size belongs to the process, and holds can overlap without nesting when they come from
 # several Python threads. So holds are counted, and the last one to leave restores the size.
@@ -48,6 +49,11 @@ def single_threaded() -> Iterator[None]:
     """
     with _held_to_one(_pools()):
         yield
+
+
+def blas_threads() -> int:
+    """Return how many threads BLAS may use now, which follows the environment and joblib."""
+    return int(max((pool.get_num_threads() for pool in _pools()), default=os.cpu_count() or 1))
 
 
 @functools.cache

@@ -1,0 +1,218 @@
+"""Bounded damped Newton minimisation, for objectives whose linear parameters are eliminated.
+
+In variable projection (Golub and Pereyra, 1973) one factorisation gives the objective, and the
+gradient and the curvature follow from it at rising cost. SciPy's bounded solvers take either no
+curvature (L-BFGS-B) or the whole Jacobian (``least_squares``). :func:`minimize_newton` asks each
+point only for what it needs, and carries a curvature matrix over several steps by BFGS updates.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, Literal, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.linalg.blas import dger
+from scipy.linalg.lapack import dpotrf, dpotrs
+
+from neurobasis.core.typing import BoolArray, FloatArray
+
+__all__ = ["Minimum", "Point", "StopReason", "minimize_newton"]
+
+StopReason = Literal["converged", "precision", "max_iter"]
+
+_LEAST_DAMPING = 1e-10
+_MOST_REJECTIONS = 8
+
+
+class Point(Protocol):
+    """An objective evaluated at one parameter vector."""
+
+    @property
+    def value(self) -> float:
+        """The objective; infinite or NaN where it is undefined."""
+
+    def gradient(self) -> FloatArray:
+        """Return the gradient, of shape (parameters,)."""
+
+    def curvature(self) -> FloatArray:
+        """Return a symmetric approximation to the Hessian, which may be indefinite."""
+
+    def metric(self) -> FloatArray:
+        """Return each parameter's typical curvature (positive), which scales the damping."""
+
+
+P = TypeVar("P", bound=Point)
+
+
+@dataclass(frozen=True)
+class Minimum(Generic[P]):
+    """Where :func:`minimize_newton` stopped.
+
+    Attributes
+    ----------
+    x : ndarray of shape (parameters,)
+    point : Point
+        The objective evaluated at ``x``.
+    trace : ndarray of shape (steps + 1,)
+        The objective at the start and after each step. It never rises.
+    reason : {"converged", "precision", "max_iter"}
+        The gain left is below the tolerance; no step, however short, lowers the objective as
+        computed; or the steps ran out, which is not convergence.
+    """
+
+    x: FloatArray
+    point: P
+    trace: FloatArray
+    reason: StopReason
+
+
+def minimize_newton(
+    evaluate: Callable[[FloatArray], P],
+    x0: ArrayLike,
+    lower: ArrayLike = -np.inf,
+    upper: ArrayLike = np.inf,
+    *,
+    tolerance: Callable[[P], float] = lambda point: 1e-10 * abs(point.value),
+    max_iter: int = 100,
+    refresh: int = 1,
+    damping: float = 1e-3,
+) -> Minimum[P]:
+    """Minimise an objective within a box by Levenberg–Marquardt steps.
+
+    Each step solves ``(H + λ diag(metric)) p = −g`` on the parameters that are not held by a
+    bound. λ is raised until the matrix factorises and the objective falls, and is lowered when
+    the quadratic model predicts well (Nielsen, 1999).
+
+    Parameters
+    ----------
+    evaluate : callable
+        Maps parameters to a :class:`Point`.
+    x0, lower, upper : array-like of shape (parameters,)
+        The start, which is clipped to the bounds. Equal bounds hold a parameter fixed.
+    tolerance : callable
+        Maps the current point to a gain in the objective that is too small to pursue.
+    max_iter : int
+        Most steps to take.
+    refresh : int
+        Steps between calls of ``curvature``; BFGS updates bridge them.
+    damping : float
+        The first λ.
+
+    Examples
+    --------
+    >>> class Bowl:
+    ...     def __init__(self, x):
+    ...         self.x, self.value = x, 1 + float(np.sum((x - 2) ** 2))
+    ...     def gradient(self):
+    ...         return 2 * (self.x - 2)
+    ...     def curvature(self):
+    ...         return 2 * np.eye(2)
+    ...     def metric(self):
+    ...         return np.full(2, 2.0)
+    >>> minimize_newton(Bowl, [0.0, 0.0], upper=[1.0, 5.0]).x.round(4)
+    array([1., 2.])
+    """
+    start = np.asarray(x0, dtype=float)
+    low, high = (np.broadcast_to(np.asarray(b, dtype=float), start.shape) for b in (lower, upper))
+    if not np.all(low <= high):
+        raise ValueError("lower must not exceed upper; check the order of the bounds.")
+    x = np.clip(start, low, high)
+    point = evaluate(x)
+    if not np.isfinite(point.value):
+        raise ValueError(f"The objective at x0 is {point.value}; start where it is finite.")
+    trace = [point.value]
+
+    def stop(reason: StopReason) -> Minimum[P]:
+        return Minimum(x, point, np.array(trace), reason)
+
+    if max_iter == 0:
+        return stop("max_iter")
+    gradient = point.gradient()
+    model = _Model(point, damping)
+    while True:
+        negligible = tolerance(point)
+        for rejections in range(_MOST_REJECTIONS):
+            trial = model.propose(x, gradient, low, high)
+            step = trial - x
+            predicted = model.gain(step, gradient)
+            if 0 <= predicted <= negligible and model.gain_left(predicted) <= negligible:
+                return stop("converged")
+            if len(trace) > max_iter:
+                return stop("max_iter")
+            if predicted > 0 and (candidate := evaluate(trial)).value < point.value:
+                break
+            model.damping = max(model.damping, 1e-4) * 4.0 * 2.0**rejections
+            if rejections == 1 and model.age:
+                model = _Model(point, model.damping / 8)
+        else:
+            return stop("precision")
+
+        gain = point.value - candidate.value
+        x, point, previous = trial, candidate, gradient
+        trace.append(point.value)
+        if gain <= negligible and model.gain_left(gain) <= negligible:
+            return stop("converged")
+        gradient = point.gradient()
+        model.damping *= max(1 / 5, 1 - (2 * min(gain / predicted, 1) - 1) ** 3)
+        if model.age + 1 >= refresh:
+            model = _Model(point, model.damping)
+        else:
+            model.update(step, gradient - previous)
+
+
+class _Model:
+    """A quadratic model of the objective, with its damping."""
+
+    def __init__(self, point: Point, damping: float) -> None:
+        self.hessian = np.array(point.curvature(), dtype=float, order="F")
+        self.metric = point.metric()
+        if not (np.isfinite(self.hessian).all() and (self.metric > 0).all()):
+            raise ValueError("curvature() must be finite, and metric() must be positive.")
+        self.damping = max(damping, _LEAST_DAMPING)
+        self.age = 0
+
+    def gain(self, step: FloatArray, gradient: FloatArray) -> float:
+        return -float(step @ (gradient + 0.5 * (self.hessian @ step)))
+
+    def gain_left(self, gain: float) -> float:
+        """Scale up a gain that is small only because the damping is large."""
+        return gain * (1 + self.damping)
+
+    def propose(
+        self, x: FloatArray, gradient: FloatArray, low: FloatArray, high: FloatArray
+    ) -> FloatArray:
+        """Return the end of the damped step, projected on the box."""
+        at_low, at_high = x <= low, x >= high
+        free = ~((at_low & (gradient >= 0)) | (at_high & (gradient <= 0)))
+        step = self._solve(gradient, free)
+        if (blocked := (at_low & (step < 0)) | (at_high & (step > 0))).any():
+            step = self._solve(gradient, free & ~blocked)
+        return np.clip(x + step, low, high)
+
+    def _solve(self, gradient: FloatArray, free: BoolArray) -> FloatArray:
+        # A held parameter keeps a row of the identity: cheaper than extracting the free ones.
+        held = np.flatnonzero(~free)
+        while True:
+            matrix = self.hessian.copy(order="F")
+            matrix[held] = matrix[:, held] = 0
+            matrix[np.diag_indices_from(matrix)] += np.where(free, self.damping * self.metric, 1)
+            factor, failed = dpotrf(matrix, lower=True, overwrite_a=True, clean=False)
+            if not failed:
+                step: FloatArray = dpotrs(factor, np.where(free, -gradient, 0), lower=True)[0]
+                return step
+            self.damping = max(4 * self.damping, 1e-4)
+
+    def update(self, step: FloatArray, change: FloatArray) -> None:
+        """Apply BFGS to the damped matrix, with Powell's safeguard, so that it stays definite."""
+        self.age += 1
+        shift = self.damping * self.metric * step
+        modelled, observed = self.hessian @ step + shift, change + shift
+        expected, found = step @ modelled, step @ observed
+        if expected <= 0:
+            return
+        if found < 0.2 * expected:
+            share = 0.8 * expected / (expected - found)
+            observed, found = share * observed + (1 - share) * modelled, 0.2 * expected
+        self.hessian = dger(1 / found, observed, observed, a=self.hessian, overwrite_a=True)
+        self.hessian = dger(-1 / expected, modelled, modelled, a=self.hessian, overwrite_a=True)

@@ -1,0 +1,410 @@
+"""The TFA estimator."""
+
+import warnings
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from neurobasis.core.archive import Saveable
+from neurobasis.core.checks import check_choice
+from neurobasis.core.images import is_image
+from neurobasis.core.parallel import progress_bar
+from neurobasis.core.seeds import spawn_seeds
+from neurobasis.core.typing import FloatArray, PathLike, RandomStateLike
+from neurobasis.tfa.inputs import Recording, check_coords, read_recording
+from neurobasis.tfa.model.backend import Backend, open_backend
+from neurobasis.tfa.model.fields import Factors
+from neurobasis.tfa.model.priors import FactorPrior
+from neurobasis.tfa.model.problem import Problem, Solution
+from neurobasis.tfa.model.scaling import Standardize, Standardized, column_blocks
+from neurobasis.tfa.model.statistics import FitStatistics, count_parameters
+from neurobasis.tfa.model.weights import solve_weights
+from neurobasis.tfa.settings import check_locations, check_settings, list_starts, ridge_penalty
+
+Scaling = Literal["own", "fitted"]
+
+
+class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
+    """Topographic factor analysis: data as time courses times radial spatial factors.
+
+    The model is X ≈ W F for X (samples, voxels), with F[k, v] = φ(‖r[v] − c[k]‖² / w[k]), or a
+    mixture of such terms (Manning et al., 2014, PLoS ONE 9:e94914).
+
+    Parameters
+    ----------
+    n_factors : int
+        K, which must be below the number of voxels.
+    kernel : {"rbf", "laplace", "mexican_hat"}
+        The profile φ. A width w is a squared length: 2σ² for ``"rbf"``.
+    components_per_factor : {1, 2, 3}
+        M. The components of a factor share one time course.
+    loss : {"linear", "soft_l1", "huber", "cauchy", "arctan", "linear+soft_l1"}
+        Robust losses keep outliers from moving the factors. The weights are never robust.
+    standardize : "auto" or bool
+        ``"auto"`` z-scores each voxel within each run, and leaves a lone sample as it is. True
+        also z-scores a lone sample, over its voxels.
+    mask : "mni152", path, image, array or nilearn masker, optional
+        For images. By default, the voxels that stand out from the background.
+    weight_method : {"ridge", "ols"}
+        The ridge penalty is the variance of the fitted data.
+    prior : FactorPrior, optional
+    init : str, tuple or fitted TFA
+        ``"pursuit"`` picks factors greedily; ``"kmeans"``, ``"power"`` and ``"ncorr"`` cluster the
+        voxels; a search that may relocate any factor follows. ``"auto"`` is the prior's mean, or
+        without a prior ``"pursuit"``. From a prior's mean, a fitted model, ``(centers, widths)``
+        or ``(centers, widths, proportions)``, factors descend and keep their order.
+    n_init : int
+        Number of starts, of which the lowest objective is kept. Further starts are clusterings.
+    width_bounds : (float, float), optional
+        By default from half the squared voxel spacing to 3.6 times the largest variance of the
+        coordinates along an axis. Centres stay in the voxels' bounding box.
+    subsample : (voxels, samples), optional
+        Descend on random subsets of this size: each a count, a share (float) or None for all.
+    mode : {"fast", "exact"}
+        Products in float32 with negligible tails skipped, or everything in float64 with Newton
+        steps. The final weights and statistics are computed in float64 in both.
+    max_iter : int
+        Most steps on the full data. 0 freezes the start, and fits only its weights.
+    tol : float, optional
+        Stop when a step gains less than this share of the objective (or of the part explained,
+        if that is smaller). By default 1e-6; 3e-5 for mixtures; 1e-13 in exact mode.
+    device : str, optional
+        ``"cuda"`` takes the voxel-sized products on a GPU, through PyTorch.
+    random_state : int, Generator or RandomState, optional
+        Seeds clustering and subsampling. The default fit draws nothing.
+    progress : bool
+        Whether to show a bar over the starts of a long fit, on a terminal or in a notebook.
+
+    Attributes
+    ----------
+    centers_, widths_ : ndarray of shape (K, D), (K,)
+        In world coordinates. For a mixture, the means weighted by proportion.
+    component_centers_, component_widths_, component_proportions_ : ndarray
+        Of shape (K, M, D), (K, M) and (K, M).
+    weights_ : ndarray of shape (n_samples, K)
+    statistics_ : FitStatistics
+        R², the parameter count, AIC, AICc and BIC.
+    objective_, cost_ : float
+        What was minimised, and the same without the ridge penalty.
+    objective_trace_ : ndarray of shape (n_iter_ + 1,)
+        The objective over the final descent; with ``subsample``, on a fixed subset of voxels.
+    start_objectives_ : ndarray of shape (n_init,)
+    n_iter_ : int
+    stop_reason_ : {"converged", "precision", "max_iter", "frozen"}
+        ``"precision"`` is convergence to within rounding.
+    converged_ : bool
+    ridge_, width_bounds_
+        The penalty and the bounds that were used.
+    means_, scales_ : ndarray of shape (n_runs, n_voxels), or None if X was fitted as it is
+    coords_, runs_ : ndarray of shape (n_voxels, D), (n_samples,)
+    space_ : ImageSpace or None
+        The mask and grid of image input.
+    n_features_in_ : int
+
+    Examples
+    --------
+    >>> from neurobasis.tfa import TFA, make_tfa_data
+    >>> truth = make_tfa_data(n_factors=4, random_state=0)
+    >>> tfa = TFA(n_factors=4, standardize=False).fit(truth.data, coords=truth.coords)
+    >>> tfa.centers_.shape, tfa.weights_.shape, tfa.converged_
+    ((4, 3), (100, 4), True)
+    """
+
+    def __init__(
+        self,
+        n_factors: int = 50,
+        *,
+        kernel: str = "rbf",
+        components_per_factor: int = 1,
+        loss: str = "linear",
+        standardize: Standardize = "auto",
+        mask: Any = None,
+        weight_method: str = "ridge",
+        prior: FactorPrior | None = None,
+        init: Any = "auto",
+        n_init: int = 1,
+        width_bounds: tuple[float, float] | None = None,
+        subsample: tuple[float | None, float | None] | None = None,
+        mode: str = "fast",
+        max_iter: int = 200,
+        tol: float | None = None,
+        device: str | None = None,
+        random_state: RandomStateLike = None,
+        progress: bool = True,
+    ) -> None:
+        self.n_factors = n_factors
+        self.kernel = kernel
+        self.components_per_factor = components_per_factor
+        self.loss = loss
+        self.standardize = standardize
+        self.mask = mask
+        self.weight_method = weight_method
+        self.prior = prior
+        self.init = init
+        self.n_init = n_init
+        self.width_bounds = width_bounds
+        self.subsample = subsample
+        self.mode = mode
+        self.max_iter = max_iter
+        self.tol = tol
+        self.device = device
+        self.random_state = random_state
+        self.progress = progress
+
+    def fit(
+        self,
+        X: Any,
+        y: None = None,
+        *,
+        coords: ArrayLike | None = None,
+        runs: ArrayLike | None = None,
+        confounds: Any = None,
+    ) -> Self:
+        """Find the factors and their weights.
+
+        Parameters
+        ----------
+        X : array of shape (n_samples, n_voxels), image or path, or a list with one per run
+            See :func:`neurobasis.tfa.inputs.read_recording` for grids, pictures and folders.
+        y : None
+            Ignored.
+        coords : array of shape (n_voxels, 2 or 3), optional
+            The position of each column of an array.
+        runs : array of shape (n_samples,), optional
+            Run labels. Runs are standardised apart.
+        confounds : array, DataFrame or path, or a list with one per run, optional
+            Regressed out of each run, with its mean and linear trend.
+        """
+        if y is not None and coords is None and np.ndim(y) == 2:
+            raise TypeError("The second argument of fit is ignored; pass coordinates as coords=.")
+        settings = check_settings(self)
+        with open_backend(self.device, self.mode == "exact") as backend:
+            recording = read_recording(
+                X, coords=coords, runs=runs, mask=self.mask, confounds=confounds
+            )
+            check_locations(recording.coords, settings.n_factors)
+            starts = list_starts(self, recording.coords.shape[1])
+            data = Standardized.of(recording.data, recording.runs, self.standardize)
+            problem = Problem(data, recording.coords, settings, ridge_penalty(self, data), backend)
+            seeds = spawn_seeds(self.random_state, len(starts))
+            shown = progress_bar(starts, description="Starts", progress=self.progress)
+            solutions = [
+                problem.solve(start, self.prior, seed)
+                for start, seed in zip(shown, seeds, strict=True)
+            ]
+            self._keep(solutions, problem, recording, backend)
+        if self.stop_reason_ == "max_iter":
+            warnings.warn(
+                f"TFA was still improving after max_iter={self.max_iter} steps; raise it.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        return self
+
+    def _keep(
+        self, solutions: list[Solution], problem: Problem, recording: Recording, backend: Backend
+    ) -> None:
+        """Store the best solution; ties go to the first."""
+        objectives = np.array([solution.objective for solution in solutions])
+        best = solutions[int(np.argmax(objectives <= objectives.min() * (1 + 1e-9)))]
+        factors, data, ridge = best.factors, problem.data, problem.full.objective.ridge
+        weights, rss = solve_weights(data, recording.coords, factors, self.kernel, ridge, backend)
+        self.component_centers_, self.centers_ = factors.centers, factors.mean_centers
+        self.component_widths_, self.widths_ = factors.widths, factors.mean_widths
+        self.component_proportions_, self.weights_ = factors.proportions, weights
+        self.statistics_ = _statistics(data, factors, rss)
+        self.objective_, self.cost_ = best.objective, best.cost
+        self.objective_trace_, self.start_objectives_ = best.trace, objectives
+        self.n_iter_, self.stop_reason_ = len(best.trace) - 1, best.reason
+        self.converged_ = best.reason in ("converged", "precision")
+        self.ridge_, self.width_bounds_ = ridge, problem.full.width_bounds
+        self.means_, self.scales_ = data.means, data.scales
+        self.coords_, self.runs_, self.space_ = recording.coords, recording.runs, recording.space
+        self.n_features_in_ = len(recording.coords)
+
+    def fit_transform(self, X: Any, y: None = None, **reading: Any) -> FloatArray:
+        """Fit, and return the weights, of shape (n_samples, K)."""
+        return self.fit(X, y, **reading).weights_.copy()
+
+    def transform(
+        self,
+        X: Any,
+        *,
+        coords: ArrayLike | None = None,
+        runs: ArrayLike | None = None,
+        confounds: Any = None,
+        scaling: Scaling = "own",
+    ) -> FloatArray:
+        """Return the weights of the fitted factors for new data, of shape (n_samples, K).
+
+        Parameters
+        ----------
+        X, runs, confounds
+            As in :meth:`fit`. Images are read with the fitted mask.
+        coords : array of shape (n_voxels, D), optional
+            Needed only if the columns are not at the fitted positions.
+        scaling : {"own", "fitted"}
+            Where the fit was z-scored, each new run is z-scored by itself, since runs differ in
+            baseline. For further samples of a lone fitted run, ``"fitted"`` uses that run's means
+            and standard deviations; a single sample, which has none, always does.
+        """
+        return self._project(*self._read(X, coords, runs, confounds, scaling))[0]
+
+    def score(
+        self,
+        X: Any,
+        y: None = None,
+        *,
+        coords: ArrayLike | None = None,
+        runs: ArrayLike | None = None,
+        confounds: Any = None,
+        scaling: Scaling = "own",
+    ) -> float:
+        """Return R² of the reconstruction of X (n_samples, n_voxels), in the fitted space.
+
+        The baseline is each voxel's mean over samples, or the grand mean for one sample. The
+        weights are estimated from X itself. The arguments are those of :meth:`transform`.
+        """
+        data, points = self._read(X, coords, runs, confounds, scaling)
+        return _statistics(data, self._factors, self._project(data, points)[1]).r2
+
+    def standardized(
+        self,
+        X: Any,
+        *,
+        coords: ArrayLike | None = None,
+        runs: ArrayLike | None = None,
+        confounds: Any = None,
+        scaling: Scaling = "own",
+    ) -> FloatArray:
+        """Return X as the model sees it, (n_samples, n_voxels); see :meth:`transform`."""
+        data = self._read(X, coords, runs, confounds, scaling)[0]
+        out = np.empty_like(data.data, subok=False)
+        for block in column_blocks(out.shape):
+            out[:, block] = data.columns(block)
+        return out
+
+    def inverse_transform(self, W: ArrayLike, *, original_units: bool = False) -> FloatArray:
+        """Return the reconstruction (n_samples, n_voxels) from weights (n_samples, K).
+
+        It is in the fitted space. ``original_units`` undoes the fit's z-scoring; after a fit to
+        several runs, that needs one row of ``W`` for each fitted sample.
+        """
+        weights, k = np.asarray(W, dtype=float), len(self._factors)
+        if weights.ndim not in (1, 2) or weights.shape[-1] != k:
+            raise ValueError(f"W has shape {weights.shape}; give (n_samples, {k}).")
+        rebuilt = weights @ self.factors_
+        if original_units and self.means_ is not None and self.scales_ is not None:
+            if len(self.means_) > 1 and weights.shape != self.weights_.shape:
+                raise ValueError(
+                    f"The {len(self.means_)} fitted runs have different units, so W must have "
+                    f"shape {self.weights_.shape}; found {weights.shape}."
+                )
+            runs = self.runs_ if len(self.means_) > 1 else 0
+            rebuilt *= self.scales_[runs]
+            rebuilt += self.means_[runs]
+        return rebuilt
+
+    def factors_at(self, coords: ArrayLike) -> FloatArray:
+        """Return the factors at any positions (n_points, D), with shape (K, n_points)."""
+        return self._factors.evaluate(self._check_dimensions(check_coords(coords)), self.kernel)
+
+    @property
+    def factors_(self) -> FloatArray:
+        """The factors at the fitted voxels, (K, n_voxels); computed on each use."""
+        return self._factors.evaluate(self.coords_, self.kernel)
+
+    @property
+    def factors_img_(self) -> Any:
+        """The factors as an image on the input's grid, NaN outside the mask."""
+        return self._space().to_image(self.factors_)
+
+    @property
+    def masker_(self) -> Any:
+        """A fitted nilearn masker with the fit's mask."""
+        return self._space().masker()
+
+    def reconstruction_img(
+        self, W: ArrayLike | None = None, *, original_units: bool = False
+    ) -> Any:
+        """Return :meth:`inverse_transform` of ``W``, or of ``weights_``, as an image."""
+        space, weights = self._space(), self.weights_ if W is None else W
+        return space.to_image(self.inverse_transform(weights, original_units=original_units))
+
+    def get_feature_names_out(self, input_features: None = None) -> Any:
+        """Return the names of the columns of :meth:`transform`."""
+        k = len(self._factors)
+        return np.array([f"factor_{i + 1:0{len(str(k))}}" for i in range(k)], dtype=object)
+
+    def report(self, path: PathLike, X: Any = None) -> None:
+        """Write a self-contained HTML report; with ``X``, it shows data beside reconstruction."""
+        from neurobasis.tfa.report import write_report
+
+        check_is_fitted(self)
+        write_report(self, path, X)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.one_d_array = True
+        return tags
+
+    @property
+    def _factors(self) -> Factors:
+        check_is_fitted(self)
+        return Factors(self.component_centers_, self.component_widths_, self.component_proportions_)
+
+    def _space(self) -> Any:
+        check_is_fitted(self)
+        if self.space_ is None:
+            raise AttributeError("This TFA was fitted to arrays, so it has no mask and no images.")
+        return self.space_
+
+    def _check_dimensions(self, coords: FloatArray) -> FloatArray:
+        if coords.shape[1] != (d := self.centers_.shape[1]):
+            raise ValueError(f"coords has {coords.shape[1]} columns, but the factors are {d}-D.")
+        return coords
+
+    def _read(
+        self,
+        X: Any,
+        coords: ArrayLike | None,
+        runs: ArrayLike | None,
+        confounds: Any,
+        scaling: Scaling,
+    ) -> tuple[Standardized, FloatArray]:
+        check_is_fitted(self)
+        check_choice("scaling", scaling, ("own", "fitted"))
+        space = self.space_ if coords is None else None
+        if coords is None and space is None:
+            coords = None if is_image(X) else self.coords_
+        new = read_recording(X, coords=coords, runs=runs, confounds=confounds, space=space)
+        points = self._check_dimensions(new.coords)
+        if self.means_ is None:
+            return Standardized(new.data, new.runs, None, None), points
+        if scaling == "own" and len(self.weights_) == 1:
+            return Standardized.over_locations(new.data), points
+        if scaling == "own" and len(new.data) > 1:
+            return Standardized.of(new.data, new.runs, True), points
+        if len(self.means_) > 1 or not np.array_equal(points, self.coords_):
+            raise ValueError(
+                "X can take the fitted means and standard deviations only after a fit to one run "
+                "at the same voxels. Pass whole runs, which are z-scored by themselves."
+            )
+        return Standardized(new.data, np.zeros_like(new.runs), self.means_, self.scales_), points
+
+    def _project(self, data: Standardized, coords: FloatArray) -> tuple[FloatArray, float]:
+        # A model fitted on a GPU has to open and work on a machine without one.
+        with open_backend(None, exact=True) as backend:
+            return solve_weights(data, coords, self._factors, self.kernel, self.ridge_, backend)
+
+
+def _statistics(data: Standardized, factors: Factors, rss: float) -> FitStatistics:
+    summary, n_samples = data.summary, len(data.data)
+    tss = summary.about_location_means if n_samples > 1 else summary.about_mean
+    n_parameters = count_parameters(factors.centers.shape, n_samples) + 1
+    return FitStatistics(summary.size, n_parameters, rss, tss)

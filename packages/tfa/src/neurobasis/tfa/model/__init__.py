@@ -1,0 +1,1 @@
+"""The mathematics of TFA, on plain arrays: no files, images, tables or plots."""

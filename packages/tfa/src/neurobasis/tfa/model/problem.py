@@ -1,0 +1,135 @@
+"""One subject's fitting problem: the data laid out once, and solved from any start or prior."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from neurobasis.core.linalg import match_components
+from neurobasis.core.memory import require_memory
+from neurobasis.core.optimize import Minimum
+from neurobasis.core.typing import FloatArray, IntArray
+from neurobasis.tfa.model.backend import Backend
+from neurobasis.tfa.model.descent import Descent
+from neurobasis.tfa.model.fields import Factors
+from neurobasis.tfa.model.geometry import bounding_box, default_width_bounds
+from neurobasis.tfa.model.objective import Evaluation, Objective
+from neurobasis.tfa.model.priors import FactorPrior, Penalty
+from neurobasis.tfa.model.products import TiledData
+from neurobasis.tfa.model.scaling import Standardized
+from neurobasis.tfa.model.search import Search
+from neurobasis.tfa.model.starts import cluster_start
+from neurobasis.tfa.model.subsampling import descend_on_subsets, subset_size
+
+_OUTLIER = 2.0  # in scaled units, 2.8 standard deviations
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checked settings of a fit; see :class:`~neurobasis.tfa.TFA`."""
+
+    n_factors: int
+    n_components: int
+    kernel: str
+    losses: tuple[str, ...]
+    width_bounds: tuple[float, float] | None
+    subsample: tuple[float | None, float | None] | None
+    max_iter: int
+    tol: float
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """The factors from one start. ``cost`` is ``objective`` without the penalty on the weights."""
+
+    factors: Factors
+    objective: float
+    cost: float
+    trace: FloatArray
+    reason: str
+
+
+class Problem:
+    """Standardised data (T, V) at ``coords`` (V, D)."""
+
+    def __init__(
+        self,
+        data: Standardized,
+        coords: FloatArray,
+        settings: Settings,
+        ridge: float,
+        backend: Backend,
+    ) -> None:
+        self.data, self.coords, self.settings = data, coords, settings
+        require_memory(
+            _peak_bytes(data.data, settings, backend),
+            f"Fitting {settings.n_factors} factors to data of shape {data.data.shape}",
+            "Use fewer factors or components, a smaller mask, or float32 data.",
+        )
+        self.scale = scale = (2 * data.summary.variance or 1.0) ** -0.5
+
+        def read(members: IntArray) -> FloatArray:
+            return data.columns(members).T * scale
+
+        self.full = Descent(
+            Objective(settings.kernel, settings.losses[-1], ridge),
+            TiledData(read, coords, backend),
+            bounding_box(coords),
+            settings.width_bounds or default_width_bounds(coords),
+        )
+
+    @cached_property
+    def search(self) -> Search:
+        robust = self.settings.losses[0] != "linear"
+        limit = _OUTLIER + abs(self.data.summary.mean) * self.scale if robust else None
+        return Search(self.full, self.settings.n_factors, self.settings.n_components, limit)
+
+    def solve(self, start: Factors | str, prior: FactorPrior | None, seed: int) -> Solution:
+        """Fit from given factors, which keep their labels, or from a named start and a search."""
+        s = self.settings
+        if isinstance(start, str):
+            start = self._named_start(start, seed)
+            if prior is not None:
+                start = start[match_components(prior.mean.mean_centers, start.mean_centers)]
+        if start.n_components < s.n_components:  # identical components would never separate
+            start = start.split(0.25 ** np.arange(s.n_components))
+        penalty = prior and Penalty(prior)
+        if s.max_iter == 0:
+            point = replace(self.full.objective, penalty=penalty).at(self.full.data, start)
+            return _solution(point, np.array([point.value]), "frozen")
+        for loss in s.losses:
+            objective = replace(self.full.objective, loss=loss, penalty=penalty)
+            found = self._descend(replace(self.full, objective=objective), start, seed)
+            start = found.point.factors
+        return _solution(found.point, found.trace, found.reason)
+
+    def _named_start(self, name: str, seed: int) -> Factors:
+        s = self.settings
+        if name == "pursuit":
+            start = self.search.pursuit_start()
+        else:
+            bounds = self.full.width_bounds
+            start = cluster_start(name, self.data, self.coords, s.n_factors, bounds, seed)
+        return self.search.improve(start) if s.max_iter else start
+
+    def _descend(self, descent: Descent, start: Factors, seed: int) -> Minimum[Evaluation]:
+        s, (n_samples, n_locations) = self.settings, self.data.data.shape
+        if s.subsample is not None:
+            rows = max(subset_size(s.subsample[0], n_locations), s.n_factors + 1)
+            sizes = rows, subset_size(s.subsample[1], n_samples)
+            if sizes != (n_locations, n_samples):
+                return descend_on_subsets(descent, start, sizes, s.max_iter, seed)
+        if descent.objective.loss == "linear" and not descent.data.backend.exact:
+            descent = replace(descent, guide=self.search.middle)
+        return descent.run(start, s.tol, s.max_iter)
+
+
+def _solution(point: Evaluation, trace: FloatArray, reason: str) -> Solution:
+    return Solution(point.factors, point.value, point.value - point.shrinkage, trace, reason)
+
+
+def _peak_bytes(data: FloatArray, settings: Settings, backend: Backend) -> float:
+    """The data, their tiles, two evaluations that each reach a fifth of them, and Hessians."""
+    n_fields = settings.n_factors * settings.n_components
+    entries = data.size + (2 if backend.exact else 0.4) * n_fields * data.shape[1]
+    return data.nbytes + entries * (8 if backend.exact else 4) + 6 * 8 * (4 * n_fields) ** 2

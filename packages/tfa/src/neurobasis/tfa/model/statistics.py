@@ -1,0 +1,61 @@
+"""How well a fit reconstructs its data, and at what cost in parameters."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class FitStatistics:
+    """Descriptive scores, comparable only between fits to the same data, mask and scaling.
+
+    The likelihood treats the residuals as independent Gaussians of one variance, which fMRI
+    residuals are not, and the parameter count is nominal. The criteria are no Bayes factors.
+
+    Attributes
+    ----------
+    n_observations : int
+        Locations times samples.
+    n_parameters : int
+        Spatial parameters, weights and one residual variance.
+    rss, tss : float
+        The residual sum of squares, and the total about each location's mean over samples (about
+        the grand mean if there is one sample).
+    """
+
+    n_observations: int
+    n_parameters: int
+    rss: float
+    tss: float
+
+    @property
+    def r2(self) -> float:
+        """1 − RSS/TSS; NaN if TSS is 0."""
+        return 1 - self.rss / self.tss if self.tss > 0 else math.nan
+
+    @property
+    def log_likelihood(self) -> float:
+        """−(N/2)(ln(2π RSS/N) + 1); infinite for a perfect fit."""
+        n = self.n_observations
+        return -n / 2 * (math.log(2 * math.pi * self.rss / n) + 1) if self.rss > 0 else math.inf
+
+    @property
+    def aic(self) -> float:
+        """Akaike's information criterion."""
+        return 2 * self.n_parameters - 2 * self.log_likelihood
+
+    @property
+    def aicc(self) -> float:
+        """AIC corrected for small samples; infinite with too few observations."""
+        p, spare = self.n_parameters, self.n_observations - self.n_parameters - 1
+        return self.aic + 2 * p * (p + 1) / spare if spare > 0 else math.inf
+
+    @property
+    def bic(self) -> float:
+        """The Bayesian information criterion."""
+        return self.n_parameters * math.log(self.n_observations) - 2 * self.log_likelihood
+
+
+def count_parameters(shape: tuple[int, ...], n_samples: int) -> int:
+    """Count the spatial parameters and weights, for centres of shape (K, M, D)."""
+    k, m, d = shape
+    return k * (m * (d + 2) - 1 + n_samples)

@@ -1,0 +1,150 @@
+"""Checks of the arguments of :class:`~neurobasis.tfa.TFA`, and their meaning for given data."""
+
+import warnings
+from itertools import cycle, islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from neurobasis.core.checks import check_choice, check_integer, check_number
+from neurobasis.core.typing import FloatArray
+from neurobasis.tfa.model.fields import Factors
+from neurobasis.tfa.model.losses import LOSSES
+from neurobasis.tfa.model.priors import FactorPrior
+from neurobasis.tfa.model.problem import Settings
+from neurobasis.tfa.model.profiles import PROFILES
+from neurobasis.tfa.model.scaling import Standardized
+from neurobasis.tfa.model.starts import CLUSTER_STARTS
+
+if TYPE_CHECKING:
+    from neurobasis.tfa.estimator import TFA
+
+_TOLERANCES = {"fast": 1e-6, "exact": 1e-13}
+_MIXTURE_TOLERANCE = 3e-5  # overlapping components trade places at almost no gain
+
+
+def check_settings(model: "TFA") -> Settings:
+    """Check every argument that can be checked without the data."""
+    check_choice("standardize", model.standardize, ("auto", True, False))
+    check_choice("weight_method", model.weight_method, ("ridge", "ols"))
+    check_integer("n_init", model.n_init, minimum=1)
+    n_components = check_integer(
+        "components_per_factor", model.components_per_factor, minimum=1, maximum=3
+    )
+    tol = _TOLERANCES[check_choice("mode", model.mode, _TOLERANCES)]
+    if model.tol is not None:
+        tol = check_number("tol", model.tol, minimum=0)
+    elif n_components > 1 and model.mode == "fast":
+        tol = _MIXTURE_TOLERANCE
+    if model.prior is not None and not isinstance(model.prior, FactorPrior):
+        raise TypeError(f"prior must be a FactorPrior; found {type(model.prior).__name__}.")
+    return Settings(
+        n_factors=check_integer("n_factors", model.n_factors, minimum=1),
+        n_components=n_components,
+        kernel=check_choice("kernel", model.kernel, PROFILES),
+        losses=tuple(check_choice("loss", model.loss, [*LOSSES, "linear+soft_l1"]).split("+")),
+        width_bounds=_width_bounds(model.width_bounds),
+        subsample=_subsample(model.subsample),
+        max_iter=check_integer("max_iter", model.max_iter, minimum=0),
+        tol=tol,
+    )
+
+
+def check_locations(coords: FloatArray, n_factors: int) -> None:
+    """Refuse locations that cannot carry the factors."""
+    if n_factors >= len(coords):
+        raise ValueError(
+            f"n_factors must be below the number of voxels, {len(coords)}; found {n_factors}. "
+            "Use fewer factors or a larger mask."
+        )
+    if (coords == coords[0]).all():
+        raise ValueError("coords puts every voxel in one place; give each its own position.")
+
+
+def ridge_penalty(model: "TFA", data: Standardized) -> float:
+    """Return β: 0 for least squares, and otherwise the variance of the fitted data.
+
+    A lone sample that ``standardize="auto"`` leaves in its own units gets β = 1, as if it had
+    been scaled to unit variance, so that its units do not change the factors.
+    """
+    if model.weight_method == "ols":
+        return 0.0
+    summary, lone = data.summary, len(data.data) == 1
+    if lone and data.means is None and summary.mean**2 > summary.variance > 0:
+        warnings.warn(
+            "The mean of X exceeds its standard deviation, and the model has no intercept, so "
+            "wide factors will be spent on it. Subtract it, or use standardize=True.",
+            stacklevel=4,
+        )
+    if lone and model.standardize == "auto":
+        return 1.0
+    if summary.variance > 10:
+        warnings.warn(
+            f"With standardize=False the ridge penalty is the variance of X, {summary.variance:.3g}"
+            ", which favours wide factors. Rescale X, or use weight_method='ols'.",
+            stacklevel=4,
+        )
+    return summary.variance
+
+
+def list_starts(model: "TFA", n_dimensions: int) -> list[Factors | str]:
+    """Return the starts to try, each either factors or the name of a method."""
+    init, k, m = model.init, model.n_factors, model.components_per_factor
+    if model.prior is not None and (shape := model.prior.mean.centers.shape) != (
+        k,
+        m,
+        n_dimensions,
+    ):
+        raise ValueError(
+            f"prior has (factors, components, dimensions) = {shape}, but the fit has "
+            f"{(k, m, n_dimensions)}. Make them agree."
+        )
+    if isinstance(init, str):
+        name = check_choice("init", init, ("auto", "pursuit", *CLUSTER_STARTS))
+        if name in CLUSTER_STARTS:
+            return [name] * model.n_init
+        at_prior = name == "auto" and model.prior is not None
+        first = model.prior.mean if at_prior and model.prior else "pursuit"
+        return [first, *islice(cycle(CLUSTER_STARTS), model.n_init - 1)]
+    if hasattr(init, "component_centers_"):
+        init = init.component_centers_, init.component_widths_, init.component_proportions_
+    if not isinstance(init, tuple | list) or len(init) not in (2, 3):
+        raise TypeError(
+            "init must be a name, a fitted TFA, (centers, widths) or (centers, widths, "
+            f"proportions); found {type(init).__name__}."
+        )
+    start = Factors.of(*init)
+    if start.centers.shape not in ((k, 1, n_dimensions), (k, m, n_dimensions)):
+        raise ValueError(
+            f"init has (factors, components, dimensions) = {start.centers.shape}, but the fit has "
+            f"{(k, m, n_dimensions)}. Make them agree."
+        )
+    return [start]
+
+
+def _pair(name: str, value: Any, form: str) -> tuple[Any, Any]:
+    if np.shape(value) != (2,):
+        raise ValueError(f"{name} must be None or {form}; found {value!r}.")
+    return value[0], value[1]
+
+
+def _width_bounds(value: Any) -> tuple[float, float] | None:
+    if value is None:
+        return None
+    low, high = _pair("width_bounds", value, "(lowest, highest)")
+    low = check_number("The lower of width_bounds", low, above=0)
+    return low, check_number("The upper of width_bounds", high, minimum=low)
+
+
+def _subsample(value: Any) -> tuple[float | None, float | None] | None:
+    def size(request: Any) -> float | None:
+        if isinstance(request, float | np.floating):
+            return check_number("A share in subsample", request, above=0, maximum=1)
+        return (
+            None if request is None else check_integer("A count in subsample", request, minimum=1)
+        )
+
+    if value is None:
+        return None
+    locations, samples = _pair("subsample", value, "(voxels, samples)")
+    return size(locations), size(samples)
