@@ -32,7 +32,7 @@ def test_finding_columns():
     ]
     with pytest.raises(ValueError, match="several columns that match ' x'"):
         find_column(table, " x")
-    with pytest.raises(ValueError, match="no column 'y'. Its columns are 'Trial Type ', 'x'"):
+    with pytest.raises(ValueError, match=r"no column 'y'\. Its columns are 'Trial Type ', 'x'"):
         find_column(table, "y")
 
 
@@ -43,6 +43,7 @@ def test_finding_columns():
         (["1", "n/a"], "line 5: the value is missing"),
         (["inf", "1.5"], "line 4: 'inf' is not finite"),
         (["1.5", "2,5"], "line 5: '2,5' has a decimal comma, unlike '1.5'"),
+        (["2,5"] * 200 + ["1.5"], "line 204: '1.5' has a decimal point, unlike '2,5'"),
         (["12", "1,234"], "line 5: '1,234' could be a fraction or a number of thousands"),
     ],
 )

@@ -115,8 +115,8 @@ class Report:
     def embed(self, page: str, caption: str = "", *, height: int = 480) -> Self:
         """Add an interactive HTML page, such as nilearn's ``view_img(...).get_standalone()``.
 
-        Its scripts run in a sandbox, without access to the report or the network, so the page
-        must hold all that it needs. `height` is in pixels.
+        Its scripts run in a sandbox, without access to the report. Nothing that it links to is
+        fetched, so it must hold all that it needs. `height` is in pixels.
         """
         return self._add("embed", page=page, caption=caption, height=int(height))
 

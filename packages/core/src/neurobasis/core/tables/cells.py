@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 MISSING = frozenset({"", "n/a", "N/A", "N/a", "NA", "NaN", "nan", "NAN", "#N/A"})
+PLAIN_INTEGER = re.compile("0|-?[1-9][0-9]{0,14}")
 _FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
 _MARK_NAMES = {".": "point", ",": "comma"}
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")

@@ -1,7 +1,6 @@
 """Named columns as numbers, labels or times, with errors that name the column, line and value."""
 
 import datetime as dt
-import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -86,7 +85,7 @@ def label_column(
     missing = pd.isna(labels)
     if not allow_missing:
         _refuse_missing(table, column, missing)
-    if not missing.any() and all(_is_plain_integer(str(label)) for label in names):
+    if not missing.any() and all(cells.PLAIN_INTEGER.fullmatch(str(label)) for label in names):
         return labels.astype(np.int64)
     _refuse_near_twins(table, column, labels)
     return labels
@@ -143,10 +142,6 @@ def _convert(
     values = np.full(len(texts), None, dtype=parsed.dtype)
     values[present] = parsed
     return np.asarray(values[codes])
-
-
-def _is_plain_integer(text: str) -> bool:
-    return re.fullmatch("0|-?[1-9][0-9]{0,14}", text) is not None
 
 
 def _refuse_near_twins(table: pd.DataFrame, column: Any, labels: NDArray[Any]) -> None:

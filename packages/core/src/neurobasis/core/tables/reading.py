@@ -6,7 +6,8 @@ import os
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -19,6 +20,7 @@ from .workbooks import sheet_as_csv
 
 TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 MAX_CHARACTERS = 2**31
+_BLOCK = 2**22
 # Before 3.1, pandas rounds the last digit of a float unless it is asked not to.
 _OLD_PANDAS = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
 _EXACT = {"float_precision": "round_trip"} if _OLD_PANDAS else {}
@@ -85,7 +87,8 @@ def _read_text(path: Path) -> str:
         raise ValueError(f"it is larger than the limit of {MAX_CHARACTERS:,} bytes")
     try:
         with opener(path, "rt", encoding="utf-8-sig") as file:
-            text: str = file.read(MAX_CHARACTERS + 1)
+            blocks = iter(lambda: file.read(_BLOCK), "")
+            text = "".join(islice(blocks, MAX_CHARACTERS // _BLOCK + 1))
     except UnicodeDecodeError as error:
         raise ValueError(f"it is not UTF-8 text. {remedy}") from error
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
@@ -140,12 +143,14 @@ def _parse(layout: Layout, keep_text: list[bool], mark: str | None) -> Iterator[
     fractional = [
         position
         for position, sample in enumerate(zip(*layout.sample, strict=False))
-        if mark == "." and position < len(keep_text) and not keep_text[position]
-        if any("." in cell and cells.is_number(cell) for cell in sample)
+        if position < len(keep_text) and not keep_text[position]
+        if mark and any(mark in cell and cells.is_number(cell) for cell in sample)
     ]
     columns = {}
     if fractional:
-        numbers = read(fractional, na_values=cells.MISSING, low_memory=False, **_EXACT)
+        numbers = read(
+            fractional, decimal=mark, na_values=cells.MISSING, low_memory=False, **_EXACT
+        )
         columns = {key: column for key, column in numbers.items() if column.dtype.kind == "f"}
     if rest := [position for position in range(len(keep_text)) if position not in columns]:
         columns |= dict(read(rest, dtype=object, na_filter=False).items())
@@ -156,14 +161,12 @@ def _interpret(column: Any, mark: str | None, keep_text: bool) -> Any:
     """Return a column of text as numbers if nothing is lost by that, and otherwise tidied."""
     codes, distinct = pd.factorize(column)
     texts = [text.strip() for text in distinct]
+    if not keep_text and all(map(cells.PLAIN_INTEGER.fullmatch, texts)):
+        return np.array(texts, dtype=np.int64)[codes]
     if not keep_text and not any(map(cells.is_identifier, texts)):
-        try:
-            numbers = np.array(cells.parse_numbers(texts, mark))
-        except cells.CellError:
-            pass  # `numeric_column` names the cell to a caller who needs numbers here.
-        else:
-            whole = all(text.lstrip("+-").isdigit() for text in texts)
-            return (numbers.astype(np.int64) if whole else numbers)[codes]
+        # `numeric_column` names the bad cell to a caller who needs numbers here.
+        with suppress(cells.CellError):
+            return np.array(cells.parse_numbers(texts, mark))[codes]
     labels = [np.nan if text in cells.MISSING else cells.tidy(text) for text in texts]
     return np.array(labels, dtype=object)[codes]
 

@@ -132,7 +132,8 @@ def _split_instants(value: Any) -> dict[str, Any]:
 
 
 def _in_zone(instants: Any, zone: Any) -> object:
-    return instants.tz_localize("UTC").tz_convert(zone) if zone else instants
+    # Given a name, pandas picks the time-zone library that its version uses.
+    return instants.tz_localize("UTC").tz_convert(getattr(zone, "key", zone)) if zone else instants
 
 
 def _join_instants(utc: Array, zone: Any) -> object:
