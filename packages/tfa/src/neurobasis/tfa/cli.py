@@ -1,0 +1,237 @@
+"""The ``neurobasis tfa`` commands. The library is imported only once one of them runs."""
+
+from __future__ import annotations
+
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+app = typer.Typer(
+    help="Topographic factor analysis: explain fMRI with a few spatial factors.",
+    add_completion=False,
+    rich_markup_mode=None,
+)
+
+
+class Kernel(StrEnum):
+    rbf = "rbf"
+    laplace = "laplace"
+    mexican_hat = "mexican_hat"
+
+
+class Loss(StrEnum):
+    linear = "linear"
+    soft_l1 = "soft_l1"
+    huber = "huber"
+    cauchy = "cauchy"
+    arctan = "arctan"
+    linear_soft_l1 = "linear+soft_l1"
+
+
+Out = Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="Folder for the results.")]
+Factors = Annotated[
+    int, typer.Option("--factors", "-k", metavar="K", min=1, help="Number of factors.")
+]
+KernelOption = Annotated[Kernel, typer.Option(case_sensitive=False, help="Shape of a factor.")]
+Components = Annotated[int, typer.Option(metavar="M", min=1, help="Components in each factor.")]
+LossOption = Annotated[
+    Loss, typer.Option(case_sensitive=False, help="All but linear resist outlying values.")
+]
+Seed = Annotated[int, typer.Option(metavar="N", min=0, help="Equal seeds give equal results.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A PyTorch device such as cuda (gpu extra).")
+]
+
+
+@app.command()
+def fit(
+    bold: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="BOLD...",
+            help="One subject's images: a file for each run, single volumes, or a folder.",
+        ),
+    ],
+    factors: Factors,
+    out: Out,
+    mask: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="A mask image, or mni152. Default: all voxels but the background.",
+        ),
+    ] = None,
+    confounds: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="TABLE",
+            help="A table with one row per volume, regressed out with a linear trend. "
+            "Repeat it for each run, or give a quoted pattern.",
+        ),
+    ] = None,
+    confound_columns: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAMES",
+            help="The columns to use, such as 'trans_?,rot_?,csf'. Default: all.",
+        ),
+    ] = None,
+    standardize: Annotated[bool, typer.Option(help="Z-score each voxel in each run.")] = True,
+    kernel: KernelOption = Kernel.rbf,
+    components: Components = 1,
+    loss: LossOption = Loss.linear,
+    seed: Seed = 0,
+    device: Device = None,
+) -> None:
+    """Fit spatial factors to one subject.
+
+    Writes factors.nii.gz, mask.nii.gz, centers.tsv, components.tsv, weights.tsv, model.zip and
+    report.html. If anything fails, earlier results stay as they were.
+    """
+    from neurobasis.core.outputs import staged_directory
+    from neurobasis.tfa.inputs import read_recording
+
+    if confound_columns and not confounds:
+        raise ValueError("--confound-columns needs a table; give it with --confounds.")
+    with staged_directory(out) as stage:
+        tables = _read_confounds(confounds, confound_columns) if confounds else None
+        recording = read_recording(bold, mask=mask, confounds=tables)
+        settings = {"mask": mask, "standardize": "auto" if standardize else False}
+        model = _estimator(factors, kernel, components, loss, seed, device, **settings)
+        seconds = _fit(model, recording)
+        more = f" and {len(bold) - 1} more" if len(bold) > 1 else ""
+        _write(stage, model, recording, f"{bold[0].name}{more}")
+    _announce(model, seconds, out)
+
+
+@app.command()
+def demo(
+    out: Out = Path("tfa-demo"),
+    factors: Factors = 20,
+    kernel: KernelOption = Kernel.rbf,
+    components: Components = 1,
+    loss: LossOption = Loss.linear,
+    seed: Seed = 0,
+    device: Device = None,
+) -> None:
+    """Simulate a brain, fit it and write a report.
+
+    The factors lie in the MNI152 mask at 4 mm. Writes what fit does, and the true centres as
+    true_centers.tsv.
+    """
+    import numpy as np
+    import pandas as pd
+    from scipy.optimize import linear_sum_assignment
+
+    from neurobasis.core.outputs import staged_directory
+    from neurobasis.core.tables import write_table
+    from neurobasis.tfa.inputs import Recording
+    from neurobasis.tfa.simulate import make_tfa_data
+
+    with staged_directory(out) as stage:
+        truth = make_tfa_data(
+            mask="mni152",
+            n_samples=168,
+            n_factors=factors,
+            noise=0.5,
+            kernel=kernel.value,
+            components_per_factor=components,
+            width_range=(150, 450),
+            min_separation=20,
+            dtype=np.float32,
+            random_state=seed,
+        )
+        runs = np.zeros(len(truth.data), dtype=np.intp)
+        recording = Recording(truth.data, truth.coords, runs, truth.space, owned=False)
+        model = _estimator(factors, kernel, components, loss, seed, device, standardize=False)
+        seconds = _fit(model, recording)
+        distances = np.linalg.norm(model.centers_[:, None] - truth.centers, axis=2)
+        found, true = linear_sum_assignment(distances)
+        verdict = f"Every centre is within {distances[found, true].max():.2f} mm of the truth."
+        table = pd.DataFrame(truth.centers[true], columns=list("xyz")).rename_axis("factor")
+        write_table(table.assign(width=truth.widths[true]), stage / "true_centers.tsv")
+        _write(stage, model, recording, f"A simulated brain. {verdict}")
+    _announce(model, seconds, out, verdict)
+
+
+def _estimator(
+    factors: int,
+    kernel: Kernel,
+    components: int,
+    loss: Loss,
+    seed: int,
+    device: str | None,
+    **settings: Any,
+) -> Any:
+    from neurobasis.tfa.estimator import TFA
+
+    if device is not None:
+        settings["device"] = device
+    return TFA(
+        n_factors=factors,
+        kernel=kernel.value,
+        components_per_factor=components,
+        loss=loss.value,
+        random_state=seed,
+        **settings,
+    )
+
+
+def _fit(model: Any, recording: Any) -> float:
+    start = time.perf_counter()
+    model.fit(recording)
+    return time.perf_counter() - start
+
+
+def _read_confounds(paths: list[Path], columns: str | None) -> list[Any]:
+    from fnmatch import fnmatchcase
+
+    from neurobasis.core.images import expand_paths
+    from neurobasis.core.tables import read_table
+
+    files = [file for path in paths for file in expand_paths(path, (".tsv", ".csv", ".txt"))]
+    if not columns:
+        return list(files)
+    tables = []
+    for file in files:
+        table = read_table(file)
+        chosen: list[Any] = []
+        for pattern in filter(None, map(str.strip, columns.split(","))):
+            names = [name for name in table if fnmatchcase(str(name).lower(), pattern.lower())]
+            if not names:
+                known = ", ".join(map(str, table.columns[:12]))
+                raise ValueError(
+                    f"--confound-columns {pattern!r} matches no column of {file}, "
+                    f"which begins with: {known}."
+                )
+            chosen += names
+        tables.append(table[list(dict.fromkeys(chosen))])
+    return tables
+
+
+def _write(folder: Path, model: Any, recording: Any, subtitle: str) -> None:
+    from neurobasis.core.tables import write_table
+    from neurobasis.tfa.report import write_report
+    from neurobasis.tfa.summary import component_table, factor_table, weight_table
+
+    model.factors_img_.to_filename(folder / "factors.nii.gz")
+    model.space_.mask_img.to_filename(folder / "mask.nii.gz")
+    write_table(factor_table(model), folder / "centers.tsv")
+    write_table(component_table(model), folder / "components.tsv")
+    write_table(weight_table(model), folder / "weights.tsv")
+    model.save(folder / "model.zip")
+    write_report(model, folder / "report.html", recording, subtitle=subtitle)
+
+
+def _announce(model: Any, seconds: float, out: Path, *notes: str) -> None:
+    n_samples, n_factors = model.weights_.shape
+    print(
+        f"Fitted {n_factors} factors to {n_samples:,} samples of {len(model.coords_):,} voxels "
+        f"in {seconds:.1f} s: R2 = {model.statistics_.r2:.3f}.",
+        *notes,
+        f"Open {out / 'report.html'}; the maps, tables and model are beside it.",
+        sep="\n",
+    )

@@ -1,0 +1,142 @@
+"""The HTML report of a fitted model."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from neurobasis.core.plotting import new_figure
+from neurobasis.core.report import Report
+from neurobasis.core.typing import PathLike
+from neurobasis.tfa import plotting
+from neurobasis.tfa.inputs import Recording, read_recording
+from neurobasis.tfa.summary import component_table, factor_table
+
+_WIDTH = 9.0
+
+
+def write_report(
+    model: Any, path: PathLike, X: Any = None, *, confounds: Any = None, subtitle: str | None = None
+) -> None:
+    """Write one self-contained page on a fitted :class:`~neurobasis.tfa.TFA`.
+
+    Parameters
+    ----------
+    model : fitted TFA
+    path : path
+        The HTML file. An earlier one is replaced only once the new one is complete.
+    X : optional
+        The data that were fitted, to show beside their reconstruction.
+    confounds : optional
+        The confounds that the fit removed from `X`.
+    subtitle : str, optional
+        A line under the heading, such as the name of the recording.
+    """
+    table = factor_table(model)
+    recording = None if X is None else _training_data(model, X, confounds)
+    report = Report("Topographic factor analysis", subtitle)
+
+    def draw(plot: Callable[..., Any], height: float, caption: str, *arguments: Any) -> None:
+        report.figure(_figure(plot, height, model, *arguments), caption)
+
+    report.section("Fit")
+    if not model.converged_:
+        report.warning(f"The fit stopped before it converged: {model.stop_reason_}.")
+    report.facts(_facts(model))
+    report.text(
+        "The measures of fit describe the fitted data. Compare them only between fits with the "
+        "same data, mask and scaling."
+    )
+
+    report.section("Factors")
+    draw(
+        plotting.plot_factors,
+        6.0,
+        "Each disc has the centroid and spread of a factor's map inside the mask. Factors are "
+        "numbered from 0, like the columns of the weights and the volumes of the maps.",
+    )
+    draw(plotting.plot_factor_maps, 7.0, "The strongest factors, each cut through its centroid.")
+
+    report.section("Time courses")
+    draw(
+        plotting.plot_time_courses,
+        1.2 + 0.25 * min(len(table), 12),
+        "Weights of the strongest factors. Vertical lines, if any, separate runs.",
+    )
+
+    report.section("Reconstruction")
+    caption = "A typical sample, on the scale on which it was fitted."
+    if recording is None:
+        caption += " Pass the data to report() to see them beside it."
+    draw(plotting.plot_reconstruction, 6.0, caption, recording)
+
+    report.section("Convergence")
+    draw(plotting.plot_convergence, 2.6, "The objective that the fit minimises.")
+
+    report.section("Parameters")
+    report.table(
+        table.round({name: 2 for name in table if table["width"].min() > 1 and name != "strength"}),
+        "Centres and widths (squared lengths; 2σ² for a Gaussian), centroids and spreads inside "
+        "the mask, and the root mean square that each factor adds to the reconstruction.",
+    )
+    if model.component_widths_.shape[1] > 1:
+        report.table(component_table(model), "The components of each factor.")
+    report.section("Settings").facts({k: _setting(v) for k, v in model.get_params(False).items()})
+    report.save(path)
+
+
+def _training_data(model: Any, X: Any, confounds: Any) -> Recording:
+    options = {"coords": model.coords_, "space": model.space_}
+    try:
+        recording = read_recording(X, runs=model.runs_, confounds=confounds, **options)
+    except ValueError as error:
+        if str(error).startswith("runs"):
+            raise ValueError(
+                f"X does not have the {len(model.runs_)} samples that were fitted. Give the "
+                "fitted data, or draw new data with plotting.plot_reconstruction."
+            ) from error
+        raise
+    return replace(recording, owned=False)
+
+
+def _figure(plot: Callable[..., Any], most_height: float, *arguments: Any) -> Any:
+    """Draw a plot, on a figure no taller than a drawing of fixed proportions needs."""
+    figure = new_figure(_WIDTH, most_height)
+    ax = plot(*arguments, ax=figure.add_subplot())
+    if not ax.axison:
+        width = 0.91 if ax.child_axes else 1.0  # Leave room for a colour bar.
+        figure.set_layout_engine("none")
+        figure.set_figheight(np.clip(width * _WIDTH * ax.get_data_ratio(), 1.5, most_height))
+        ax.set_position((0, 0, width, 1))
+    return figure
+
+
+def _facts(model: Any) -> dict[str, object]:
+    statistics = model.statistics_
+    facts: dict[str, object] = {
+        "R²": statistics.r2,
+        "Factors": len(model.centers_),
+        "Samples": len(model.weights_),
+        "Runs": len(np.unique(model.runs_)),
+        "Voxels": len(model.coords_),
+        "Iterations": model.n_iter_,
+        "Parameters": statistics.n_parameters,
+        "Log likelihood": statistics.log_likelihood,
+        "AIC": statistics.aic,
+        "AICc": statistics.aicc,
+        "BIC": statistics.bic,
+    }
+    if model.space_ is not None:
+        facts["Grid"] = model.space_.describe()
+    return facts
+
+
+def _setting(value: object) -> object:
+    """Name arrays, images and maskers by their type, as their contents would fill the page."""
+    if value is None:
+        return "None"
+    plain = isinstance(value, str | int | float | tuple | np.generic) or hasattr(
+        value, "__fspath__"
+    )
+    return value if plain else type(value).__name__

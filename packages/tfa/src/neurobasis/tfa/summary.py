@@ -1,0 +1,74 @@
+"""Tables that describe a fitted model's factors."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from sklearn.utils.validation import check_is_fitted
+
+from neurobasis.tfa.model.fields import evaluate_factors
+
+_BLOCK_VOXELS = 8192
+
+
+def factor_table(model: Any) -> pd.DataFrame:
+    """Describe each factor of a fitted :class:`~neurobasis.tfa.TFA`, one row per factor.
+
+    Columns, in the units of the coordinates:
+
+    ``x``, ``y``, ``z``, ``width``
+        The fitted centre and width. A centre may lie outside the mask.
+    ``centroid_x``, ``centroid_y``, ``centroid_z``, ``spread``
+        Mean and per-axis standard deviation of the positive part of the map inside the mask. For
+        a Gaussian well inside it, these are the centre and σ.
+    ``strength``
+        Root mean square over samples and voxels of what the factor adds to the reconstruction.
+    """
+    check_is_fitted(model)
+    coords, centers = model.coords_, model.centers_
+    origin = coords.mean(axis=0)
+    moments = np.zeros((len(centers), coords.shape[1] + 2))
+    energy = np.zeros(len(centers))
+    for start in range(0, len(coords), _BLOCK_VOXELS):
+        points = coords[start : start + _BLOCK_VOXELS]
+        maps = maps_at(model, points)
+        energy += np.einsum("kv,kv->k", maps, maps)
+        offsets = points - origin
+        powers = np.column_stack([np.ones(len(points)), (offsets**2).sum(axis=1), offsets])
+        moments += np.maximum(maps, 0) @ powers
+    present = moments[:, :1] > 0
+    means = moments / np.where(present, moments[:, :1], 1)
+    variances = np.maximum(means[:, 1] - (means[:, 2:] ** 2).sum(axis=1), 0)
+    centroids = np.where(present, means[:, 2:] + origin, centers)
+    axes = "xyz"[: coords.shape[1]]
+    table = pd.DataFrame(centers, columns=list(axes)).rename_axis("factor")
+    table["width"] = model.widths_
+    table[[f"centroid_{axis}" for axis in axes]] = centroids
+    table["spread"] = np.sqrt(variances / max(1, np.count_nonzero(np.ptp(coords, axis=0))))
+    table["strength"] = np.sqrt(energy / len(coords) * np.mean(model.weights_**2, axis=0))
+    return table
+
+
+def component_table(model: Any) -> pd.DataFrame:
+    """Give the centre, width and proportion of every component, one row each."""
+    k, m, d = model.component_centers_.shape
+    index = pd.MultiIndex.from_product([range(k), range(m)], names=["factor", "component"])
+    table = pd.DataFrame(model.component_centers_.reshape(-1, d), index, list("xyz"[:d]))
+    table["width"] = model.component_widths_.ravel()
+    table["proportion"] = model.component_proportions_.ravel()
+    return table
+
+
+def weight_table(model: Any) -> pd.DataFrame:
+    """Give the run and the weights of every sample, one row each."""
+    table = pd.DataFrame(model.weights_).add_prefix("factor_").rename_axis("sample")
+    table.insert(0, "run", model.runs_)
+    return table
+
+
+def maps_at(model: Any, points: NDArray[np.float64], factors: Any = slice(None)) -> NDArray[Any]:
+    """Evaluate some of a model's factors at any points, as (n_factors, n_points)."""
+    centers, widths = model.component_centers_[factors], model.component_widths_[factors]
+    proportions = model.component_proportions_[factors]
+    return np.asarray(evaluate_factors(points, centers, widths, proportions, model.kernel))
