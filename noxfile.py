@@ -174,7 +174,6 @@ def bench(session):
         session.run_install(
             *(sys.executable, "-m", "nox", "-s", f"peers({name})", "--envdir", environment.parent),
             *("--install-only", "--no-dependencies"),
-            env=compiled,
             external=True,
         )
         arguments += ["--peer-python", environment / "bin" / "python"]

@@ -19,3 +19,12 @@ numpydoc_show_class_members = False
 
 html_theme = "furo"
 html_title = "neurobasis"
+
+
+def skip_borrowed(app, what, name, member, skip, options):
+    """Leave out the methods that estimators get from scikit-learn, whose manual has them."""
+    return True if (getattr(member, "__module__", None) or "").startswith("sklearn") else None
+
+
+def setup(app):
+    app.connect("autodoc-skip-member", skip_borrowed)

@@ -44,8 +44,8 @@ def out(bold, tmp_path_factory):
 
 
 def test_the_commands_model_opens_in_python_with_the_planted_centres(bold, out):
-    (saved,) = out.glob("*.zip")
-    model = load(saved)
+
+    model = load(out / "model.zip")
     assert cdist(CENTERS, model.centers_).min(axis=1).max() < 1.0
     np.testing.assert_allclose(model.factors_img_.affine, AFFINE)
     np.testing.assert_allclose(model.transform(bold), model.weights_, atol=1e-3)
@@ -63,7 +63,7 @@ def test_a_refused_command_exits_2_with_one_line_and_keeps_earlier_outputs(bold,
 
 
 def test_cores_solver_gives_tfas_ridge_weights(bold):
-    X = nibabel.load(bold).get_fdata().reshape(-1, 80).T - 1000
+    X = nibabel.load(bold).get_fdata().reshape(-1, 80).T / 10 - 100
     coords = apply_affine(AFFINE, np.argwhere(np.ones(SHAPE)))
     model = TFA(n_factors=3, standardize=False, mode="exact", random_state=0).fit(X, coords=coords)
     F = model.factors_

@@ -58,7 +58,7 @@ def command(stopwatch, arguments):
         subprocess.run([NEUROBASIS, *arguments], check=True, stdout=subprocess.DEVNULL)
 
 
-def fit_command(stopwatch, n_factors):
-    command(stopwatch, ["tfa", "fit", "bold.nii.gz", "--factors", str(n_factors), "--out", "out"])
-    (model,) = Path("out").glob("*.zip")
-    return {"centers": load(model).centers_}
+def fit_command(stopwatch, n_factors, seed):
+    options = ["--factors", str(n_factors), "--seed", str(seed), "--out", "out"]
+    command(stopwatch, ["tfa", "fit", "bold.nii.gz", *options])
+    return {"centers": load("out/model.zip").centers_}
