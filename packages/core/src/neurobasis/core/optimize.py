@@ -131,12 +131,15 @@ def minimize_newton(
     gradient = point.gradient()
     model = _Model(point, damping)
     while True:
+        if not np.isfinite(gradient).all():
+            raise ValueError("gradient() must be finite wherever the objective is.")
         negligible = tolerance(point)
         for rejections in range(_MOST_REJECTIONS):
             trial = model.propose(x, gradient, low, high)
             step = trial - x
             predicted = model.gain(step, gradient)
-            if 0 <= predicted <= negligible and model.gain_left(predicted) <= negligible:
+            # Heavy damping makes any step's gain small, which is no sign of convergence.
+            if 0 <= predicted * (1 + model.damping) <= negligible:
                 return stop("converged")
             if len(trace) > max_iter:
                 return stop("max_iter")
@@ -151,8 +154,6 @@ def minimize_newton(
         gain = point.value - candidate.value
         x, point, previous = trial, candidate, gradient
         trace.append(point.value)
-        if gain <= negligible and model.gain_left(gain) <= negligible:
-            return stop("converged")
         gradient = point.gradient()
         model.damping *= max(1 / 5, 1 - (2 * min(gain / predicted, 1) - 1) ** 3)
         if model.age + 1 >= refresh:
@@ -174,10 +175,6 @@ class _Model:
 
     def gain(self, step: FloatArray, gradient: FloatArray) -> float:
         return -float(step @ (gradient + 0.5 * (self.hessian @ step)))
-
-    def gain_left(self, gain: float) -> float:
-        """Scale up a gain that is small only because the damping is large."""
-        return gain * (1 + self.damping)
 
     def propose(
         self, x: FloatArray, gradient: FloatArray, low: FloatArray, high: FloatArray

@@ -1,13 +1,13 @@
 """The TFA estimator."""
 
 import warnings
+from copy import deepcopy
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from neurobasis.core.archive import Saveable
@@ -72,7 +72,7 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         Most steps on the full data. 0 freezes the start, and fits only its weights.
     tol : float, optional
         Stop when a step gains less than this share of the objective (or of the part explained,
-        if that is smaller). By default 1e-6; 3e-5 for mixtures; 1e-13 in exact mode.
+        if that is smaller). By default 1e-6; 1e-4 for mixtures; 1e-13 in exact mode.
     device : str, optional
         ``"cuda"`` takes the voxel-sized products on a GPU, through PyTorch.
     random_state : int, Generator or RandomState, optional
@@ -180,7 +180,12 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         confounds : array, DataFrame or path, or a list with one per run, optional
             Regressed out of each run, with its mean and linear trend.
         """
-        if y is not None and coords is None and np.ndim(y) == 2:
+        if (
+            coords is None
+            and isinstance(X, np.ndarray)
+            and np.shape(y)[:1] == X.shape[1:] != X.shape[:1]
+            and np.ndim(y) == 2
+        ):
             raise TypeError("The second argument of fit is ignored; pass coordinates as coords=.")
         settings = check_settings(self)
         with open_backend(self.device, self.mode == "exact") as backend:
@@ -308,7 +313,7 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
             runs = self.runs_ if len(self.means_) > 1 else 0
             rebuilt *= self.scales_[runs]
             rebuilt += self.means_[runs]
-        return rebuilt
+        return np.asarray(rebuilt)
 
     def factors_at(self, coords: ArrayLike) -> FloatArray:
         """Return the factors at any positions (n_points, D), with shape (K, n_points)."""
@@ -348,10 +353,10 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         write_report(self, path, X)
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.one_d_array = True
-        return tags
+    def __sklearn_clone__(self) -> Self:
+        copy: Self = super().__sklearn_clone__()
+        copy.init = deepcopy(self.init)  # a fitted start stays fitted
+        return copy
 
     @property
     def _factors(self) -> Factors:

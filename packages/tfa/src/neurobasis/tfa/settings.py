@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from neurobasis.tfa.estimator import TFA
 
 _TOLERANCES = {"fast": 1e-6, "exact": 1e-13}
-_MIXTURE_TOLERANCE = 3e-5  # overlapping components trade places at almost no gain
+_MIXTURE_TOLERANCE = 1e-4  # overlapping components trade places at almost no gain
 
 
 def check_settings(model: "TFA") -> Settings:
@@ -74,7 +74,7 @@ def ridge_penalty(model: "TFA", data: Standardized) -> float:
         warnings.warn(
             "The mean of X exceeds its standard deviation, and the model has no intercept, so "
             "wide factors will be spent on it. Subtract it, or use standardize=True.",
-            stacklevel=4,
+            stacklevel=3,
         )
     if lone and model.standardize == "auto":
         return 1.0
@@ -82,7 +82,7 @@ def ridge_penalty(model: "TFA", data: Standardized) -> float:
         warnings.warn(
             f"With standardize=False the ridge penalty is the variance of X, {summary.variance:.3g}"
             ", which favours wide factors. Rescale X, or use weight_method='ols'.",
-            stacklevel=4,
+            stacklevel=3,
         )
     return summary.variance
 
@@ -106,14 +106,19 @@ def list_starts(model: "TFA", n_dimensions: int) -> list[Factors | str]:
         at_prior = name == "auto" and model.prior is not None
         first = model.prior.mean if at_prior and model.prior else "pursuit"
         return [first, *islice(cycle(CLUSTER_STARTS), model.n_init - 1)]
-    if hasattr(init, "component_centers_"):
+    if hasattr(init, "fit"):
+        if not hasattr(init, "component_centers_"):
+            raise ValueError(f"init is an unfitted {type(init).__name__}; give a fitted TFA.")
         init = init.component_centers_, init.component_widths_, init.component_proportions_
     if not isinstance(init, tuple | list) or len(init) not in (2, 3):
         raise TypeError(
             "init must be a name, a fitted TFA, (centers, widths) or (centers, widths, "
             f"proportions); found {type(init).__name__}."
         )
-    start = Factors.of(*init)
+    try:
+        start = Factors.of(*init)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"init is not a valid (centers, widths[, proportions]): {error}") from None
     if start.centers.shape not in ((k, 1, n_dimensions), (k, m, n_dimensions)):
         raise ValueError(
             f"init has (factors, components, dimensions) = {start.centers.shape}, but the fit has "
@@ -123,7 +128,7 @@ def list_starts(model: "TFA", n_dimensions: int) -> list[Factors | str]:
 
 
 def _pair(name: str, value: Any, form: str) -> tuple[Any, Any]:
-    if np.shape(value) != (2,):
+    if np.asarray(value, dtype=object).shape != (2,):
         raise ValueError(f"{name} must be None or {form}; found {value!r}.")
     return value[0], value[1]
 

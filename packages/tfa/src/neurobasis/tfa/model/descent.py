@@ -40,13 +40,15 @@ class Descent:
     def run(self, start: Factors, tol: float, max_iter: int) -> Minimum[Evaluation]:
         """Descend from ``start`` until a step would gain less than ``tol``, relatively."""
         shape = start.centers.shape
-        newton = self.data.backend.exact and self.objective.loss == "linear"
+        exact, linear = self.data.backend.exact, self.objective.loss == "linear"
+        # A mixture's Hessian is indefinite for most of the way, which forces short steps.
+        objective = replace(self.objective, newton=exact or (linear and start.n_components == 1))
         return minimize_newton(
-            lambda x: self.objective.at(self.data, Factors.from_parameters(x, shape), self.guide),
+            lambda x: objective.at(self.data, Factors.from_parameters(x, shape), self.guide),
             start.parameters().ravel(),
             *parameter_bounds(self.box, self.width_bounds, start),
             tolerance=lambda point: point.negligible(tol),
             max_iter=max_iter,
-            refresh=1 if newton else _STEPS_PER_HESSIAN,
+            refresh=1 if exact and linear else _STEPS_PER_HESSIAN * start.n_components,
             damping=1e-2,
         )

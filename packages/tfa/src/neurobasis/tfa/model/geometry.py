@@ -7,6 +7,7 @@ from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.tfa.model.fields import Factors
 
 _SPACING_PROBES = 256
+_FEWEST_CUT = 64
 
 
 def squared_scale(coords: FloatArray) -> float:
@@ -50,15 +51,21 @@ def parameter_bounds(
 
 
 def compact_groups(coords: FloatArray, size: int) -> list[IntArray]:
-    """Halve the locations along their longest axis until no group has more than ``size``."""
+    """Halve the locations along their longest axis until no group has more than ``size``.
+
+    A group is also cut at a wide gap, since float32 cannot place factors far from its middle.
+    """
     axes = np.ascontiguousarray(coords.T)
 
     def halve(members: IntArray) -> list[IntArray]:
-        if len(members) <= size:
-            return [np.sort(members)]
         own = axes.take(members, axis=1)
-        middle = len(members) // 2
-        order = members[np.argpartition(own[own.var(axis=1).argmax()], middle)]
+        along, middle = own[own.var(axis=1).argmax()], len(members) // 2
+        if len(members) <= size:
+            gaps = np.diff(np.sort(along))
+            if len(members) <= _FEWEST_CUT or gaps.max() <= gaps.sum() / 4:
+                return [np.sort(members)]
+            middle = int(gaps.argmax()) + 1
+        order = members[np.argpartition(along, middle)]
         return halve(order[:middle]) + halve(order[middle:])
 
     return halve(np.arange(len(coords)))

@@ -32,6 +32,7 @@ class Objective:
     loss: str = "linear"
     ridge: float = 0.0
     penalty: Penalty | None = None
+    newton: bool = True  # False: curvature is the Gauss–Newton matrix
 
     def at(self, data: TiledData, factors: Factors, guide: Sketch | None = None) -> "Evaluation":
         """Evaluate it. ``guide`` is a sketch of ``data`` on which the curvature is cheaper."""
@@ -88,12 +89,14 @@ class Evaluation:
         """Return the Hessian of Φ, from the guide if there is one that resolves every factor.
 
         Under a robust loss, every residual's curvature weight max(ρ′ + 2E²ρ″, 0) is replaced by
-        their mean, and W is taken to be stationary: the exact matrix would cost T times more.
+        their mean, which also scales β, and W is taken to be stationary: the exact matrix would
+        cost T times more.
         """
         if self.guide and self.factors.widths.min() > self.guide.edge**2:
             return self.objective.at(self.guide.data, self.factors).curvature()
         k, m, n = self.products.shape
-        sums = self.products.curvatures(self.weights, self.loss if self.robust else None)
+        newton = self.objective.newton
+        sums = self.products.curvatures(self.weights, self.loss if self.robust else None, newton)
         w, weight = self.weights, max(sums.weight, 1e-3)
 
         def scaled(matrix: FloatArray, scales: FloatArray) -> FloatArray:
@@ -103,12 +106,13 @@ class Evaluation:
 
         projected = sums.gf @ self.inverse
         hessian = scaled(sums.gg - projected @ sums.gf.T, weight * (w @ w.T))
-        hessian -= scaled(sums.g_psi @ sums.g_psi.T, self.inverse / weight)
-        mixed = np.repeat(projected, m * n, axis=1)
-        mixed *= np.repeat(w @ sums.g_psi.T, m * n, axis=0)
-        hessian += mixed
-        hessian += mixed.T
-        _add_diagonal_blocks(hessian, -by_factor(sums.second))
+        if newton:
+            hessian -= scaled(sums.g_psi @ sums.g_psi.T, self.inverse / weight)
+            mixed = np.repeat(projected, m * n, axis=1)
+            mixed *= np.repeat(w @ sums.g_psi.T, m * n, axis=0)
+            hessian += mixed
+            hessian += mixed.T
+            _add_diagonal_blocks(hessian, -by_factor(sums.second))
         if m > 1:
             hessian = self._to_logits(self._to_logits(hessian).T)
             p, blocks = self.factors.proportions, np.zeros((k, m * n, m * n))
@@ -118,7 +122,7 @@ class Evaluation:
             _add_diagonal_blocks(hessian, blocks)
         if self.prior:
             _add_diagonal_blocks(hessian, self.prior[2])
-        return hessian
+        return np.asarray(hessian)
 
     def negligible(self, tol: float) -> float:
         """Return ``tol`` times the smaller of Φ and what the factors explain, or else rounding."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from neurobasis.core.checks import check_number
 from neurobasis.core.typing import FloatArray
 from neurobasis.tfa.model.fields import Factors, by_factor
 from neurobasis.tfa.model.losses import Loss
@@ -61,8 +62,7 @@ class Penalty:
     """A prior's term in the objective."""
 
     def __init__(self, prior: FactorPrior) -> None:
-        if not 0 <= prior.strength < np.inf:
-            raise ValueError(f"strength must be finite and >= 0; found {prior.strength}.")
+        kappa = check_number("strength", prior.strength, minimum=0) / 2
         self.mean = prior.mean
         k, m, d = self.mean.centers.shape
         covariance = np.asarray(prior.center_covariance, dtype=float)
@@ -71,7 +71,6 @@ class Penalty:
         asymmetry = np.abs(covariance - covariance.swapaxes(2, 3)).max()
         if asymmetry > 1e-8 * np.abs(covariance).max() or np.linalg.eigvalsh(covariance).min() <= 0:
             raise ValueError("center_covariance must be symmetric and positive definite.")
-        kappa = prior.strength / 2
         self.precisions = [kappa * np.linalg.inv(covariance)]
         for name in ("width_variance", "logit_variance")[: 1 + (m > 1)]:
             variance = _by_component(name, np.asarray(getattr(prior, name), float), (k, m), ())

@@ -1,5 +1,6 @@
 """One subject's fitting problem: the data laid out once, and solved from any start or prior."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -66,7 +67,7 @@ class Problem:
             f"Fitting {settings.n_factors} factors to data of shape {data.data.shape}",
             "Use fewer factors or components, a smaller mask, or float32 data.",
         )
-        self.scale = scale = (2 * data.summary.variance or 1.0) ** -0.5
+        self.scale = scale = 1 / math.sqrt(2 * data.summary.variance or 1.0)
 
         def read(members: IntArray) -> FloatArray:
             return data.columns(members).T * scale
@@ -80,7 +81,7 @@ class Problem:
 
     @cached_property
     def search(self) -> Search:
-        robust = self.settings.losses[0] != "linear"
+        robust = self.settings.losses[-1] != "linear"
         limit = _OUTLIER + abs(self.data.summary.mean) * self.scale if robust else None
         return Search(self.full, self.settings.n_factors, self.settings.n_components, limit)
 
@@ -93,7 +94,7 @@ class Problem:
                 start = start[match_components(prior.mean.mean_centers, start.mean_centers)]
         if start.n_components < s.n_components:  # identical components would never separate
             start = start.split(0.25 ** np.arange(s.n_components))
-        penalty = prior and Penalty(prior)
+        penalty = None if prior is None else Penalty(prior)
         if s.max_iter == 0:
             point = replace(self.full.objective, penalty=penalty).at(self.full.data, start)
             return _solution(point, np.array([point.value]), "frozen")
@@ -131,5 +132,5 @@ def _solution(point: Evaluation, trace: FloatArray, reason: str) -> Solution:
 def _peak_bytes(data: FloatArray, settings: Settings, backend: Backend) -> float:
     """The data, their tiles, two evaluations that each reach a fifth of them, and Hessians."""
     n_fields = settings.n_factors * settings.n_components
-    entries = data.size + (2 if backend.exact else 0.4) * n_fields * data.shape[1]
-    return data.nbytes + entries * (8 if backend.exact else 4) + 6 * 8 * (4 * n_fields) ** 2
+    entries = data.size + (2 if backend.exact else 0.4) * n_fields * int(data.shape[1])
+    return int(data.nbytes) + entries * (8 if backend.exact else 4) + 6 * 8 * (4 * n_fields) ** 2

@@ -56,11 +56,13 @@ class TiledData:
         counts: FloatArray | None = None,
     ) -> None:
         self.read, self.coords, self.backend, self.counts = read, coords, backend, counts
+        #: The monomials' unit of length, which keeps their fourth powers in float32's range.
+        self.unit = 2.0 ** np.frexp(np.abs(coords - coords[0]).max())[1]
 
         def build(members: IntArray) -> tuple[_Tile, FloatArray, float]:
             axes = np.ascontiguousarray(coords[members].T)
             box = np.array([axes.min(axis=1), axes.max(axis=1)])
-            axes = axes - box.mean(axis=0)[:, None]
+            axes = (axes - box.mean(axis=0)[:, None]) / self.unit
             monomials = np.vstack([axes, (axes**2).sum(axis=0), np.ones(len(members))])
             rows, gains = read(members), None
             if counts is not None:
@@ -131,6 +133,7 @@ class Products:
         reached = ((gaps**2).sum(axis=3) < skip * factors.widths).any(axis=2)
         reached[:, 0] |= ~reached.any(axis=1)  # no tile is left with empty arrays
         forms = _linear_forms(factors.centers - (low + high) / 2, factors.widths)
+        forms *= data.unit ** np.array([*[1] * self.d, 2, 0])
 
         def evaluate(i: int) -> tuple[_Patch, FloatArray, FloatArray]:
             tile, active = data.tiles[i], np.flatnonzero(reached[i])
@@ -175,29 +178,42 @@ class Products:
             cross[patch.active] += part
         return sum(totals), cross, self._total(moments)
 
-    def curvatures(self, weights: FloatArray, loss: Loss | None) -> Curvatures:
-        """Return the sums that a Hessian needs; ``loss`` is None for least squares."""
+    def residual_energy(self, weights: FloatArray) -> FloatArray:
+        """Return Σₜ E² at each location."""
+        energy = np.empty(len(self.data.coords))
+        for patch in self.patches:
+            residual = patch.tile.data - patch.fields.T @ self.put(weights[patch.active])
+            energy[patch.tile.members] = to_numpy(self.xp.vecdot(residual, residual))
+        return energy
+
+    def curvatures(self, weights: FloatArray, loss: Loss | None, newton: bool = True) -> Curvatures:
+        """Return the sums that a Hessian needs; ``loss`` is None for least squares.
+
+        Without ``newton``, those that involve the residual are left at zero.
+        """
         xp, (k, m, n), d = self.xp, self.shape, self.d
 
         def one(patch: _Patch) -> tuple[float, list[FloatArray]]:
-            tile, own = patch.tile, self.put(weights[patch.active])
-            psi, weight = tile.data - patch.fields.T @ own, 1.0
-            if loss is not None:
-                _, slopes, bends = loss(xp, psi * psi, 2)
-                psi *= slopes
-                weight = float(xp.mean(xp.maximum(bends, self.put(0))))
-            values, slopes, bends = self._terms(tile, patch.forms, order=2)
+            tile, own, weight = patch.tile, self.put(weights[patch.active]), 1.0
+            values, slopes = patch.terms
             rows = self._polynomials(patch.forms, tile)
             rows *= slopes[:, :, None, :]
             if m > 1:
                 rows = xp.concat([rows, values[:, :, None, :]], axis=2)
-            rows = xp.reshape(rows, (-1, rows.shape[-1]))
-            image = own @ psi.T
-            pairs = tile.monomials[:, None, :] * tile.monomials
-            bent = xp.reshape(bends * image[:, None, :], (-1, rows.shape[-1]))
-            quartic = bent @ xp.reshape(pairs, (-1, rows.shape[-1])).T
-            sloped = slopes @ image[:, :, None]
-            parts = [rows @ rows.T, rows @ patch.fields.T, rows @ psi, quartic, sloped]
+            flat = (-1, len(tile.members))
+            rows = xp.reshape(rows, flat)
+            parts = [rows @ rows.T, rows @ patch.fields.T]
+            if newton or loss is not None:
+                psi = tile.data - patch.fields.T @ own
+            if loss is not None:
+                _, damping, weighting = loss(xp, psi * psi, 2)
+                psi *= damping
+                weight = float(xp.mean(xp.maximum(weighting, self.put(0))))
+            if newton:
+                image = own @ psi.T
+                bent = self._terms(tile, patch.forms, order=2)[2] * image[:, None, :]
+                pairs = xp.reshape(tile.monomials[:, None, :] * tile.monomials, flat)
+                parts += [rows @ psi, xp.reshape(bent, flat) @ pairs.T, slopes @ image[:, :, None]]
             return weight * len(tile.members), [*map(to_numpy, parts)]
 
         size = k * m * n
@@ -208,16 +224,19 @@ class Products:
             index = (patch.active[:, None] * (m * n) + np.arange(m * n)).ravel()
             _add_block(gg, index, index, parts[0])
             _add_block(gf, index, patch.active, parts[1])
-            g_psi[index] += parts[2]
-            bent = patch.forms @ parts[3].reshape(-1, m, d + 2, d + 2) @ patch.forms.swapaxes(2, 3)
-            second[patch.active, :, : d + 1, : d + 1] += bent
-            sloped[patch.active] += parts[4]
             weight += share / len(self.data.coords)
+            if newton:
+                g_psi[index] += parts[2]
+                moments, forms = parts[3].reshape(-1, m, d + 2, d + 2), patch.forms
+                second[patch.active, :, : d + 1, : d + 1] += forms @ moments @ forms.swapaxes(2, 3)
+                sloped[patch.active] += parts[4]
         first = np.einsum("kpt,kt->kp", g_psi.reshape(k, m * n, -1), weights).reshape(k, m, n)
         second += _slope_terms(first, -2 * sloped / self.factors.widths[..., None], d)
-        shares = np.repeat(self.factors.proportions.ravel(), n)[:, None]
         second *= self.factors.proportions[..., None, None]
-        return Curvatures(shares * gg * shares.T, shares * gf, shares * g_psi, second, weight)
+        shares = np.repeat(self.factors.proportions.ravel(), n)[:, None]
+        gg *= shares
+        gg *= shares.T
+        return Curvatures(gg, shares * gf, shares * g_psi, second, weight)
 
     def _terms(self, tile: _Tile, forms: FloatArray, order: int) -> list[Array]:
         y = self.xp.maximum(self._polynomials(-forms[:, :, self.d], tile), self.floor)

@@ -7,6 +7,7 @@ dozen cells per factor, so its cost does not depend on the number of locations.
 
 import numpy as np
 from scipy.linalg import solve_triangular
+from scipy.spatial.distance import cdist
 
 from neurobasis.core.typing import FloatArray
 from neurobasis.tfa.model.fields import Factors
@@ -79,10 +80,21 @@ class Dictionary:
         return self.atoms[chosen], gains
 
 
+def residual_peaks(
+    sketch: Sketch, energy: FloatArray, count: int, width: float
+) -> tuple[Factors, FloatArray]:
+    """Return factors at the ``count`` highest separate peaks of ``energy``, and their gains."""
+    left, cells = energy.copy(), []
+    for _ in range(count):
+        cells.append(int(left.argmax()))
+        left[cdist(sketch.coords[cells[-1:]], sketch.coords)[0] < 2 * sketch.edge] = 0
+    return Factors.of(sketch.coords[cells], width), energy[cells] / 2
+
+
 def least_useful(
-    inverse: FloatArray, weights: FloatArray, count: int
+    inverse: FloatArray, weights: FloatArray, count: int, spared: int | None = None
 ) -> tuple[list[int], FloatArray]:
-    """Eliminate ``count`` factors one at a time; return them, and the loss from each.
+    """Eliminate ``count`` factors one at a time, never ``spared``; return them and their losses.
 
     ``inverse`` is (FFᵀ + βI)⁻¹ and ``weights`` is (K, T). The loss allows for refitting the rest.
     """
@@ -92,7 +104,7 @@ def least_useful(
     for i in range(count):
         pivots = np.maximum(inverse.diagonal(), 1e-200)
         costs = np.vecdot(weights, weights) / pivots / 2
-        costs[dropped] = np.inf
+        costs[dropped if spared is None else [*dropped, spared]] = np.inf
         dropped.append(worst := int(costs.argmin()))
         losses[i] = costs[worst]
         shares = inverse[:, worst, None] / pivots[worst]

@@ -2,22 +2,29 @@
 
 Descent alone leaves some factors sharing a source while other sources have none. So the search
 adds the most promising atoms, lets all factors settle, removes the least useful ones, and repeats
-while that helps.
+while that helps. Sources too narrow for the coarse sketch show as peaks in the residual of the
+finer one, where the same is done again.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from neurobasis.core.memory import require_memory
+from neurobasis.core.typing import FloatArray
 from neurobasis.tfa.model.descent import Descent
 from neurobasis.tfa.model.fields import Factors
 from neurobasis.tfa.model.objective import Evaluation
-from neurobasis.tfa.model.pursuit import Dictionary, least_useful
+from neurobasis.tfa.model.pursuit import Dictionary, least_useful, residual_peaks
 from neurobasis.tfa.model.sketch import Sketch, make_sketch
 
 _COARSE_TOL, _MIDDLE_TOL = 2e-4, 1e-4
 _MOST_ROUNDS = 10
+
+#: ``(fit, count)`` -> that many new factors, and the gain expected from each.
+Proposer = Callable[[Evaluation, int], tuple[Factors, FloatArray]]
 
 
 class Search:
@@ -31,22 +38,21 @@ class Search:
         self, full: Descent, n_factors: int, n_components: int, limit: float | None
     ) -> None:
         self.full, self.n_factors, self.n_components = full, n_factors, n_components
-        self.limit, self.n_samples = limit, 2 * n_factors + 10
+        self.limit, self.n_samples = limit, max(2 * n_factors + 10, 128)
+        self.n_cells = max(800, min(12 * (n_components + 1) * n_factors, 4000), 6 * n_factors)
 
     @cached_property
     def middle(self) -> Sketch | None:
-        n_cells = max(4000, 120 * self.n_factors)
-        if len(self.full.data.coords) <= 3 * n_cells:
+        n_cells = min(max(4000, 120 * self.n_factors), len(self.full.data.coords) // 3)
+        if n_cells < 2 * self.n_cells:
             return None
         return make_sketch(self.full.data, n_cells, self.n_samples, self.limit)
 
     @cached_property
     def coarse(self) -> Sketch:
-        k = self.n_factors
-        n_cells = max(800, min(12 * (self.n_components + 1) * k, 4000), 6 * k)
         if self.middle:
-            return make_sketch(self.middle.data, n_cells, self.n_samples)
-        return make_sketch(self.full.data, n_cells, self.n_samples, self.limit)
+            return make_sketch(self.middle.data, self.n_cells, self.n_samples)
+        return make_sketch(self.full.data, self.n_cells, self.n_samples, self.limit)
 
     @cached_property
     def dictionary(self) -> Dictionary:
@@ -62,36 +68,25 @@ class Search:
 
     def improve(self, start: Factors) -> Factors:
         """Take single-component factors to a good basin, and give them their components."""
-        coarse = self.full.on(self.coarse)
-        middle = self.full.on(self.middle) if self.middle else coarse
-        best = self._relocate(coarse, coarse.run(start, _COARSE_TOL, 12).point).factors
-        if self.n_components > 1:
-            # Components may refine one source's shape, or be separate sources that act together.
-            ratios = 2.0 ** np.linspace(0.5, -0.5, self.n_components)
-            starts = best.split(ratios), self._grouped(coarse, best)
-            settled = (coarse.run(each, _COARSE_TOL, 6).point for each in starts)
-            best = min(settled, key=lambda point: point.value).factors
-        return middle.run(best, _MIDDLE_TOL, 50).point.factors
+        finest = self.middle or self.coarse
+        coarse, middle = self.full.on(self.coarse), self.full.on(finest)
 
-    def _relocate(self, descent: Descent, best: Evaluation) -> Evaluation:
-        k = self.n_factors
-        count = min(max(2, round(0.15 * k)), k)
-        for _ in range(_MOST_ROUNDS):
-            atoms, gains = self.dictionary.choose(count, best.factors)
-            losses = least_useful(best.inverse, best.weights, count)[1]
-            # Both are measured before any factor moves, so the comparison has to be generous.
-            worth = int(np.count_nonzero(gains > losses / 4))
-            if not worth:
-                break
-            crowd = descent.run(best.factors + atoms[:worth], _COARSE_TOL, 3).point
-            dropped = least_useful(crowd.inverse, crowd.weights, worth)[0]
-            kept = crowd.factors[np.delete(np.arange(k + worth), dropped)]
-            moved = descent.run(kept, _COARSE_TOL, 12).point
-            gain = best.value - moved.value
-            best = moved if gain > 0 else best
-            if gain <= 0.01 * best.explained / k:
-                break
-        return best
+        def atoms(point: Evaluation, count: int) -> tuple[Factors, FloatArray]:
+            return self.dictionary.choose(count, point.factors)
+
+        def peaks(point: Evaluation, count: int) -> tuple[Factors, FloatArray]:
+            energy = point.products.residual_energy(point.weights)
+            return residual_peaks(finest, energy, count, middle.width_bounds[0])
+
+        best = _relocate(coarse, coarse.run(start, _COARSE_TOL, 12).point, atoms).factors
+        singles = _relocate(middle, middle.run(best, _MIDDLE_TOL, 30).point, peaks)
+        if self.n_components == 1:
+            return singles.factors
+        # Components may refine one source's shape, or be separate sources that act together.
+        starts = _divided(singles, self.n_components), self._grouped(coarse, singles.factors)
+        points = (middle.run(each, _MIDDLE_TOL, 6).point for each in starts)
+        best = min(points, key=lambda point: point.value).factors
+        return middle.run(best, _MIDDLE_TOL, 60).point.factors
 
     def _grouped(self, descent: Descent, singles: Factors) -> Factors:
         """Fit K·M separate factors, and join those whose time courses agree."""
@@ -113,3 +108,35 @@ class Search:
         return Factors.of(
             parts.centers[members, 0], parts.widths[members, 0], np.maximum(shares, 0.02)
         )
+
+
+def _relocate(descent: Descent, best: Evaluation, propose: Proposer) -> Evaluation:
+    k = len(best.factors)
+    count = min(max(2, round(0.15 * k)), k)
+    for _ in range(_MOST_ROUNDS):
+        atoms, gains = propose(best, count)
+        losses = least_useful(best.inverse, best.weights, count)[1]
+        # Both are measured before any factor moves, so the comparison has to be generous.
+        worth = int(np.count_nonzero(gains > losses / 4))
+        if not worth:
+            break
+        crowd = descent.run(best.factors + atoms[:worth], _COARSE_TOL, 3).point
+        # The best newcomer stays: halves of one source look useful until one half is gone.
+        dropped = least_useful(crowd.inverse, crowd.weights, worth, spared=k)[0]
+        kept = crowd.factors[np.delete(np.arange(k + worth), dropped)]
+        moved = descent.run(kept, _COARSE_TOL, 12).point
+        gain = best.value - moved.value
+        best = moved if gain > 0 else best
+        if gain <= 0.01 * min(best.explained, best.value) / k:
+            break
+    return best
+
+
+def _divided(singles: Evaluation, n_components: int) -> Factors:
+    """Spread each factor's components along the axis on which the residual wants it longer."""
+    factors, d = singles.factors, singles.factors.centers.shape[2]
+    bends = singles.products.curvatures(singles.weights, None).second[:, :, :d, :d]
+    axes = np.linalg.eigh(bends)[1][..., -1] * np.sqrt(factors.widths)[..., None]
+    steps = np.linspace(-1, 1, n_components)
+    parts = factors.split(1.2**steps)
+    return replace(parts, centers=parts.centers + 0.2 * steps[:, None] * axes)
