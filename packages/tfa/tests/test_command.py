@@ -74,6 +74,7 @@ def test_mixtures_and_robust_losses_reach_the_model(folder):
         ("nan.nii -k 2 --mask mask.nii", "NaN"),
         ("run0.nii.gz run1.nii.gz -k 2 --confounds run0.tsv", "40 samples"),
         ("run0.nii.gz -k 2 --confounds run0.tsv --confound-columns csf", "matches no column"),
+        ("run1.nii.gz run0.nii.gz -k 2 --confounds run?.tsv", "another order"),
         ("run0.nii.gz -k 2 --confound-columns csf", "needs a table"),
     ],
 )

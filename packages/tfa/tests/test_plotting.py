@@ -3,6 +3,7 @@ import nibabel
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 from scipy.spatial.transform import Rotation
 from sklearn.exceptions import NotFittedError
 
@@ -84,6 +85,15 @@ def test_data_and_reconstruction_share_a_symmetric_scale(fitted):
         assert_allclose(image.get_clim(), np.percentile(abs(frames), 99) * np.array([-1, 1]), 1e-3)
 
 
+@pytest.mark.parametrize(("n_samples", "runs"), [(1, None), (20, np.arange(20) // 10)])
+def test_the_data_are_drawn_as_the_model_scaled_them(n_samples, runs):
+    truth = make_tfa_data((12, 10), n_factors=2, n_samples=n_samples, random_state=0)
+    model = TFA(n_factors=2, standardize=True).fit(truth.data, coords=truth.coords, runs=runs)
+    ax = plotting.plot_reconstruction(model, truth.data, sample=0, runs=runs, ax=axes())
+    expected = stats.zscore(truth.data[:10], axis=0 if n_samples > 1 else 1)[0]
+    assert_allclose(ax.images[1].get_array(), expected.reshape(12, 10).T, atol=1e-6)
+
+
 def test_traces_show_the_fitted_values(fitted):
     model, _ = fitted
     (line,) = plotting.plot_time_courses(model, [1], t_r=2, ax=axes()).lines
@@ -91,6 +101,13 @@ def test_traces_show_the_fitted_values(fitted):
     assert_allclose(np.diff(line.get_ydata()), np.diff(model.weights_[:, 1]), atol=1e-5)
     (line,) = plotting.plot_convergence(model, ax=axes()).lines
     assert_array_equal(line.get_ydata(), model.objective_trace_)
+
+
+def test_a_lone_sample_has_bars_for_time_courses():
+    truth = make_tfa_data((12, 10), n_factors=2, n_samples=1, random_state=0)
+    model = TFA(n_factors=2, standardize=True).fit(truth.data, coords=truth.coords)
+    bars = plotting.plot_time_courses(model, ax=axes()).patches
+    assert_allclose([bar.get_width() for bar in bars], model.weights_[0])
 
 
 def test_anatomy_is_drawn_only_under_data_that_span_it():

@@ -65,7 +65,6 @@ def test_bad_confounds_and_runs():
             run_codes(runs, 3)
 
 
-@pytest.mark.filterwarnings("ignore:.*confounds.*standardiz")
 @pytest.mark.parametrize("smoothing", [None, 4])
 def test_confounds_are_removed_while_reading(smoothing, image, series, mask):
     confounds = np.random.default_rng(2).standard_normal((12, 2))

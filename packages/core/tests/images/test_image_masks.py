@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from nilearn.datasets import load_mni152_brain_mask
 from nilearn.image import resample_img
+from nilearn.maskers import NiftiMasker
 from numpy.testing import assert_array_equal
 
 from neurobasis.core.images import inspect_images, mni152_mask, mni152_space, read_images
@@ -92,11 +93,20 @@ def test_bad_masks(image, series, mask, affine):
         read_images(image(series, far), mask="mni152")
 
 
+def test_a_mask_in_the_folder_of_maps_is_not_read_as_a_map(tmp_path, image, series, mask):
+    image(series[..., 0]).to_filename(tmp_path / "con1.nii")
+    image(mask).to_filename(tmp_path / "mask.nii")
+    with pytest.raises(ValueError, match="also among the volumes"):
+        read_images(tmp_path, mask=tmp_path / "mask.nii")
+
+
 def test_nan_inside_a_given_mask(image, series, mask):
     broken = series.copy()
     broken[(*np.argwhere(mask)[0], 3)] = np.nan
     with pytest.raises(ValueError, match=r"images\[1\] has NaN .* inside the mask: 1 of"):
         read_images([image(series), image(broken)], mask=mask)
+    with pytest.raises(ValueError, match="inside the mask"):
+        read_images(image(broken), mask=NiftiMasker(image(mask), smoothing_fwhm=4))
     assert_array_equal(
         read_images(image(broken), mask=mask, allow_nonfinite=True).data, broken[mask].T
     )

@@ -159,7 +159,7 @@ def test_nilearn_is_not_imported_for_files(tmp_path, image, series):
         {"target_affine": np.diag([4.0, 4, 4])},
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*resampl", "ignore:.*Generation of a mask")
+@pytest.mark.filterwarnings("ignore:imgs are being resampled")
 def test_maskers_are_honoured_and_saved(fitted, settings, tmp_path, image, mask):
     values = np.random.default_rng(0).standard_normal((*mask.shape, 80)).astype(np.float32)
     runs = [image(values[..., :40]), image(values[..., 40:])]

@@ -97,7 +97,7 @@ def fit(
     if confound_columns and not confounds:
         raise ValueError("--confound-columns needs a table; give it with --confounds.")
     with staged_directory(out) as stage:
-        tables = _read_confounds(confounds, confound_columns) if confounds else None
+        tables = _read_confounds(confounds, confound_columns, bold) if confounds else None
         recording = read_recording(bold, mask=mask, confounds=tables)
         settings = {"mask": mask, "standardize": "auto" if standardize else False}
         model = _estimator(factors, kernel, components, loss, seed, device, **settings)
@@ -186,13 +186,18 @@ def _fit(model: Any, recording: Any) -> float:
     return time.perf_counter() - start
 
 
-def _read_confounds(paths: list[Path], columns: str | None) -> list[Any]:
+def _read_confounds(paths: list[Path], columns: str | None, bold: list[Path]) -> list[Any]:
     from fnmatch import fnmatchcase
 
-    from neurobasis.core.images import expand_paths
+    from neurobasis.core.images import expand_paths, natural_key
     from neurobasis.core.tables import read_table
 
     files = [file for path in paths for file in expand_paths(path, (".tsv", ".csv", ".txt"))]
+    if len(files) > len(paths) and bold != sorted(bold, key=natural_key):
+        raise ValueError(
+            "--confounds is a pattern, taken in natural order (run2 before run10), but the images "
+            "are in another order. Quote the images' pattern too, or repeat --confounds."
+        )
     if not columns:
         return list(files)
     tables = []
@@ -229,8 +234,8 @@ def _write(folder: Path, model: Any, recording: Any, subtitle: str) -> None:
 def _announce(model: Any, seconds: float, out: Path, *notes: str) -> None:
     n_samples, n_factors = model.weights_.shape
     print(
-        f"Fitted {n_factors} factors to {n_samples:,} samples of {len(model.coords_):,} voxels "
-        f"in {seconds:.1f} s: R2 = {model.statistics_.r2:.3f}.",
+        f"Fitted {n_factors} factors to {n_samples:,} x {len(model.coords_):,} values "
+        f"(samples x voxels) in {seconds:.1f} s: R2 = {model.statistics_.r2:.3f}.",
         *notes,
         f"Open {out / 'report.html'}; the maps, tables and model are beside it.",
         sep="\n",

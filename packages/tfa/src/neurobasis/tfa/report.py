@@ -1,7 +1,6 @@
 """The HTML report of a fitted model."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -56,7 +55,7 @@ def write_report(
         "Each disc has the centroid and spread of a factor's map inside the mask. Factors are "
         "numbered from 0, like the columns of the weights and the volumes of the maps.",
     )
-    draw(plotting.plot_factor_maps, 7.0, "The strongest factors, each cut through its centroid.")
+    draw(plotting.plot_factor_maps, 7.0, "The strongest factors, each in its fullest slice.")
 
     report.section("Time courses")
     draw(
@@ -72,7 +71,7 @@ def write_report(
     draw(plotting.plot_reconstruction, 6.0, caption, recording)
 
     report.section("Convergence")
-    draw(plotting.plot_convergence, 2.6, "The objective that the fit minimises.")
+    draw(plotting.plot_convergence, 2.6, "The objective over the fit's final descent.")
 
     report.section("Parameters")
     report.table(
@@ -88,16 +87,16 @@ def write_report(
 
 def _training_data(model: Any, X: Any, confounds: Any) -> Recording:
     options = {"coords": model.coords_, "space": model.space_}
-    try:
-        recording = read_recording(X, runs=model.runs_, confounds=confounds, **options)
-    except ValueError as error:
-        if str(error).startswith("runs"):
-            raise ValueError(
-                f"X does not have the {len(model.runs_)} samples that were fitted. Give the "
-                "fitted data, or draw new data with plotting.plot_reconstruction."
-            ) from error
-        raise
-    return replace(recording, owned=False)
+    recording = read_recording(X, **options)
+    if len(recording.data) != len(model.runs_):
+        raise ValueError(
+            f"X has {len(recording.data)} samples, but {len(model.runs_)} samples were fitted. "
+            "Give the fitted data, or draw new data with plotting.plot_reconstruction."
+        )
+    if recording.space is not None and recording.space.settings is not None:
+        # A masker filters each run, and the confounds with it, while it reads.
+        return read_recording(X, runs=model.runs_, confounds=confounds, **options)
+    return read_recording(recording, runs=model.runs_, confounds=confounds)
 
 
 def _figure(plot: Callable[..., Any], most_height: float, *arguments: Any) -> Any:
@@ -105,7 +104,7 @@ def _figure(plot: Callable[..., Any], most_height: float, *arguments: Any) -> An
     figure = new_figure(_WIDTH, most_height)
     ax = plot(*arguments, ax=figure.add_subplot())
     if not ax.axison:
-        width = 0.91 if ax.child_axes else 1.0  # Leave room for a colour bar.
+        width = 0.9 if ax.child_axes else 1.0  # Leave room for a colour bar.
         figure.set_layout_engine("none")
         figure.set_figheight(np.clip(width * _WIDTH * ax.get_data_ratio(), 1.5, most_height))
         ax.set_position((0, 0, width, 1))

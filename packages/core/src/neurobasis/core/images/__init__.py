@@ -15,7 +15,7 @@ from .headers import ImageHeaders, inspect_images
 from .masks import mask_space
 from .mni import mni152_mask, mni152_space, mni152_template
 from .reading import MaskedData, read_images
-from .sources import IMAGE_SUFFIXES, expand_paths, is_image
+from .sources import IMAGE_SUFFIXES, expand_paths, is_image, natural_key
 from .space import ImageSpace
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "mni152_mask",
     "mni152_space",
     "mni152_template",
+    "natural_key",
     "read_images",
     "run_codes",
 ]

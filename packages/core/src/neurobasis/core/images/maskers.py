@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neurobasis.core.extras import import_extra
+from neurobasis.core.memory import require_memory
 
 from .masks import mask_space
 from .sources import Source
@@ -35,7 +36,7 @@ def masker_space(masker: Any, runs: list[list[Source]]) -> ImageSpace:
         )
     if not hasattr(masker, "mask_img_"):
         masker = import_extra("sklearn.base", "images").clone(masker).set_params(reports=False)
-        masker.fit(_joined(runs[0]) if masker.mask_img is None else None)
+        masker.fit(grid.wrap(load_run(runs[0])) if masker.mask_img is None else None)
     space = mask_space(masker)
     given = masker.get_params()
     settings = {
@@ -55,10 +56,9 @@ def masker_space(masker: Any, runs: list[list[Source]]) -> ImageSpace:
 
 
 def transform_run(
-    masker: Any, run: list[Source], codes: NDArray[np.intp], confounds: NDArray[Any] | None
+    masker: Any, image: Any, codes: NDArray[np.intp], confounds: NDArray[Any] | None
 ) -> NDArray[Any]:
-    """Apply a fitted masker to the images of one file or list, each run in `codes` apart."""
-    image = _joined(run)
+    """Apply a fitted masker to an image, each run in `codes` apart."""
     if (codes == codes[0]).all():
         return np.atleast_2d(masker.transform(image, confounds=confounds))
     index_img = import_extra("nilearn.image", "images").index_img
@@ -70,8 +70,16 @@ def transform_run(
     return data
 
 
-def _joined(run: list[Source]) -> Any:
-    """Load a run with our reader, so that damaged files give the same errors everywhere."""
-    grid = run[0].grid
-    values = np.concatenate([block for source in run for block in source.blocks()])
-    return grid.to_image(values[:, grid.flat_index()])
+def load_run(run: list[Source]) -> NDArray[np.float32]:
+    """Load a run whole, with the samples last. Our reader gives the errors for damaged files."""
+    shape = (*run[0].grid.shape, sum(source.n_samples for source in run))
+    require_memory(
+        12 * np.prod(shape, dtype=float),
+        f"Reading {run[0].label} through a masker",
+        "Give the masker's mask image instead, which is read a few volumes at a time.",
+    )
+    values = np.empty(shape, dtype=np.float32, order="F")
+    volumes = (volume for source in run for block in source.blocks() for volume in block)
+    for i, volume in enumerate(volumes):
+        values[..., i] = volume.reshape(shape[:-1], order="F")
+    return values

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,9 @@ from neurobasis.core.memory import require_memory
 
 from .background import Survey
 from .cleaning import clean_runs, confound_matrix, run_codes
-from .maskers import masker_space, transform_run
+from .maskers import load_run, masker_space, transform_run
 from .masks import is_automatic, is_masker, is_mni152, mask_on_grid
-from .sources import Source, open_runs
+from .sources import Source, is_path, open_runs
 from .space import ImageSpace
 
 
@@ -59,8 +60,7 @@ def read_images(
         series it also drops the dark voxels around the head. ``"mni152"`` is nilearn's brain
         mask, less the voxels that are blank or not finite. Other masks are taken as they are,
         and must consist of the images' own voxels. A masker's smoothing, filters and resampling
-        apply to each run, and nilearn then replaces non-finite values by 0; an unfitted masker
-        is copied and fitted on the first run.
+        apply to each run; an unfitted masker is copied and fitted on the first run.
     space : ImageSpace, optional
         The space of earlier images, to get the same columns. Overrides `mask`.
     runs : array of shape (n_samples,), optional
@@ -96,7 +96,7 @@ def read_images(
             index = space.flat_index()
             blocks = (block for source in sources for block in source.blocks(index, dtype))
         else:
-            blocks = _through_masker(space, files, file_codes, codes, nuisance)
+            blocks = _through_masker(space, files, codes, nuisance, allow_nonfinite)
     data = _collect(blocks, (len(codes), space.n_voxels), dtype, name)
 
     if is_mni152(mask):
@@ -114,6 +114,13 @@ def _given_space(mask: Any, files: list[list[Source]]) -> ImageSpace:
     first = files[0][0]
     if is_masker(mask):
         return masker_space(mask, files)
+    if is_path(mask) and len(files[0]) > 1:
+        names = (source.image.get_filename() for source in files[0] if not first.grid.meshes)
+        if Path(mask).expanduser().resolve() in {Path(name).resolve() for name in names if name}:
+            raise ValueError(
+                f"The mask {mask} is also among the volumes to read. "
+                "Move it out of their folder, or name them with a pattern that leaves it out."
+            )
     if not isinstance(mask, ImageSpace):
         return mask_on_grid(mask, first.grid)
     resamples = mask.settings is not None and not mask.meshes and not first.grid.meshes
@@ -128,15 +135,19 @@ def _given_space(mask: Any, files: list[list[Source]]) -> ImageSpace:
 def _through_masker(
     space: ImageSpace,
     files: list[list[Source]],
-    file_codes: NDArray[np.intp],
     codes: NDArray[np.intp],
     nuisance: NDArray[np.float64] | None,
+    allow_nonfinite: bool,
 ) -> Iterable[NDArray[Any]]:
-    masker = space.masker()
-    for i, run in enumerate(files):
-        rows = np.flatnonzero(file_codes == i)
+    masker, start = space.masker(), 0
+    for run in files:
+        grid, values = run[0].grid, load_run(run)
+        if not allow_nonfinite and space.same_grid(grid):  # nilearn would put zeros in silently.
+            _check_finite(values[space.mask].T, space, run)
+        rows = start + np.arange(values.shape[-1])
+        start += len(rows)
         own = None if nuisance is None else np.column_stack([nuisance[rows], rows])
-        yield transform_run(masker, run, codes[rows], own)
+        yield transform_run(masker, grid.wrap(values), codes[rows], own)
 
 
 def _collect(

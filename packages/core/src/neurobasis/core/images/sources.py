@@ -106,7 +106,7 @@ def expand_paths(
         files = [Path(name) for name in glob.glob(str(given))]  # noqa: PTH207
         if not files:
             raise FileNotFoundError(f"There is no file {path}. Check its name and folder.")
-    return sorted(files, key=_natural)
+    return sorted(files, key=natural_key)
 
 
 def open_runs(images: Any, name: str) -> list[list[Source]]:
@@ -240,6 +240,7 @@ def _listed(images: Any) -> list[Any]:
     return list(images) if isinstance(images, list | tuple) else [images]
 
 
-def _natural(path: Path) -> list[int | str]:
+def natural_key(path: Path) -> list[int | str]:
+    """Return a key that sorts ``run2`` before ``run10``."""
     pieces = re.split(r"(\d+)", str(path).lower())
     return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)]

@@ -65,7 +65,7 @@ class ImageSpace:
     @property
     def mask_img(self) -> Any:
         """The mask as a NIfTI or surface image."""
-        return self._wrap(self.mask if self.meshes else self.mask.astype(np.uint8))
+        return self.wrap(self.mask if self.meshes else self.mask.astype(np.uint8))
 
     def describe(self) -> str:
         """Name the grid in a few words, for messages."""
@@ -114,7 +114,7 @@ class ImageSpace:
         index = self.flat_index()
         for target, row in zip(full, rows, strict=True):
             target[index] = row
-        image = self._wrap(full.T.reshape(*self.mask.shape, *values.shape[:-1], order="F"))
+        image = self.wrap(full.T.reshape(*self.mask.shape, *values.shape[:-1], order="F"))
         if t_r is not None and values.ndim == 2 and not self.meshes:
             image.header.set_zooms((*image.header.get_zooms()[:3], t_r))
             image.header.set_xyzt_units("mm", "sec")
@@ -131,7 +131,8 @@ class ImageSpace:
         """Position of each column within a volume as it is stored, first axis fastest."""
         return np.asarray(np.ravel_multi_index(np.nonzero(self.mask), self.mask.shape, order="F"))
 
-    def _wrap(self, values: NDArray[Any]) -> Any:
+    def wrap(self, values: NDArray[Any]) -> Any:
+        """Make an image of an array shaped like the mask, with any samples on a last axis."""
         if self.meshes:
             surface = import_extra("nilearn.surface", "images")
             mesh = {side: surface.InMemoryMesh(*parts) for side, parts in self.meshes.items()}

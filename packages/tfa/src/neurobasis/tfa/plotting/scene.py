@@ -90,10 +90,16 @@ class Scene:
         edges = np.column_stack([start, start + self._shape * self._pixel])
         return edges[[view.right, view.up]].ravel()
 
-    def cut(self, view: View, through: Floats) -> NDArray[np.intp]:
+    def fullest_level(self, view: View, weights: Floats) -> float:
+        """Return the depth of the slice whose voxels have the largest sum of `weights`."""
+        depths = self.points[:, view.depth]
+        slices = np.rint((depths - self._first[view.depth]) / self._cell[view.depth])
+        members = slices == np.bincount(slices.astype(np.intp), weights).argmax()
+        return float(depths[members][weights[members].argmax()])
+
+    def cut(self, view: View, level: float) -> NDArray[np.intp]:
         """Return the voxel shown by each pixel of a slice, bottom row first; -1 for none."""
         depths = self.points[:, view.depth]
-        level = depths[np.abs(depths - through[view.depth]).argmin()]
         near = np.flatnonzero(np.abs(depths - level) <= self._reach * self._cell[view.depth])
         rows, columns = self._shape[view.up], self._shape[view.right]
         if self._on_lattice:
@@ -101,7 +107,7 @@ class Scene:
             voxels = np.full((rows, columns), -1, dtype=np.intp)
             voxels[cells[:, view.up], cells[:, view.right]] = near
             return voxels
-        pixels = np.full((rows, columns, 3), level)
+        pixels = np.full((rows, columns, 3), float(level))
         for axis, index in zip((view.up, view.right), np.indices((rows, columns)), strict=True):
             pixels[..., axis] = self._first[axis] + index * self._pixel[axis]
         reach = self._reach * self._cell[0]
@@ -112,7 +118,7 @@ class Scene:
         """Return the thickness of the data along the line of sight, from 0 to 1."""
         left, right, bottom, top = self.extent(view)
         if len(self.views) == 1:
-            return (self.cut(view, self._first) >= 0).astype(np.float64)
+            return (self.cut(view, self._first[view.depth]) >= 0).astype(np.float64)
         axes = [view.up, view.right]
         bins = np.maximum(1, np.rint((self._shape * self._pixel / self._cell)[axes]).astype(int))
         counts, _ = np.histogramdd(self.points[:, axes], bins, [(bottom, top), (left, right)])

@@ -27,6 +27,8 @@ def plot_time_courses(
 ) -> Axes:
     """Draw the weights of some factors above one another, on one scale, with runs marked.
 
+    The weights of a lone sample are drawn as bars.
+
     Parameters
     ----------
     model : fitted TFA
@@ -39,22 +41,26 @@ def plot_time_courses(
     shown = choose_factors(factors, factor_table(model)["strength"].to_numpy(), 12)
     step = 1.0 if t_r is None else check_number("t_r", t_r, above=0)
     weights = np.asarray(model.weights_)[:, shown]
-    single = len(weights) == 1
-    weights = weights if single else weights - weights.mean(axis=0)
+    ax = get_axes(ax, figsize=(10, 1.2 + 0.3 * len(shown)))
+    ax.spines[["top", "right"]].set_visible(False)
+    if len(weights) == 1:
+        ax.barh(list(map(str, shown)), weights[0], color=list(map(factor_color, shown)))
+        ax.set(xlabel="Weight", ylabel="Factor", ylim=(len(shown) - 0.5, -0.5))
+        return ax
+    weights = weights - weights.mean(axis=0)
     pitch = 2 * float(np.percentile(np.abs(weights), 99)) or 1.0
     offsets = -pitch * np.arange(len(shown))
     times = step * np.arange(len(weights))
-    ax = get_axes(ax, figsize=(10, 1.2 + 0.3 * len(shown)))
-    style: dict[str, Any] = {"linewidth": 0.9 if len(times) < 500 else 0.5}
+    thickness = 0.9 if len(times) < 500 else 0.5
     for k, course, offset in zip(shown, weights.T, offsets, strict=True):
-        ax.plot(times, course + offset, "o" if single else "-", color=factor_color(k), **style)
+        ax.plot(times, course + offset, color=factor_color(k), linewidth=thickness)
     starts = np.flatnonzero(np.diff(model.runs_)) + 0.5
     ax.vlines(step * starts, offsets[-1] - pitch, pitch, color="0.75", linewidth=0.7, zorder=0)
     ax.set_yticks(offsets, map(str, shown))
     ax.set_xlabel("Sample" if t_r is None else "Time (s)")
     ax.set_ylabel(f"Factor (rows are {pitch:.2g} apart)")
-    ax.margins(x=0.005, y=0)
-    ax.spines[["top", "right"]].set_visible(False)
+    ax.margins(x=0.005, y=0.01)
+    ax.locator_params(axis="x", integer=True)
     return ax
 
 
@@ -70,6 +76,7 @@ def plot_convergence(model: Any, *, ax: Axes | None = None) -> Axes:
     ax = get_axes(ax, figsize=(6, 3))
     ax.plot(np.asarray(model.objective_trace_), marker="o", markersize=2.5, linewidth=1)
     ax.set(xlabel="Iteration", ylabel="Objective")
+    ax.ticklabel_format(axis="y", useOffset=False)
     ax.set_title(f"Stopped: {model.stop_reason_}", fontsize=10)
     ax.locator_params(axis="x", integer=True)
     ax.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,100 @@
+"""Several views of a scene, laid out on one pair of axes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .scene import Floats, Scene, View, anatomy
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.image import AxesImage
+
+
+class Sheet:
+    """Rows of views at one scale. `panels` holds each view with its shift on the axes."""
+
+    def __init__(self, ax: Axes, scene: Scene, rows: list[list[View]]) -> None:
+        self.ax, self.scene = ax, scene
+        size = scene.high - scene.low
+        height = max(size[view.up] for view in rows[0])
+        widest = max(sum(size[view.right] for view in row) for row in rows)
+        self._gap = max(0.03 * widest, 0.06 * height)
+        self.panels: list[list[tuple[View, Floats]]] = []
+        right = 0.0
+        for i, row in enumerate(rows):
+            left, top = 0.0, -i * (height + self._gap)
+            self.panels.append([])
+            for view in row:
+                corner = np.array([left, top - (height + size[view.up]) / 2])
+                self.panels[-1].append((view, corner - scene.low[[view.right, view.up]]))
+                left += size[view.right] + self._gap / 2
+            right = max(right, left)
+        self._limits = (-self._gap / 2, right), (top - height - self._gap, self._gap)
+
+    def show(
+        self,
+        values: NDArray[Any],
+        extent: Floats,
+        shift: Floats,
+        cmap: str,
+        limits: tuple[float, float] = (0, 1),
+        alpha: Any = None,
+    ) -> AxesImage:
+        left, right, bottom, top = extent + np.repeat(shift, 2)
+        return self.ax.imshow(
+            values,
+            cmap=cmap,
+            vmin=limits[0],
+            vmax=limits[1],
+            alpha=alpha,
+            extent=(left, right, bottom, top),
+            origin="lower",
+            interpolation="nearest",
+            interpolation_stage="rgba",
+            in_layout=False,
+        )
+
+    def anatomy(self, view: View, level: float, shift: Floats) -> None:
+        values, extent = anatomy(view, level)
+        self.show(np.where(values > 0.2, values, np.nan), extent, shift, "gray", (-0.9, 1.05))
+
+    def text(self, place: Any, text: str, **style: Any) -> None:
+        self.ax.text(place[0], place[1], text, ha="center", in_layout=False, **style)
+
+    def title(self, view: View, shift: Floats, text: str) -> None:
+        middle = (self.scene.low + self.scene.high)[view.right] / 2
+        place = shift + np.array([middle, self.scene.high[view.up] + self._gap / 10])
+        self.text(place, text, va="bottom", fontsize=8)
+
+    def level(self, view: View, value: float, lead: str) -> str:
+        """Say where a slice lies, unless it is the only one."""
+        if len(self.scene.views) == 1:
+            return ""
+        shown = round(value) if np.max(self.scene.high - self.scene.low) > 10 else f"{value:.2g}"
+        return f"{lead}{'xyz'[view.depth]} = {shown}"
+
+    def directions(self, view: View, shift: Floats) -> None:
+        """Name the horizontal axis of a view, below it."""
+        low, high = self.scene.low, self.scene.high
+        name = ("left → right", "back → front")[view.right]
+        if not self.scene.is_brain:
+            name = f"{'xyz'[view.right]} →   {'xyz'[view.up]} ↑"
+        place = shift + np.array([(low + high)[view.right] / 2, low[view.up] - self._gap / 5])
+        self.text(place, name, va="top", fontsize=8, color="0.35")
+
+    def finish(self, image: AxesImage | None = None, label: str = "") -> Axes:
+        self.ax.set(xlim=self._limits[0], ylim=self._limits[1], aspect="equal")
+        self.ax.set_axis_off()
+        if image is not None:
+            from matplotlib.cm import ScalarMappable
+
+            colors = ScalarMappable(image.norm, image.cmap)
+            bar = self.ax.figure.colorbar(colors, cax=self.ax.inset_axes((1.01, 0.25, 0.015, 0.5)))
+            bar.set_label(label, fontsize=8)
+            bar.ax.tick_params(labelsize=8)
+            bar.ax.locator_params(nbins=4)
+        return self.ax
