@@ -39,7 +39,10 @@ def folder(tmp_path, monkeypatch):
 def test_fit_writes_what_the_library_computes(folder):
     runs = ["run0.nii.gz", "run1.nii.gz"]
     options = "--mask mask.nii --confounds run?.tsv --confound-columns TRANS_* --kernel laplace"
-    assert run("fit", *runs, "--factors", 2, "--out", "out", "--seed", 3, *options.split()) == 0
+    assert (
+        run("fit", "run*.nii.gz", "--factors", 2, "--out", "out", "--seed", 3, *options.split())
+        == 0
+    )
     confounds = [pd.read_csv(f"run{i}.tsv", sep="\t").iloc[:, :2] for i in range(2)]
     expected = TFA(n_factors=2, kernel="laplace", mask="mask.nii", random_state=3)
     expected.fit(runs, confounds=confounds)

@@ -85,6 +85,17 @@ def test_lists_folders_and_patterns(tmp_path, image, series):
         assert np.bincount(masked.runs).tolist() == lengths
 
 
+@pytest.mark.parametrize("listed", [False, True])
+def test_series_in_a_folder_stay_separate_runs(listed, tmp_path, image, series):
+    given = [tmp_path] if listed else tmp_path
+    image(series).to_filename(tmp_path / "run10.nii")
+    image(series[..., :5]).to_filename(tmp_path / "run2.nii")
+    assert inspect_images(given).run_lengths == (5, 12)
+    image(series[..., 0]).to_filename(tmp_path / "mean.nii")
+    with pytest.raises(ValueError, match=r"mean\.nii\) is a single volume"):
+        read_images(given)
+
+
 def test_bad_images_are_named(tmp_path, image, series, affine):
     (tmp_path / "text.nii").write_text("not an image")
     flat = image(series)

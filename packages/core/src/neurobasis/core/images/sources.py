@@ -117,9 +117,11 @@ def open_runs(images: Any, name: str) -> list[list[Source]]:
     runs = []
     for i, item in enumerate(items):
         label = name if len(items) == 1 else f"{name}[{i}]"
-        runs.append([open_image(part, label) for part in _listed(item)])
-        if not runs[-1]:
+        parts = [open_image(part, label) for part in _listed(item)]
+        if not parts:
             raise ValueError(f"{label} is empty; give at least one image for each run.")
+        # Only single volumes join into a run: a series is a run by itself, wherever it is listed.
+        runs += [parts] if all(part.n_samples == 1 for part in parts) else [[p] for p in parts]
     sources = [source for run in runs for source in run]
     first = sources[0]
     for source in sources:
