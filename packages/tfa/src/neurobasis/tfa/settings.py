@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from neurobasis.tfa.estimator import TFA
 
 _TOLERANCES = {"fast": 1e-6, "exact": 1e-13}
-_MIXTURE_TOLERANCE = 1e-4  # overlapping components trade places at almost no gain
 
 
 def check_settings(model: "TFA") -> Settings:
@@ -34,8 +33,9 @@ def check_settings(model: "TFA") -> Settings:
     tol = _TOLERANCES[check_choice("mode", model.mode, _TOLERANCES)]
     if model.tol is not None:
         tol = check_number("tol", model.tol, minimum=0)
-    elif n_components > 1 and model.mode == "fast":
-        tol = _MIXTURE_TOLERANCE
+    elif model.mode == "fast" and (n_components > 1 or model.loss != "linear"):
+        # These converge linearly, with many last steps that change nothing that one could see.
+        tol *= 100 if n_components > 1 else 10
     if model.prior is not None and not isinstance(model.prior, FactorPrior):
         raise TypeError(f"prior must be a FactorPrior; found {type(model.prior).__name__}.")
     return Settings(
