@@ -130,10 +130,14 @@ class Products:
 
         low, high = data.boxes[:, 0, None, None], data.boxes[:, 1, None, None]
         gaps = np.maximum(np.maximum(low - factors.centers, factors.centers - high), 0)
-        reached = ((gaps**2).sum(axis=3) < skip * factors.widths).any(axis=2)
+        nearest = (gaps**2).sum(axis=3) / factors.widths
+        reached = (nearest < skip).any(axis=2)
         reached[:, 0] |= ~reached.any(axis=1)  # no tile is left with empty arrays
         forms = _linear_forms(factors.centers - (low + high) / 2, factors.widths)
         forms *= data.unit ** np.array([*[1] * self.d, 2, 0])
+        # A component at the floor is flat. Its huge forms would magnify the floor into a slope.
+        forms[nearest > floor] = 0
+        forms[nearest > floor, self.d, -1] = floor
 
         def evaluate(i: int) -> tuple[_Patch, FloatArray, FloatArray]:
             tile, active = data.tiles[i], np.flatnonzero(reached[i])
