@@ -60,6 +60,7 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         or ``(centers, widths, proportions)``, factors descend and keep their order.
     n_init : int
         Number of starts, of which the lowest objective is kept. Further starts are clusterings.
+        An explicit ``init`` is the only start.
     width_bounds : (float, float), optional
         By default from half the squared voxel spacing to 3.6 times the largest variance of the
         coordinates along an axis. Centres stay in the voxels' bounding box.
@@ -72,7 +73,8 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         Most steps on the full data. 0 freezes the start, and fits only its weights.
     tol : float, optional
         Stop when a step gains less than this share of the objective (or of the part explained,
-        if that is smaller). By default 1e-6; 1e-4 for mixtures; 1e-13 in exact mode.
+        if that is smaller). By default 1e-6, 1e-5 for robust losses, 1e-4 for mixtures and
+        1e-13 in exact mode.
     device : str, optional
         ``"cuda"`` takes the voxel-sized products on a GPU, through PyTorch.
     random_state : int, Generator or RandomState, optional
@@ -159,7 +161,7 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def fit(
         self,
         X: Any,
-        y: None = None,
+        y: Any = None,
         *,
         coords: ArrayLike | None = None,
         runs: ArrayLike | None = None,
@@ -180,12 +182,8 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         confounds : array, DataFrame or path, or a list with one per run, optional
             Regressed out of each run, with its mean and linear trend.
         """
-        if (
-            coords is None
-            and isinstance(X, np.ndarray)
-            and np.shape(y)[:1] == X.shape[1:] != X.shape[:1]
-            and np.ndim(y) == 2
-        ):
+        by_voxel = np.ndim(y) == 2 and isinstance(X, np.ndarray) and X.shape[1:] == (len(y),)
+        if coords is None and by_voxel and len(X) != len(y):
             raise TypeError("The second argument of fit is ignored; pass coordinates as coords=.")
         settings = check_settings(self)
         with open_backend(self.device, self.mode == "exact") as backend:
@@ -232,7 +230,7 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.coords_, self.runs_, self.space_ = recording.coords, recording.runs, recording.space
         self.n_features_in_ = len(recording.coords)
 
-    def fit_transform(self, X: Any, y: None = None, **reading: Any) -> FloatArray:
+    def fit_transform(self, X: Any, y: Any = None, **reading: Any) -> FloatArray:
         """Fit, and return the weights, of shape (n_samples, K)."""
         return self.fit(X, y, **reading).weights_.copy()
 
@@ -263,7 +261,7 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def score(
         self,
         X: Any,
-        y: None = None,
+        y: Any = None,
         *,
         coords: ArrayLike | None = None,
         runs: ArrayLike | None = None,

@@ -15,7 +15,7 @@ from neurobasis.core.threads import blas_threads, single_threaded
 from neurobasis.core.typing import Array
 
 _FEWEST_THREADED = 4
-_CPU_TILE, _GPU_TILE = 2048, 131072
+_CPU_TILE, _GPU_TILE = 2048, 32768
 
 
 @dataclass(frozen=True)
