@@ -305,7 +305,7 @@ def test_a_pipeline_with_a_mask_takes_several_targets():
 
 def test_weights_can_be_a_table():
     table = TFA(3).set_output(transform="pandas").fit_transform(X, coords=COORDS)
-    assert list(table.columns) == ["factor_1", "factor_2", "factor_3"]
+    assert list(table.columns) == ["factor_0", "factor_1", "factor_2"]
     assert_array_equal(table, fit().weights_)
 
 

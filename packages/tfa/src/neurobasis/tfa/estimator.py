@@ -341,15 +341,17 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def get_feature_names_out(self, input_features: None = None) -> Any:
         """Return the names of the columns of :meth:`transform`."""
-        k = len(self._factors)
-        return np.array([f"factor_{i + 1:0{len(str(k))}}" for i in range(k)], dtype=object)
+        return np.array([f"factor_{k}" for k in range(len(self._factors))], dtype=object)
 
-    def report(self, path: PathLike, X: Any = None) -> None:
-        """Write a self-contained HTML report; with ``X``, it shows data beside reconstruction."""
+    def report(self, path: PathLike, X: Any = None, *, confounds: Any = None) -> None:
+        """Write a self-contained HTML report.
+
+        Given the fit's ``X`` and ``confounds``, it also shows data beside reconstruction.
+        """
         from neurobasis.tfa.report import write_report
 
         check_is_fitted(self)
-        write_report(self, path, X)
+        write_report(self, path, X, confounds=confounds)
 
     def __sklearn_clone__(self) -> Self:
         copy: Self = super().__sklearn_clone__()

@@ -64,8 +64,8 @@ def check_locations(coords: FloatArray, n_factors: int) -> None:
 def ridge_penalty(model: "TFA", data: Standardized) -> float:
     """Return β: 0 for least squares, and otherwise the variance of the fitted data.
 
-    A lone sample that ``standardize="auto"`` leaves in its own units gets β = 1, as if it had
-    been scaled to unit variance, so that its units do not change the factors.
+    A lone sample that ``standardize="auto"`` leaves in its own units gets the variance that it
+    would have with a peak of 1, so that its units do not change the factors.
     """
     if model.weight_method == "ols":
         return 0.0
@@ -77,7 +77,7 @@ def ridge_penalty(model: "TFA", data: Standardized) -> float:
             stacklevel=3,
         )
     if lone and model.standardize == "auto":
-        return 1.0
+        return summary.variance / (float(np.abs(data.data).max()) ** 2 or 1.0)
     if summary.variance > 10:
         warnings.warn(
             f"With standardize=False the ridge penalty is the variance of X, {summary.variance:.3g}"

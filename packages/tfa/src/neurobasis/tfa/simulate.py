@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from neurobasis.core.archive import Saveable
 from neurobasis.core.checks import check_choice, check_integer, check_number
 from neurobasis.core.images import ImageSpace, mask_space, mni152_space
 from neurobasis.core.memory import require_memory
@@ -21,7 +22,7 @@ _BLOCK_VALUES = 2**21
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TFAData:
+class TFAData(Saveable):
     """A simulated recording, ``data = weights @ factors + noise``, and its truth.
 
     Attributes

@@ -141,7 +141,7 @@ class Evaluation:
         metric = np.empty((k, m, n))
         metric[..., :d] = 1 / self.factors.widths[..., None]
         metric[..., d:] = 0.5
-        return (metric * (energy / m**2)[:, None, None]).ravel()
+        return np.ravel(metric * (energy / m**2)[:, None, None])
 
     def _to_logits(self, rows: FloatArray) -> FloatArray:
         """Turn derivatives by log proportions into derivatives by logits, along the first axis."""
