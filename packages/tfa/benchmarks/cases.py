@@ -125,14 +125,14 @@ INTERFACES = [
         "array": (Call("ours:fit"), "an array"),
         "image": (Call("ours:fit_image", {"in_memory": True}), "an image in memory"),
         "file": (Call("ours:fit_image", {"in_memory": False}), "a `.nii.gz` file, with reading"),
-        "command": (Call("ours:fit_command"), "the command line, from start-up to the report"),
+        "command": (Call("commands:fit_command"), "the command line, from start-up to the report"),
     }.items()
 ] + [
     Case(
         f"interface-{name}",
         f"`neurobasis {' '.join(arguments)}`, from start to exit.{target}",
         None,
-        Call("ours:command", {"arguments": arguments}),
+        Call("commands:command", {"arguments": arguments}),
     )
     for name, arguments, target in [
         ("help", ["--help"], " Target: 0.2 s."),

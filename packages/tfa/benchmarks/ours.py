@@ -1,15 +1,8 @@
 """Our side of the TFA benchmarks."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 
-from neurobasis.core import load
 from neurobasis.tfa import TFA
-
-NEUROBASIS = Path(sys.executable).with_name("neurobasis")
 
 
 def finish_imports():
@@ -51,14 +44,3 @@ def fit_image(stopwatch, n_factors, seed, in_memory):
     with stopwatch:
         model = TFA(n_factors=n_factors, random_state=seed).fit(image)
     return {"centers": model.centers_}
-
-
-def command(stopwatch, arguments):
-    with stopwatch:
-        subprocess.run([NEUROBASIS, *arguments], check=True, stdout=subprocess.DEVNULL)
-
-
-def fit_command(stopwatch, n_factors, seed):
-    options = ["--factors", str(n_factors), "--seed", str(seed), "--out", "out"]
-    command(stopwatch, ["tfa", "fit", "bold.nii.gz", *options])
-    return {"centers": load("out/model.zip").centers_}
