@@ -24,7 +24,7 @@ def permutation_p_values(
     Parameters
     ----------
     observed : array of any shape, or a number
-    null : array of shape (n_draws, *observed.shape)
+    null : array of shape ``(n_draws, *observed.shape)``
         The statistics of the permuted data, without the observed arrangement added.
     alternative : {"greater", "less", "two-sided"}
         ``"two-sided"`` compares magnitudes, so the statistic should be centred on zero.

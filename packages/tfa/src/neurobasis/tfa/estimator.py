@@ -93,7 +93,7 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         R², the parameter count, AIC, AICc and BIC.
     objective_, cost_ : float
         What was minimised, and the same without the ridge penalty.
-    objective_trace_ : ndarray of shape (n_iter_ + 1,)
+    objective_trace_ : ndarray of shape (n_iter + 1,)
         The objective over the final descent; with ``subsample``, on a fixed subset of voxels.
     start_objectives_ : ndarray of shape (n_init,)
     n_iter_ : int

@@ -42,7 +42,8 @@ class Descent:
         shape = start.centers.shape
         exact, linear = self.data.backend.exact, self.objective.loss == "linear"
         # A mixture's Hessian is indefinite for most of the way, which forces short steps.
-        objective = replace(self.objective, newton=exact or (linear and start.n_components == 1))
+        newton = exact or (linear and start.n_components == 1)
+        objective = replace(self.objective, newton=newton, cautious=True)
         return minimize_newton(
             lambda x: objective.at(self.data, Factors.from_parameters(x, shape), self.guide),
             start.parameters().ravel(),

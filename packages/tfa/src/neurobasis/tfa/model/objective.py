@@ -9,10 +9,11 @@ For the linear loss W minimises Φ, which is variable projection. For a robust l
 the gradient also follows W's response to the factors.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy.linalg.lapack import dpotrf
 
 from neurobasis.core.linalg import solve_psd
 from neurobasis.core.typing import FloatArray
@@ -33,6 +34,7 @@ class Objective:
     ridge: float = 0.0
     penalty: Penalty | None = None
     newton: bool = True  # False: curvature is the Gauss–Newton matrix
+    cautious: bool = False  # True: so it is where the Hessian is far from definite
 
     def at(self, data: TiledData, factors: Factors, guide: Sketch | None = None) -> "Evaluation":
         """Evaluate it. ``guide`` is a sketch of ``data`` on which the curvature is cheaper."""
@@ -122,6 +124,9 @@ class Evaluation:
             _add_diagonal_blocks(hessian, blocks)
         if self.prior:
             _add_diagonal_blocks(hessian, self.prior[2])
+        if newton and self.objective.cautious and dpotrf(hessian + np.diag(0.1 * self.metric()))[1]:
+            fallback = replace(self.objective, newton=False)
+            return fallback.at(self.data, self.factors).curvature()
         return np.asarray(hessian)
 
     def negligible(self, tol: float) -> float:

@@ -9,6 +9,7 @@ finer one, where the same is done again.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from neurobasis.tfa.model.sketch import Sketch, make_sketch
 
 _COARSE_TOL, _MIDDLE_TOL = 2e-4, 1e-4
 _MOST_ROUNDS = 10
+_VALUE = attrgetter("value")
 
 #: ``(fit, count)`` -> that many new factors, and the gain expected from each.
 Proposer = Callable[[Evaluation, int], tuple[Factors, FloatArray]]
@@ -85,7 +87,7 @@ class Search:
         # Components may refine one source's shape, or be separate sources that act together.
         starts = _divided(singles, self.n_components), self._grouped(coarse, singles.factors)
         points = (middle.run(each, _MIDDLE_TOL, 6).point for each in starts)
-        best = min(points, key=lambda point: point.value).factors
+        best = min(points, key=_VALUE).factors
         return middle.run(best, _MIDDLE_TOL, 60).point.factors
 
     def _grouped(self, descent: Descent, singles: Factors) -> Factors:
@@ -125,11 +127,23 @@ def _relocate(descent: Descent, best: Evaluation, propose: Proposer) -> Evaluati
         dropped = least_useful(crowd.inverse, crowd.weights, worth, spared=k)[0]
         kept = crowd.factors[np.delete(np.arange(k + worth), dropped)]
         moved = descent.run(kept, _COARSE_TOL, 12).point
-        gain = best.value - moved.value
-        best = moved if gain > 0 else best
-        if gain <= 0.01 * min(best.explained, best.value) / k:
+        enough = 0.01 * min(best.explained, best.value) / k
+        if moved.value > best.value - enough and (twin := _twin(best)) is not None:
+            kept = best.factors[np.arange(k) != twin] + atoms[:1]
+            moved = min(moved, descent.run(kept, _COARSE_TOL, 12).point, key=_VALUE)
+        gain, best = best.value - moved.value, min(best, moved, key=_VALUE)
+        if gain <= enough:
             break
     return best
+
+
+def _twin(point: Evaluation) -> int | None:
+    """Return the weaker of the two factors most alike in both space and time, if any are."""
+    overlaps = point.products.gram * (point.weights @ point.weights.T)
+    sizes = np.sqrt(overlaps.diagonal()) + 1e-100
+    likeness = np.triu(overlaps / sizes / sizes[:, None], 1)
+    pair = np.array(np.unravel_index(likeness.argmax(), likeness.shape))
+    return int(pair[sizes[pair].argmin()]) if likeness.max() > 0.5 else None
 
 
 def _divided(singles: Evaluation, n_components: int) -> Factors:
