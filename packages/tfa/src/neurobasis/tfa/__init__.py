@@ -6,6 +6,7 @@ from neurobasis.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from . import plotting
+    from .cohorts import HTFAData, make_htfa_data
     from .estimator import TFA
     from .model.priors import FactorPrior
     from .model.statistics import FitStatistics
@@ -13,4 +14,13 @@ if TYPE_CHECKING:
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
 
-__all__ = ["TFA", "FactorPrior", "FitStatistics", "TFAData", "make_tfa_data", "plotting"]
+__all__ = [
+    "TFA",
+    "FactorPrior",
+    "FitStatistics",
+    "HTFAData",
+    "TFAData",
+    "make_htfa_data",
+    "make_tfa_data",
+    "plotting",
+]

@@ -165,12 +165,18 @@ def make_tfa_data(
     parts = _draw_components(rng, centers, widths, n_components, np.ptp(points, axis=0) > 0)
     courses = _time_courses(rng, weights, n_samples, n_factors)
 
-    data = _draw_noise(rng, (len(courses), len(points)), noise, noise_df, np.dtype(dtype))
-    step = max(1, _BLOCK_VALUES // max(len(courses), n_factors * n_components))
-    for start in range(0, len(points), step):
-        factors = evaluate_factors(points[start : start + step], *parts, kernel)
-        data[:, start : start + step] += courses @ factors
-    return TFAData(data, points, courses, *parts, kernel, space)
+    data = draw_noise(rng, (len(courses), len(points)), noise, noise_df, np.dtype(dtype))
+    return add_signal(TFAData(data, points, courses, *parts, kernel, space))
+
+
+def add_signal(truth: TFAData) -> TFAData:
+    """Add ``weights @ factors`` to the noise in ``truth.data``, in place."""
+    parts = truth.component_centers, truth.component_widths, truth.component_proportions
+    step = max(1, _BLOCK_VALUES // max(len(truth.weights), truth.component_widths.size))
+    for start in range(0, len(truth.coords), step):
+        factors = evaluate_factors(truth.coords[start : start + step], *parts, truth.kernel)
+        truth.data[:, start : start + step] += truth.weights @ factors
+    return truth
 
 
 def _grid(shape: Sequence[int] | None, spacing: float | Sequence[float]) -> ImageSpace:
@@ -267,13 +273,14 @@ def _time_courses(
     return courses
 
 
-def _draw_noise(
+def draw_noise(
     rng: np.random.Generator,
     shape: tuple[int, int],
     scale: float,
     df: float | None,
     dtype: np.dtype[Any],
 ) -> NDArray[Any]:
+    """Draw independent Gaussian noise, or Student's t with ``df`` degrees of freedom."""
     require_memory(
         shape[0] * shape[1] * dtype.itemsize,
         f"Simulating {shape[0]:,} samples of {shape[1]:,} voxels",
