@@ -27,8 +27,7 @@ SCENARIOS = ["grid", "near duplicates", "extreme widths", "unequal proportions",
 class SmallTiles(Backend):
     size: int = 10**6
 
-    @property
-    def tile_size(self):
+    def tile_size(self, n_samples):
         return self.size
 
 

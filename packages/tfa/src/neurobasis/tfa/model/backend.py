@@ -28,8 +28,14 @@ class Backend:
     map: Callable[..., Iterator[Any]] = field(default=map)
 
     @property
-    def tile_size(self) -> int:
-        return _CPU_TILE if "cpu" in str(self.device).lower() else _GPU_TILE
+    def dtype(self) -> type[np.floating[Any]]:
+        return np.float64 if self.exact else np.float32
+
+    def tile_size(self, n_samples: int) -> int:
+        """Return the most locations in a tile: fewer for long recordings, to stay in cache."""
+        if "cpu" not in str(self.device).lower():
+            return _GPU_TILE
+        return _CPU_TILE // (1 if n_samples < 512 else 4)
 
     @property
     def decay(self) -> tuple[float, float]:
@@ -40,7 +46,7 @@ class Backend:
         return (300.0, 300.0) if self.exact else (12.0, 25.0)
 
     def put(self, array: Any) -> Array:
-        host = np.asarray(array, dtype=np.float64 if self.exact else np.float32, order="C")
+        host = np.asarray(array, dtype=self.dtype, order="C")
         return self.xp.asarray(host, device=self.device)
 
 

@@ -72,11 +72,11 @@ class TiledData:
             energy = to_numpy(backend.xp.vecdot(data, data)).sum(dtype=float)
             return _Tile(members, data, backend.put(monomials), gains), box, float(energy)
 
-        built = list(backend.map(build, compact_groups(coords, backend.tile_size)))
+        self.n_samples = int(read(np.arange(1)).shape[1])
+        built = list(backend.map(build, compact_groups(coords, backend.tile_size(self.n_samples))))
         self.tiles = [tile for tile, _, _ in built]
         self.boxes = np.array([box for _, box, _ in built])
         self.energy = sum(energy for _, _, energy in built)
-        self.n_samples = int(self.tiles[0].data.shape[1])
 
     def pool(
         self, labels: IntArray, limit: float | None
@@ -84,7 +84,7 @@ class TiledData:
         """Return each label's mean row of Xᵀ (clipped to ±``limit``), mean position and count."""
         own = np.ones(len(labels)) if self.counts is None else self.counts
         counts = np.bincount(labels, own)
-        means = np.zeros((len(counts), self.n_samples))
+        means = np.zeros((len(counts), self.n_samples), self.backend.dtype)
         for tile in self.tiles:
             rows = to_numpy(tile.data)
             rows = rows if limit is None else rows.clip(-limit, limit)
