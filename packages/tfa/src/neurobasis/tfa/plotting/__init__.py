@@ -1,16 +1,23 @@
-"""Figures of a fitted model. Each function draws on one `ax` and returns it.
+"""Figures of a fitted model. Each ``plot_`` function draws on one `ax` and returns it.
 
 Factors are numbered from 0, like the columns of ``weights_``. Brains are seen with their left on
 the left, over MNI anatomy if the data cover it.
 """
 
-from .maps import plot_factor_maps, plot_factors, plot_reconstruction
+from .maps import plot_components, plot_factor_maps, plot_factors, plot_reconstruction
+from .networks import animate_network, plot_network
 from .traces import plot_convergence, plot_time_courses
+from .viewers import view_network, write_brainnet
 
 __all__ = [
+    "animate_network",
+    "plot_components",
     "plot_convergence",
     "plot_factor_maps",
     "plot_factors",
+    "plot_network",
     "plot_reconstruction",
     "plot_time_courses",
+    "view_network",
+    "write_brainnet",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from neurobasis.tfa.model.scaling import column_blocks
 from neurobasis.tfa.summary import factor_table, maps_at
 
 from .choices import choose_factors, factor_color
+from .levels import footprints, level
 from .scene import Scene, anatomy
 from .sheet import Sheet
 
@@ -28,7 +29,12 @@ _MOST_LABELS = 60
 
 
 def plot_factors(
-    model: Any, factors: int | Sequence[int] | None = None, *, ax: Axes | None = None
+    model: Any,
+    factors: int | Sequence[int] | None = None,
+    *,
+    subject: Hashable = None,
+    group: Hashable = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """Draw the factors as numbered discs, seen from the side, the back and the top.
 
@@ -37,22 +43,50 @@ def plot_factors(
 
     Parameters
     ----------
-    model : fitted TFA
+    model : fitted TFA or HTFA
     factors : int or sequence of int, optional
         By default all, with numbers on the 60 strongest.
+    subject, group : optional
+        For an HTFA, a subject's identifier or position, or a group's label. By default the
+        template.
     ax : matplotlib Axes, optional
     """
+    return _plot_discs(level(model, subject, group), factors, False, ax)
+
+
+def plot_components(
+    model: Any,
+    factors: int | Sequence[int] | None = None,
+    *,
+    subject: Hashable = None,
+    group: Hashable = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw every component of a mixture as a disc with its factor's colour and number.
+
+    Lines join the components of a factor, and a rim's thickness shows a component's proportion.
+    The arguments are those of :func:`plot_factors`.
+    """
+    return _plot_discs(level(model, subject, group), factors, True, ax)
+
+
+def _plot_discs(
+    model: Any, factors: int | Sequence[int] | None, components: bool, ax: Axes | None
+) -> Axes:
     from matplotlib.collections import PatchCollection
     from matplotlib.colors import to_rgba
     from matplotlib.patches import Circle
 
-    table = factor_table(model)
-    strengths, spreads = table["strength"].to_numpy(), table["spread"].to_numpy()
-    shown = sorted(choose_factors(factors, strengths, None), key=lambda k: -spreads[k])
-    labelled = choose_factors(factors, strengths, _MOST_LABELS)
+    strengths = factor_table(model)["strength"].to_numpy()
+    centroids, spreads = footprints(model, components=components)
+    parts = np.arange(len(spreads)).reshape(len(strengths), -1)
+    chosen = choose_factors(factors, strengths, None)
+    shown = sorted(parts[chosen].ravel(), key=lambda i: -spreads[i])
+    labelled = choose_factors(factors, strengths, _MOST_LABELS // parts.shape[1])
     scene = Scene(model.coords_, model.space_)
-    centroids = scene.place(table.filter(like="centroid").to_numpy())
-    colors = [factor_color(k) for k in shown]
+    centroids = scene.place(centroids)
+    colors = [factor_color(i // parts.shape[1]) for i in shown]
+    rims = 0.3 + 2 * model.component_proportions_.ravel()[shown] if components else 0.9
     typical = max(np.percentile(spreads, 25), np.finfo(np.float64).tiny)
     opacities = 0.4 * (typical / np.maximum(spreads[shown], typical)) ** 2  # Broad ones hide less.
     sheet = Sheet(get_axes(ax, figsize=(10, 3.8)), scene, [scene.views])
@@ -62,25 +96,31 @@ def plot_factors(
             sheet.show(np.where(outline > 0.2, 0.12, np.nan), extent, shift, "Greys")
             sheet.anatomy(view, _MNI_BACKDROP_LEVELS[view.depth], shift)
         else:
-            depth = scene.silhouette(view)
-            shade = np.where(depth > 0, 0.12 + 0.18 * depth, np.nan)
-            sheet.show(shade, scene.extent(view), shift, "Greys")
+            sheet.shadow(view, shift)
         places = centroids[:, [view.right, view.up]] + shift
         discs = PatchCollection(
-            [Circle(places[k], spreads[k]) for k in shown],
+            [Circle(places[i], spreads[i]) for i in shown],
             facecolors=[to_rgba(color, a) for color, a in zip(colors, opacities, strict=True)],
             edgecolors=colors,
-            linewidths=0.9,
+            linewidths=rims,
         )
         sheet.ax.add_collection(discs, autolim=False)
+        for k in chosen if parts.shape[1] > 1 else ():
+            sheet.ax.plot(*places[parts[k]].T, color=factor_color(k), linewidth=0.9)
         for k in labelled:
-            sheet.text(places[k], str(k), va="center", fontsize=7)
+            for place in places[parts[k]]:
+                sheet.text(place, str(k), va="center", fontsize=7)
         sheet.directions(view, shift)
     return sheet.finish()
 
 
 def plot_factor_maps(
-    model: Any, factors: int | Sequence[int] | None = None, *, ax: Axes | None = None
+    model: Any,
+    factors: int | Sequence[int] | None = None,
+    *,
+    subject: Hashable = None,
+    group: Hashable = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """Draw each factor's map in the axial slice that holds most of it, scaled to its peak.
 
@@ -88,11 +128,15 @@ def plot_factor_maps(
 
     Parameters
     ----------
-    model : fitted TFA
+    model : fitted TFA or HTFA
     factors : int or sequence of int, optional
         By default the 24 strongest.
+    subject, group : optional
+        For an HTFA, a subject's identifier or position, or a group's label. By default the
+        template.
     ax : matplotlib Axes, optional
     """
+    model = level(model, subject, group)
     shown = choose_factors(factors, factor_table(model)["strength"].to_numpy(), 24)
     scene = Scene(model.coords_, model.space_)
     if len(shown) == 1:
@@ -107,16 +151,16 @@ def plot_factor_maps(
     for k, (view, shift) in zip(shown, (p for row in sheet.panels for p in row), strict=True):
         field = maps_at(model, model.coords_, [k])[0]
         field = field / np.abs(field).max(initial=np.finfo(np.float64).tiny)
-        level = scene.fullest_level(view, field**2)
-        voxels = scene.cut(view, level)
+        depth = scene.fullest_level(view, field**2)
+        voxels = scene.cut(view, depth)
         values = np.where(voxels >= 0, field[voxels], np.nan)
         if scene.in_mni:
-            sheet.anatomy(view, level, shift)
+            sheet.anatomy(view, depth, shift)
         else:
             sheet.show(np.where(voxels >= 0, 0.2, np.nan), scene.extent(view), shift, "Greys")
         opacity = np.clip(10 * np.abs(np.nan_to_num(values)), 0, 0.9)
         image = sheet.show(values, scene.extent(view), shift, "RdBu_r", (-1, 1), opacity)
-        sheet.title(view, shift, f"{k}{sheet.level(view, level, ': ')}")
+        sheet.title(view, shift, f"{k}{sheet.level(view, depth, ': ')}")
     return sheet.finish(image, "Share of the peak")
 
 
@@ -154,19 +198,25 @@ def plot_reconstruction(
     weights = np.asarray(model.weights_ if X is None else model.transform(X))
     factors = model.factors_
     if sample is None:
-        energies = ((weights @ (factors @ factors.T)) * weights).sum(axis=1)
-        sample = int(np.argsort(energies)[len(energies) // 2])
+        sample = typical_sample(weights, factors)
     sample = check_integer("sample", sample, minimum=0, maximum=len(weights) - 1)
     fitted = weights[sample] @ factors
-    frames = {} if X is None else {"Data": _standardized_sample(model, X, sample)}
+    frames = {} if X is None else {"Data": standardized_sample(model, X, sample)}
     frames["Reconstruction"] = fitted
+    return draw_frames(frames, Scene(model.coords_, model.space_), f"Sample {sample}", ax)
+
+
+def draw_frames(
+    frames: Mapping[str, NDArray[Any]], scene: Scene, label: str, ax: Axes | None
+) -> Axes:
+    """Draw named maps on one scale, cut through the last one's peak; more than two, axially."""
     limit = float(np.percentile(np.abs(list(frames.values())), 99)) or 1.0
-    scene = Scene(model.coords_, model.space_)
-    peak = scene.points[np.abs(fitted).argmax()]
-    flat = len(scene.views) == 1
-    rows = [scene.views * len(frames)] if flat else [scene.views] * len(frames)
+    peak = scene.points[np.abs(list(frames.values())[-1]).argmax()]
+    views = scene.views if len(frames) <= 2 else scene.views[-1:]
+    panels, n_columns = views * len(frames), 3 if len(views) == 3 else 4
+    rows = [panels[i : i + n_columns] for i in range(0, len(panels), n_columns)]
     sheet = Sheet(get_axes(ax, figsize=(10, 6)), scene, rows)
-    names = [name for name in frames for _ in scene.views]
+    names = [name for name in frames for _ in views]
     for name, (view, shift) in zip(names, (p for row in sheet.panels for p in row), strict=True):
         if scene.in_mni:
             sheet.anatomy(view, peak[view.depth], shift)
@@ -177,10 +227,16 @@ def plot_reconstruction(
         values = np.where(voxels >= 0, frames[name][voxels], np.nan)
         image = sheet.show(values, scene.extent(view), shift, "RdBu_r", (-limit, limit))
         sheet.title(view, shift, f"{name}{sheet.level(view, peak[view.depth], ', ')}")
-    return sheet.finish(image, f"Sample {sample}")
+    return sheet.finish(image, label)
 
 
-def _standardized_sample(model: Any, recording: Recording, sample: int) -> NDArray[Any]:
+def typical_sample(weights: NDArray[Any], factors: NDArray[Any]) -> int:
+    """Return the sample whose reconstruction has the median strength."""
+    energies = ((weights @ (factors @ factors.T)) * weights).sum(axis=1)
+    return int(np.argsort(energies)[len(energies) // 2])
+
+
+def standardized_sample(model: Any, recording: Recording, sample: int) -> NDArray[Any]:
     """Return one sample as the model sees it, without a scaled copy of all the data."""
     if min(len(recording.data), len(model.weights_)) == 1:  # Lone samples scale over all voxels.
         return np.asarray(model.standardized(recording)[sample])

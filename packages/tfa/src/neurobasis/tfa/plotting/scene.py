@@ -38,10 +38,12 @@ class Scene:
     is_brain : bool
         Whether the axes are anatomical: those of an image whose origin is not its corner.
     in_mni : bool
-        Whether the locations cover nine tenths of the MNI152 brain.
+        Whether the locations cover nine tenths of the MNI152 brain, unless `mni` says.
     """
 
-    def __init__(self, coords: Floats, space: ImageSpace | None = None) -> None:
+    def __init__(
+        self, coords: Floats, space: ImageSpace | None = None, mni: bool | None = None
+    ) -> None:
         self._rotation = _frame(coords, space)
         self.points = self.place(coords)
         first, last = self.points.min(axis=0), self.points.max(axis=0)
@@ -72,11 +74,15 @@ class Scene:
         self.high = self.low + self._shape * self._pixel
         upright = np.array_equal(self._rotation, np.eye(3))
         self.is_brain = space is not None and upright and bool((first < 0).any())
-        self.in_mni = False
-        if not flat.any() and (volume or self._on_lattice) and (space is None or space.code != 1):
+        self.in_mni = bool(mni)
+        if mni and flat.any():
+            raise ValueError("mni=True needs voxels in three dimensions, but these are flat.")
+        solid = not flat.any() and (volume or self._on_lattice)
+        if mni is None and solid and (space is None or space.code != 1):
             size = space.voxel_size if space is not None and volume else self._cell
             self.in_mni = _covers_mni(self.points, float(size.prod()))
         if self.in_mni:
+            self.is_brain = True
             self.low = np.minimum(self.low, _MNI_BOX[0])
             self.high = np.maximum(self.high, _MNI_BOX[1])
 

@@ -62,6 +62,12 @@ class Sheet:
         values, extent = anatomy(view, level)
         self.show(np.where(values > 0.2, values, np.nan), extent, shift, "gray", (-0.9, 1.05))
 
+    def shadow(self, view: View, shift: Floats) -> None:
+        """Shade the voxels by their thickness along the line of sight."""
+        depth = self.scene.silhouette(view)
+        shade = np.where(depth > 0, 0.12 + 0.18 * depth, np.nan)
+        self.show(shade, self.scene.extent(view), shift, "Greys")
+
     def text(self, place: Any, text: str, **style: Any) -> None:
         self.ax.text(place[0], place[1], text, ha="center", in_layout=False, **style)
 
@@ -77,24 +83,28 @@ class Sheet:
         shown = round(value) if np.max(self.scene.high - self.scene.low) > 10 else f"{value:.2g}"
         return f"{lead}{'xyz'[view.depth]} = {shown}"
 
-    def directions(self, view: View, shift: Floats) -> None:
+    def directions(self, view: View, shift: Floats, instead: str | None = None) -> None:
         """Name the horizontal axis of a view, below it."""
         low, high = self.scene.low, self.scene.high
         name = ("left → right", "back → front")[view.right]
         if not self.scene.is_brain:
             name = f"{'xyz'[view.right]} →   {'xyz'[view.up]} ↑"
         place = shift + np.array([(low + high)[view.right] / 2, low[view.up] - self._gap / 5])
-        self.text(place, name, va="top", fontsize=8, color="0.35")
+        self.text(place, instead or name, va="top", fontsize=8, color="0.35")
 
-    def finish(self, image: AxesImage | None = None, label: str = "") -> Axes:
+    def finish(self, image: Any = None, label: str = "") -> Axes:
         self.ax.set(xlim=self._limits[0], ylim=self._limits[1], aspect="equal")
         self.ax.set_axis_off()
         if image is not None:
-            from matplotlib.cm import ScalarMappable
-
-            colors = ScalarMappable(image.norm, image.cmap)
-            bar = self.ax.figure.colorbar(colors, cax=self.ax.inset_axes((1.01, 0.25, 0.015, 0.5)))
-            bar.set_label(label, fontsize=8)
-            bar.ax.tick_params(labelsize=8)
-            bar.ax.locator_params(nbins=4)
+            self.color_bar(image, label)
         return self.ax
+
+    def color_bar(self, scale: Any, label: str, side: str = "right") -> None:
+        from matplotlib.cm import ScalarMappable
+
+        place = self.ax.inset_axes((1.01 if side == "right" else -0.025, 0.25, 0.015, 0.5))
+        colors = ScalarMappable(scale.norm, scale.cmap)
+        bar = self.ax.figure.colorbar(colors, cax=place, ticklocation=side)
+        bar.set_label(label, fontsize=8)
+        bar.ax.tick_params(labelsize=8)
+        bar.ax.locator_params(nbins=4)

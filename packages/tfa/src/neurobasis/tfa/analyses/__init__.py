@@ -1,0 +1,1 @@
+"""What can be done with fitted factors: decoding, held-out scores and model comparisons."""

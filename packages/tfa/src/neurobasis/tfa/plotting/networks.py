@@ -1,0 +1,259 @@
+"""Networks of factors on a glass brain, still and animated."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from neurobasis.core.checks import check_number
+from neurobasis.core.plotting import get_axes
+
+from .glass import outlines
+from .graph import EDGE_COLORS, Graph, dynamic_matrices, static_matrix
+from .levels import level, members
+from .scene import Floats, Scene, View
+from .sheet import Sheet
+
+if TYPE_CHECKING:
+    from matplotlib.animation import FuncAnimation
+    from matplotlib.axes import Axes
+
+_HEMISPHERES = {"l": "left hemisphere", "r": "right hemisphere"}
+
+
+def plot_network(
+    model: Any,
+    connectivity: ArrayLike | None = None,
+    *,
+    subject: Hashable = None,
+    group: Hashable = None,
+    threshold: float | str | None = None,
+    nodes: str = "centroids",
+    node_color: Any = None,
+    node_cmap: Any = "viridis",
+    node_size: ArrayLike | None = None,
+    labels: bool | Sequence[str] | None = None,
+    legend: Mapping[str, Any] | None = None,
+    views: str | None = None,
+    mni: bool | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw factors as nodes, and their strongest connections as red (+) and blue (−) edges.
+
+    Parameters
+    ----------
+    model : fitted TFA or HTFA
+    connectivity : array of shape (K, K), optional
+        A symmetric matrix, such as that of :func:`~neurobasis.tfa.isfc`; NaN is no edge. By
+        default the correlation of the weights, averaged over subjects in Fisher's z. Fits to one
+        or two samples have none.
+    subject, group : optional
+        For an HTFA, a subject's identifier or position, or a group's label. By default the
+        template.
+    threshold : float or str, optional
+        The weakest edge to draw, in absolute value or as a percentile such as ``"90%"``. By
+        default the 2K strongest are drawn.
+    nodes : {"centroids", "centers", "components"}
+        A node at each map's centroid inside the mask; at each fitted centre, which may lie
+        outside it; or at each component's centroid, with its factor's colour and edges.
+    node_color : colour, K colours or K numbers, optional
+        Numbers are coloured by `node_cmap` and get a colour bar. A tuple is one RGB(A) colour.
+    node_cmap : str or Colormap
+    node_size : float or K floats, optional
+        Areas in points². Components divide their factor's by their proportions.
+    labels : bool or K strings, optional
+        By default the factors' numbers, if there are at most 60.
+    legend : mapping from text to colour, optional
+    views : str, optional
+        One letter for each view: along ``x``, ``y`` or ``z``, or the ``l`` or ``r`` hemisphere
+        alone from its own side. By default ``"xyz"``, or the plane of flat data.
+    mni : bool, optional
+        Whether to draw the glass brain or the shadow of the voxels. By default the glass brain,
+        if the voxels cover the MNI152 brain.
+    ax : matplotlib Axes, optional
+    """
+    shown = level(model, subject, group)
+    matrix = static_matrix(members(model, subject, group), connectivity)
+    graph = Graph.of(shown, matrix, threshold, nodes)
+    style = graph.colors(node_color, node_cmap), graph.sizes(node_size), graph.names(labels)
+    scene = Scene(shown.coords_, shown.space_, mni)
+    return _Drawing(graph, scene, views, *style, legend, connectivity is None, ax).ax
+
+
+def animate_network(
+    model: Any,
+    connectivity: ArrayLike | None = None,
+    *,
+    window: int | None = None,
+    titles: Sequence[str] | None = None,
+    fps: float = 5.0,
+    subject: Hashable = None,
+    group: Hashable = None,
+    threshold: float | str | None = None,
+    nodes: str = "centroids",
+    node_color: Any = None,
+    node_cmap: Any = "viridis",
+    node_size: ArrayLike | None = None,
+    labels: bool | Sequence[str] | None = None,
+    legend: Mapping[str, Any] | None = None,
+    views: str | None = None,
+    mni: bool | None = None,
+    ax: Axes | None = None,
+) -> FuncAnimation:
+    """Animate :func:`plot_network`, with one threshold and one colour scale for all frames.
+
+    `node_color` and `node_size` may also have a row for each frame. The arguments that are not
+    listed here are those of :func:`plot_network`.
+
+    Parameters
+    ----------
+    model : fitted TFA or HTFA
+    connectivity : array of shape (n_frames, K, K), optional
+        Such as the windowed :func:`~neurobasis.tfa.isfc`.
+    window : int, optional
+        Instead, correlate the weights in windows of this many samples.
+    titles : sequence of str, optional
+        One for each frame.
+    fps : float
+        Frames per second.
+
+    Returns
+    -------
+    matplotlib.animation.FuncAnimation
+        ``save("network.gif")`` writes it, as does ``save("network.mp4")`` with FFmpeg installed;
+        ``to_jshtml()`` gives a player for a notebook.
+    """
+    from matplotlib.animation import FuncAnimation
+
+    interval = 1000 / check_number("fps", fps, above=0)
+    shown = level(model, subject, group)
+    matrices = dynamic_matrices(members(model, subject, group), connectivity, window)
+    frames = range(len(matrices))
+    if titles is None:
+        titles = [f"Samples {i} to {i + window - 1}" if window else f"Frame {i}" for i in frames]
+    if isinstance(titles, str) or len(titles) != len(frames):
+        raise ValueError(f"titles must hold one text for each of the {len(frames)} frames.")
+    texts = list(map(str, titles))
+    graph = Graph.of(shown, matrices, threshold, nodes)
+    style = graph.colors(node_color, node_cmap), graph.sizes(node_size), graph.names(labels)
+    scene = Scene(shown.coords_, shown.space_, mni)
+    drawing = _Drawing(graph, scene, views, *style, legend, connectivity is None, ax)
+    title = drawing.ax.set_title(texts[0], fontsize=10, parse_math=False)
+
+    def update(frame: int) -> list[Any]:
+        drawing.show(frame)
+        title.set_text(texts[frame])
+        return []
+
+    figure: Any = drawing.ax.get_figure(root=True)
+    if ax is None:  # The layout is the same in every frame, and takes half the time of one.
+        figure.draw_without_rendering()
+        figure.set_layout_engine("none")
+    return FuncAnimation(figure, update, frames=len(frames), interval=interval)
+
+
+class _Drawing:
+    """The artists of a network, which can show any of its frames."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        scene: Scene,
+        views: str | None,
+        colors: tuple[Any, Any],
+        sizes: Any,
+        names: list[str],
+        legend: Mapping[str, Any] | None,
+        correlations: bool,
+        ax: Axes | None,
+    ) -> None:
+        from matplotlib.collections import LineCollection
+        from matplotlib.colors import Normalize
+
+        self._graph, self._sizes, (self._colors, scale) = graph, sizes, colors
+        letters, planes = _views(views, scene)
+        sheet = Sheet(get_axes(ax, figsize=(10, 3.8)), scene, [planes])
+        points, norm = scene.place(graph.places), Normalize(-graph.limit, graph.limit)
+        self._panels = []
+        for letter, (view, shift) in zip(letters, sheet.panels[0], strict=True):
+            placement = _backdrop(sheet, letter, view, shift)
+            places = placement.transform(points[:, [view.right, view.up]])
+            sides = {"l": points[:, 0] <= 0, "r": points[:, 0] >= 0}
+            visible = sides.get(letter, np.ones(len(points), dtype=bool))
+            lines = LineCollection([], cmap=EDGE_COLORS, norm=norm, zorder=2, capstyle="round")
+            sheet.ax.add_collection(lines, autolim=False)
+            dots = sheet.ax.scatter(*places[visible].T, edgecolors="w", linewidths=0.6, zorder=3)
+            for i in np.flatnonzero(visible):
+                if names[i]:
+                    lift = np.sqrt(sizes[:, i].max()) / 2
+                    sheet.ax.annotate(names[i], places[i], (0, lift), **_LABEL)
+            self._panels.append((places, visible, lines, dots))
+        self.show(0)
+        joined = not np.isnan(graph.matrices).all()
+        self.ax = sheet.finish(lines if joined else None, "Correlation" if correlations else "Edge")
+        if scale is not None:
+            sheet.color_bar(scale, "Node", side="left")
+        if legend:
+            _legend(self.ax, legend)
+
+    def show(self, frame: int) -> None:
+        for places, visible, lines, dots in self._panels:
+            pairs, values = self._graph.edges(frame, visible)
+            lines.set_segments(list(places[pairs]))
+            lines.set_array(values)
+            lines.set_linewidth(list(0.4 + 2.2 * np.abs(values) / self._graph.limit) or 1)
+            dots.set_sizes(self._sizes[frame, visible])
+            dots.set_facecolor(self._colors[frame, visible])
+
+
+_LABEL: dict[str, Any] = {
+    "textcoords": "offset points",
+    "ha": "center",
+    "va": "bottom",
+    "fontsize": 7,
+    "parse_math": False,
+    "in_layout": False,
+}
+
+
+def _views(views: str | None, scene: Scene) -> tuple[str, list[View]]:
+    planes = {"xyz"[view.depth]: view for view in scene.views}
+    letters = "".join(planes) if views is None else views
+    if scene.in_mni:
+        planes |= dict.fromkeys(_HEMISPHERES, scene.views[0])
+    if not letters or not set(letters) <= set(planes):
+        raise ValueError(f"views is {views!r}; for these data give letters of {''.join(planes)!r}.")
+    return letters, [planes[letter] for letter in letters]
+
+
+def _backdrop(sheet: Sheet, letter: str, view: View, shift: Floats) -> Any:
+    """Draw one view of the brain, and return the transform from its plane to the sheet."""
+    from matplotlib.patches import PathPatch
+    from matplotlib.transforms import Affine2D
+
+    scene, placement = sheet.scene, Affine2D()
+    if letter == "l":
+        placement.scale(-1, 1).translate((scene.low + scene.high)[view.right], 0)
+    placement.translate(*shift)
+    if scene.in_mni:
+        for path, color, width in outlines(view):
+            stroke = PathPatch(path.transformed(placement), fill=False, edgecolor=color, alpha=0.5)
+            stroke.set(linewidth=0.6 * width, in_layout=False)
+            sheet.ax.add_artist(stroke)
+    else:
+        sheet.shadow(view, shift)
+    sheet.directions(view, shift, _HEMISPHERES.get(letter))
+    return placement
+
+
+def _legend(ax: Axes, legend: Mapping[str, Any]) -> None:
+    from matplotlib.lines import Line2D
+
+    marks = [Line2D([], [], color=color, marker="o", linestyle="") for color in legend.values()]
+    options = {"frameon": False, "fontsize": 8, "ncols": min(len(marks), 7)}
+    box = ax.legend(marks, map(str, legend), loc="upper center", bbox_to_anchor=(0.5, 0), **options)
+    for text in box.get_texts():
+        text.set_parse_math(False)
