@@ -11,6 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from neurobasis.core.archive import Saveable
+from neurobasis.core.arrays import namespace_for
 from neurobasis.core.checks import check_choice
 from neurobasis.core.images import is_image
 from neurobasis.core.parallel import progress_bar
@@ -24,7 +25,13 @@ from neurobasis.tfa.model.problem import Problem, Solution
 from neurobasis.tfa.model.scaling import Standardize, Standardized, column_blocks
 from neurobasis.tfa.model.statistics import FitStatistics, count_parameters
 from neurobasis.tfa.model.weights import solve_weights
-from neurobasis.tfa.settings import check_locations, check_settings, list_starts, ridge_penalty
+from neurobasis.tfa.settings import (
+    check_locations,
+    check_settings,
+    list_starts,
+    ridge_penalty,
+    scaling_advice,
+)
 
 Scaling = Literal["own", "fitted"]
 
@@ -185,14 +192,27 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         by_voxel = np.ndim(y) == 2 and isinstance(X, np.ndarray) and X.shape[1:] == (len(y),)
         if coords is None and by_voxel and len(X) != len(y):
             raise TypeError("The second argument of fit is ignored; pass coordinates as coords=.")
-        settings = check_settings(self)
-        with open_backend(self.device, self.mode == "exact") as backend:
-            recording = read_recording(
-                X, coords=coords, runs=runs, mask=self.mask, confounds=confounds
+        check_settings(self)
+        namespace_for(self.device)  # a missing GPU is reported before any file is read
+        recording = read_recording(X, coords=coords, runs=runs, mask=self.mask, confounds=confounds)
+        data = Standardized.of(recording.data, recording.runs, self.standardize)
+        for advice in scaling_advice(self, data):
+            warnings.warn(advice, stacklevel=2)
+        self._fit(recording, data)
+        if self.stop_reason_ == "max_iter":
+            warnings.warn(
+                f"TFA was still improving after max_iter={self.max_iter} steps; raise it.",
+                ConvergenceWarning,
+                stacklevel=2,
             )
-            check_locations(recording.coords, settings.n_factors)
-            starts = list_starts(self, recording.coords.shape[1])
-            data = Standardized.of(recording.data, recording.runs, self.standardize)
+        return self
+
+    def _fit(self, recording: Recording, data: Standardized) -> Self:
+        """Fit a recording and its standardised view, without warnings."""
+        settings = check_settings(self)
+        check_locations(recording.coords, settings.n_factors)
+        starts = list_starts(self, recording.coords.shape[1])
+        with open_backend(self.device, self.mode == "exact") as backend:
             problem = Problem(data, recording.coords, settings, ridge_penalty(self, data), backend)
             seeds = spawn_seeds(self.random_state, len(starts))
             shown = progress_bar(starts, description="Starts", progress=self.progress)
@@ -201,12 +221,6 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 for start, seed in zip(shown, seeds, strict=True)
             ]
             self._keep(solutions, problem, recording, backend)
-        if self.stop_reason_ == "max_iter":
-            warnings.warn(
-                f"TFA was still improving after max_iter={self.max_iter} steps; raise it.",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
         return self
 
     def _keep(
@@ -217,9 +231,7 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         best = solutions[int(np.argmax(objectives <= objectives.min() * (1 + 1e-9)))]
         factors, data, ridge = best.factors, problem.data, problem.full.objective.ridge
         weights, rss = solve_weights(data, recording.coords, factors, self.kernel, ridge, backend)
-        self.component_centers_, self.centers_ = factors.centers, factors.mean_centers
-        self.component_widths_, self.widths_ = factors.widths, factors.mean_widths
-        self.component_proportions_, self.weights_ = factors.proportions, weights
+        self._store(factors, weights)
         self.statistics_ = _statistics(data, factors, rss)
         self.objective_, self.cost_ = best.objective, best.cost
         self.objective_trace_, self.start_objectives_ = best.trace, objectives
@@ -229,6 +241,11 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.means_, self.scales_ = data.means, data.scales
         self.coords_, self.runs_, self.space_ = recording.coords, recording.runs, recording.space
         self.n_features_in_ = len(recording.coords)
+
+    def _store(self, factors: Factors, weights: FloatArray) -> None:
+        self.component_centers_, self.centers_ = factors.centers, factors.mean_centers
+        self.component_widths_, self.widths_ = factors.widths, factors.mean_widths
+        self.component_proportions_, self.weights_ = factors.proportions, weights
 
     def fit_transform(self, X: Any, y: Any = None, **reading: Any) -> FloatArray:
         """Fit, and return the weights, of shape (n_samples, K)."""

@@ -152,7 +152,7 @@ def _from_columns(
         )
     parts = [np.atleast_2d(part) for part in parts]
     for i, part in enumerate(parts):
-        _check_columns(part, len(points), "X" if len(parts) == 1 else f"X[{i}]")
+        check_columns(part, len(points), "X" if len(parts) == 1 else f"X[{i}]")
     dtype = np.float32 if np.result_type(*parts, np.float32) == np.float32 else np.float64
     owned = len(parts) > 1 or parts[0].dtype != dtype
     data = np.concatenate(parts, dtype=dtype) if owned else parts[0]
@@ -165,7 +165,8 @@ def _from_columns(
     return Recording(data, points, codes, space, owned)
 
 
-def _check_columns(data: NDArray[Any], n_voxels: int, name: str) -> None:
+def check_columns(data: NDArray[Any], n_voxels: int, name: str) -> None:
+    """Refuse data that are not finite, or not of shape (n_samples, n_voxels)."""
     if data.ndim != 2 or data.shape[1] != n_voxels or not len(data):
         transposed = data.ndim == 2 and len(data) == n_voxels
         raise ValueError(

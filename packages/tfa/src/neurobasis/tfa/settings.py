@@ -1,6 +1,5 @@
 """Checks of the arguments of :class:`~neurobasis.tfa.TFA`, and their meaning for given data."""
 
-import warnings
 from itertools import cycle, islice
 from typing import TYPE_CHECKING, Any
 
@@ -69,22 +68,27 @@ def ridge_penalty(model: "TFA", data: Standardized) -> float:
     """
     if model.weight_method == "ols":
         return 0.0
-    summary, lone = data.summary, len(data.data) == 1
+    if len(data.data) == 1 and model.standardize == "auto":
+        return data.summary.variance / (float(np.abs(data.data).max()) ** 2 or 1.0)
+    return data.summary.variance
+
+
+def scaling_advice(model: "TFA", data: Standardized) -> list[str]:
+    """Return warnings about data whose offset or units would distort a ridge fit."""
+    if model.weight_method == "ols":
+        return []
+    summary, lone, advice = data.summary, len(data.data) == 1, []
     if lone and data.means is None and summary.mean**2 > summary.variance > 0:
-        warnings.warn(
+        advice.append(
             "The mean of X exceeds its standard deviation, and the model has no intercept, so "
-            "wide factors will be spent on it. Subtract it, or use standardize=True.",
-            stacklevel=3,
+            "wide factors will be spent on it. Subtract it, or use standardize=True."
         )
-    if lone and model.standardize == "auto":
-        return summary.variance / (float(np.abs(data.data).max()) ** 2 or 1.0)
-    if summary.variance > 10:
-        warnings.warn(
+    if summary.variance > 10 and not (lone and model.standardize == "auto"):
+        advice.append(
             f"With standardize=False the ridge penalty is the variance of X, {summary.variance:.3g}"
-            ", which favours wide factors. Rescale X, or use weight_method='ols'.",
-            stacklevel=3,
+            ", which favours wide factors. Rescale X, or use weight_method='ols'."
         )
-    return summary.variance
+    return advice
 
 
 def list_starts(model: "TFA", n_dimensions: int) -> list[Factors | str]:
@@ -106,25 +110,33 @@ def list_starts(model: "TFA", n_dimensions: int) -> list[Factors | str]:
         at_prior = name == "auto" and model.prior is not None
         first = model.prior.mean if at_prior and model.prior else "pursuit"
         return [first, *islice(cycle(CLUSTER_STARTS), model.n_init - 1)]
+    return [explicit_start(init, (k, m, n_dimensions), "init")]
+
+
+def explicit_start(init: Any, shape: tuple[int, int, int], name: str) -> Factors:
+    """Check given factors against (factors, components, dimensions); one component will do."""
+    k, m, n_dimensions = shape
     if hasattr(init, "fit"):
         if not hasattr(init, "component_centers_"):
-            raise ValueError(f"init is an unfitted {type(init).__name__}; give a fitted TFA.")
+            raise ValueError(f"{name} is an unfitted {type(init).__name__}; give a fitted TFA.")
         init = init.component_centers_, init.component_widths_, init.component_proportions_
     if not isinstance(init, tuple | list) or len(init) not in (2, 3):
         raise TypeError(
-            "init must be a name, a fitted TFA, (centers, widths) or (centers, widths, "
+            f"{name} must be a name, a fitted TFA, (centers, widths) or (centers, widths, "
             f"proportions); found {type(init).__name__}."
         )
     try:
         start = Factors.of(*init)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"init is not a valid (centers, widths[, proportions]): {error}") from None
+        raise ValueError(
+            f"{name} is not a valid (centers, widths[, proportions]): {error}"
+        ) from None
     if start.centers.shape not in ((k, 1, n_dimensions), (k, m, n_dimensions)):
         raise ValueError(
-            f"init has (factors, components, dimensions) = {start.centers.shape}, but the fit has "
-            f"{(k, m, n_dimensions)}. Make them agree."
+            f"{name} has (factors, components, dimensions) = {start.centers.shape}, but the fit "
+            f"has {(k, m, n_dimensions)}. Make them agree."
         )
-    return [start]
+    return start
 
 
 def _pair(name: str, value: Any, form: str) -> tuple[Any, Any]:

@@ -111,6 +111,10 @@ class Factors:
         centers = np.repeat(self.centers, count, axis=1)
         return type(self)(centers, widths, np.full_like(widths, 1 / count))
 
+    def with_components(self, count: int) -> Self:
+        """Split single components, if need be. Identical ones would never separate."""
+        return self.split(0.25 ** np.arange(count)) if self.n_components < count else self
+
     def evaluate(self, coords: FloatArray, kernel: str) -> FloatArray:
         """Return the fields at ``coords`` (V, D), as a float64 array of shape (K, V)."""
         return evaluate_factors(coords, self.centers, self.widths, self.proportions, kernel)

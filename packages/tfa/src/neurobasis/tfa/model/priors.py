@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from neurobasis.core.checks import check_number
 from neurobasis.core.typing import FloatArray
 from neurobasis.tfa.model.fields import Factors, by_factor
-from neurobasis.tfa.model.losses import Loss
+from neurobasis.tfa.model.losses import LOSSES, Loss
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +33,8 @@ class FactorPrior:
         vₐ, for the log of each proportion over that of its factor's first component.
     strength : float
         Multiplies every precision.
+    robust : bool
+        False keeps the prior Gaussian under a robust loss, by leaving out ρ.
 
     Examples
     --------
@@ -48,6 +50,7 @@ class FactorPrior:
     proportions: ArrayLike | None = None
     logit_variance: ArrayLike = 4.0
     strength: float = 1.0
+    robust: bool = True
 
     def __post_init__(self) -> None:
         Penalty(self)
@@ -63,7 +66,7 @@ class Penalty:
 
     def __init__(self, prior: FactorPrior) -> None:
         kappa = check_number("strength", prior.strength, minimum=0) / 2
-        self.mean = prior.mean
+        self.mean, self.robust = prior.mean, prior.robust
         k, m, d = self.mean.centers.shape
         covariance = np.asarray(prior.center_covariance, dtype=float)
         covariance = covariance * np.eye(d) if covariance.ndim == 0 else covariance
@@ -87,7 +90,7 @@ class Penalty:
     def derivatives(self, factors: Factors, loss: Loss) -> tuple[float, FloatArray, FloatArray]:
         """Return the value, the gradient (K, M, n) and each factor's Hessian (K, Mn, Mn)."""
         k, m, d = factors.centers.shape
-        n = d + 1 + (m > 1)
+        n, loss = d + 1 + (m > 1), loss if self.robust else LOSSES["linear"]
         deviations = [
             factors.centers - self.mean.centers,
             (factors.widths - self.mean.widths)[..., None],

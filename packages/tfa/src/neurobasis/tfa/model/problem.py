@@ -81,9 +81,13 @@ class Problem:
 
     @cached_property
     def search(self) -> Search:
+        return Search(self.full, self.settings.n_factors, self.settings.n_components, self.limit)
+
+    @property
+    def limit(self) -> float | None:
+        """Under a robust loss, the scaled value at which sketches clip the data."""
         robust = self.settings.losses[-1] != "linear"
-        limit = _OUTLIER + abs(self.data.summary.mean) * self.scale if robust else None
-        return Search(self.full, self.settings.n_factors, self.settings.n_components, limit)
+        return _OUTLIER + abs(self.data.summary.mean) * self.scale if robust else None
 
     def solve(self, start: Factors | str, prior: FactorPrior | None, seed: int) -> Solution:
         """Fit from given factors, which keep their labels, or from a named start and a search."""
@@ -92,8 +96,7 @@ class Problem:
             start = self._named_start(start, seed)
             if prior is not None:
                 start = start[match_components(prior.mean.mean_centers, start.mean_centers)]
-        if start.n_components < s.n_components:  # identical components would never separate
-            start = start.split(0.25 ** np.arange(s.n_components))
+        start = start.with_components(s.n_components)
         penalty = None if prior is None else Penalty(prior)
         if s.max_iter == 0:
             point = replace(self.full.objective, penalty=penalty).at(self.full.data, start)

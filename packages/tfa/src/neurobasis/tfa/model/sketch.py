@@ -38,13 +38,13 @@ def make_sketch(
         labels, edge = np.arange(len(data.coords)), spacing(data.coords)
     rows, coords, counts = data.pool(labels, limit)
     if rows.shape[1] > 2 * n_samples:
-        rows = rows @ _leading_components(rows, counts, n_samples)
+        rows = rows @ leading_components(rows, counts, n_samples)
     return Sketch(
         rows, coords, counts, edge, TiledData(rows.__getitem__, coords, data.backend, counts)
     )
 
 
-def _leading_components(rows: FloatArray, counts: FloatArray, count: int) -> FloatArray:
+def leading_components(rows: FloatArray, counts: FloatArray, count: int) -> FloatArray:
     """Return an orthonormal basis (T, count) by randomised subspace iteration (Halko et al.)."""
     basis = np.random.default_rng(0).standard_normal((rows.shape[1], count)).astype(rows.dtype)
     weights = counts[:, None].astype(rows.dtype)

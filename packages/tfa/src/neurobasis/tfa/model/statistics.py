@@ -1,7 +1,9 @@
 """How well a fit reconstructs its data, and at what cost in parameters."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,16 @@ class FitStatistics:
     n_parameters: int
     rss: float
     tss: float
+
+    @classmethod
+    def pooled(cls, parts: Sequence[Self]) -> Self:
+        """Add up several subjects, who share one residual variance."""
+        return cls(
+            sum(part.n_observations for part in parts),
+            sum(part.n_parameters - 1 for part in parts) + 1,
+            sum(part.rss for part in parts),
+            sum(part.tss for part in parts),
+        )
 
     @property
     def r2(self) -> float:

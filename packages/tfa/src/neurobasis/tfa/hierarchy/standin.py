@@ -1,0 +1,148 @@
+"""A sketch that stands in for a subject until the last round.
+
+It holds the means over a few thousand cells, so its size depends on K alone. Every function here
+is one worker's task.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from neurobasis.core.threads import single_threaded
+from neurobasis.core.typing import BoolArray, FloatArray
+from neurobasis.tfa.hierarchy.template import align
+from neurobasis.tfa.model.backend import Backend
+from neurobasis.tfa.model.descent import Descent
+from neurobasis.tfa.model.fields import Factors
+from neurobasis.tfa.model.geometry import cubic_cells
+from neurobasis.tfa.model.objective import Evaluation, Objective
+from neurobasis.tfa.model.priors import FactorPrior, Penalty
+from neurobasis.tfa.model.problem import Problem
+from neurobasis.tfa.model.products import TiledData
+from neurobasis.tfa.model.profiles import PROFILES
+from neurobasis.tfa.model.sketch import Sketch, leading_components, make_sketch
+
+FEWEST_SAMPLES = 8  # below this, blocks of space are held out instead of samples
+
+_TOL, _STEPS = 1e-5, 10
+_BLOCKS_PER_FACTOR = 8
+
+
+@dataclass(frozen=True, eq=False)
+class StandIn:
+    """Scaled data as ``rows`` (cells, columns), each the mean of ``counts`` locations.
+
+    Attributes
+    ----------
+    split : int
+        The columns before it come from the first half of the samples. 0 if there are too few.
+    blur : float
+        What averaging within cells adds to a width. Factors go in and come out without it.
+    """
+
+    rows: FloatArray
+    coords: FloatArray
+    counts: FloatArray
+    edge: float
+    split: int
+    blur: float
+    objective: Objective
+    box: tuple[FloatArray, FloatArray]
+    width_bounds: tuple[float, float]
+    max_iter: int
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        """Sketch a subject. Each half of a long recording keeps its own leading components."""
+        full, n_samples = problem.full, problem.full.data.n_samples
+        n_cells = max(4000, 100 * problem.settings.n_factors)
+        sketch = make_sketch(full.data, n_cells, n_samples, problem.limit)
+        rows, most = sketch.rows.astype(np.float32), problem.search.n_samples
+        split = n_samples // 2 if n_samples >= FEWEST_SAMPLES else 0
+        if split > most:
+            gains = np.sqrt(sketch.counts, dtype=np.float32)[:, None]
+            halves = [h @ leading_components(h * gains, most) for h in np.hsplit(rows, [split])]
+            rows, split = np.hstack(halves, dtype=np.float32), most
+        between = np.trace(np.cov(sketch.coords.T, aweights=sketch.counts, bias=True))
+        within = max(float(problem.coords.var(axis=0).sum() - between), 0.0)
+        within /= np.count_nonzero(full.box[1] > full.box[0])
+        blur = 2 * within * PROFILES[problem.settings.kernel].relative_width
+        place = sketch.coords, sketch.counts, sketch.edge
+        limits = full.box, full.width_bounds, problem.settings.max_iter
+        return cls(rows, *place, split, blur, replace(full.objective, loss="linear"), *limits)
+
+    def descent(self, cells: BoolArray | None = None, columns: slice = slice(None)) -> Descent:
+        """Lay out some of the cells and columns."""
+        chosen = slice(None) if cells is None else cells
+        rows, coords, counts = self.rows[chosen, columns], self.coords[chosen], self.counts[chosen]
+        data = TiledData(rows.__getitem__, coords, Backend(), counts)
+        ridge = self.objective.ridge * counts.sum() / self.counts.sum()
+        bounds = self.width_bounds[0] + self.blur, self.width_bounds[1] + self.blur
+        descent = Descent(replace(self.objective, ridge=ridge), data, self.box, bounds)
+        return descent.on(Sketch(rows, coords, counts, self.edge, data)) if self.blur else descent
+
+    def solve(
+        self, descent: Descent, start: Factors, prior: FactorPrior | None, steps: int = _STEPS
+    ) -> Evaluation:
+        """Descend. The factors of the result are blurred."""
+        if prior is not None:
+            penalty = Penalty(replace(prior, widths=np.add(prior.widths, self.blur)))
+            descent = replace(descent, objective=replace(descent.objective, penalty=penalty))
+        blurred = replace(start, widths=start.widths + self.blur)
+        return descent.run(blurred, _TOL, min(steps, self.max_iter)).point
+
+    def sharp(self, point: Evaluation) -> Factors:
+        """Return the factors of a result without the blur."""
+        widths = np.clip(point.factors.widths - self.blur, *self.width_bounds)
+        return replace(point.factors, widths=widths)
+
+
+@single_threaded()
+def fit_freely(subject: StandIn, template: Factors, given: Factors | None) -> tuple[Factors, float]:
+    """Return the matched fit without a prior, unless ``given``, and a centre's curvature."""
+    start, steps = (template, 2 * _STEPS) if given is None else (given, 0)
+    point = subject.solve(subject.descent(), start, None, steps)
+    curvature = np.median(point.metric().reshape(*start.widths.shape, -1)[..., 0])
+    return align(template, given or subject.sharp(point)), float(curvature)
+
+
+@single_threaded()
+def fit_under(
+    subject: StandIn, prior: FactorPrior, starts: Sequence[Factors]
+) -> tuple[Factors, float]:
+    """Return the best fit from these starts, matched to the prior, and its objective."""
+    descent = subject.descent()
+    best = min((subject.solve(descent, start, prior) for start in starts), key=lambda p: p.value)
+    return align(prior.mean, subject.sharp(best)), best.value
+
+
+@single_threaded()
+def held_out_errors(subject: StandIn, prior: FactorPrior, strengths: FloatArray) -> FloatArray:
+    """Fit each half of the data at each strength, and sum the errors on the other half.
+
+    The halves are the early and the late samples, whose weights are estimated anew. With too few
+    samples they are the colours of a checkerboard, and the weights come from the fitted colour.
+    """
+    if subject.split:
+        halves = [
+            subject.descent(columns=slice(*s)) for s in ((subject.split,), (subject.split, None))
+        ]
+    else:
+        edge = cubic_cells(subject.coords, _BLOCKS_PER_FACTOR * len(prior.mean))[1]
+        blocks = (subject.coords - subject.coords.min(axis=0)) / max(edge, 2 * subject.edge) + 1e-6
+        black = np.floor(blocks).sum(axis=1) % 2 == 0
+        black = np.arange(len(black)) % 2 == 0 if black.all() or not black.any() else black
+        halves = [subject.descent(black), subject.descent(~black)]
+    errors = np.zeros(len(strengths))
+    for train, test in (halves, halves[::-1]):
+        factors = prior.mean
+        for i, strength in enumerate(strengths):
+            point = subject.solve(train, factors, replace(prior, strength=strength))
+            factors, held = subject.sharp(point), test.objective.at(test.data, point.factors)
+            if subject.split:
+                errors[i] += held.misfit
+            else:
+                errors[i] += held.products.residual_energy(point.weights).sum() / 2
+    return errors

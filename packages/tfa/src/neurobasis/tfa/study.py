@@ -1,0 +1,245 @@
+"""The passes of a hierarchical fit over its subjects, each spread over the workers.
+
+A subject's data are read twice: to be sketched, and for the last round. Between the two its sketch
+waits in a temporary file, so memory does not grow with the number of subjects.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from neurobasis.core.images import ImageSpace
+from neurobasis.core.parallel import parallel_map, progress_bar
+from neurobasis.core.seeds import spawn_seeds
+from neurobasis.core.typing import FloatArray
+from neurobasis.tfa.estimator import TFA
+from neurobasis.tfa.hierarchy import pooling
+from neurobasis.tfa.hierarchy.standin import StandIn, fit_freely, fit_under, held_out_errors
+from neurobasis.tfa.hierarchy.template import Hierarchy, Spread, matching, reorder, stop_reason
+from neurobasis.tfa.model.backend import open_backend
+from neurobasis.tfa.model.fields import Factors
+from neurobasis.tfa.model.geometry import squared_scale
+from neurobasis.tfa.model.priors import FactorPrior
+from neurobasis.tfa.model.problem import Problem
+from neurobasis.tfa.model.scaling import Standardized
+from neurobasis.tfa.settings import (
+    check_locations,
+    check_settings,
+    list_starts,
+    ridge_penalty,
+    scaling_advice,
+)
+from neurobasis.tfa.subjects import Subject
+
+#: Candidate strengths, over the one at which prior and data weigh about equally.
+_RELATIVE_STRENGTHS = 10.0 ** np.array([2, 1, 0.5, 0, -0.5, -1, -2, -3])
+
+#: A prior, or None, and the start or starts of a fit under it.
+Request = tuple[FactorPrior | None, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Rounds:
+    """The state after some rounds: the templates, the subjects' fits, and their histories."""
+
+    hierarchy: Hierarchy
+    fits: list[Factors]
+    templates: tuple[Factors, ...] = ()
+    objectives: tuple[float, ...] = ()
+    changes: tuple[float, ...] = ()
+    reason: str | None = None
+
+    def after(self, fits: Sequence[Factors], objective: float, length: float) -> "Rounds":
+        """Return the state after one more round."""
+        hierarchy = self.hierarchy.updated(fits)
+        objectives = (*self.objectives, objective)
+        changes = (*self.changes, hierarchy.change(self.hierarchy, length))
+        reason = self.reason or stop_reason(changes, objectives)
+        templates = (*self.templates, hierarchy.template)
+        return Rounds(hierarchy, list(fits), templates, objectives, changes, reason)
+
+
+class Study:
+    """Subjects, with the unfitted ``model`` whose settings they share."""
+
+    def __init__(
+        self, model: TFA, subjects: Sequence[Subject], n_jobs: int | None, progress: bool
+    ) -> None:
+        self.model, self.subjects, self.n_jobs, self.progress = model, subjects, n_jobs, progress
+        self.advice: dict[str, list[Any]] = {}
+        self.lengths: list[int] = []
+        self._sketches: list[tuple[StandIn, Path]] = []
+        self._places: list[tuple[FloatArray, ImageSpace | None]] = []
+
+    def sketch(self, folder: Path) -> None:
+        """Read every subject, and leave its stand-in in ``folder``."""
+        results = self._map("Reading", partial(_sketch, self.model), self.subjects)
+        for subject, (stand_in, place, length, advice) in zip(self.subjects, results, strict=True):
+            d = self._places[0][0].shape[1] if self._places else place[0].shape[1]
+            if place[0].shape[1] != d:
+                raise ValueError(
+                    f"Subject {subject.name!r} has {place[0].shape[1]}-D coordinates, but subject "
+                    f"{self.subjects[0].name!r} has {d}-D ones. Put all subjects in one space."
+                )
+            path = folder / f"{len(self._sketches)}.npy"
+            np.save(path, stand_in.rows)
+            self._sketches.append((replace(stand_in, rows=np.empty((0, 0))), path))
+            self._shared(*place)
+            self.lengths.append(length)
+            for text in advice:
+                self.advice.setdefault(text, []).append(subject.name)
+        self._check_overlap()
+        self.coords, self.space = _union(self._places)
+        self.length = float(np.sqrt(squared_scale(self.coords) / 2))
+
+    def pooled_template(self) -> Factors:
+        """Fit all subjects as one."""
+        common = pooling.common_cells([stand_in for stand_in, _ in self._sketches])
+        settings = check_settings(self.model)
+        shape = len(common.coords), max(2 * settings.n_factors + 10, 128)
+        basis = product = np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
+        for first in (True, False):
+            basis = basis if first else pooling.orthonormal(product)
+            task = partial(pooling.covariance_times, common=common, basis=basis)
+            terms = self._map("Pooling", task, self._stand_ins())
+            product = sum(terms, np.zeros(basis.shape))
+        names = [str(name) for name in list_starts(self.model, common.coords.shape[1])]
+        starts = list(zip(names, spawn_seeds(self.model.random_state, len(names)), strict=True))
+        return pooling.pooled_fit(common, basis, product, settings, starts)
+
+    def free_fits(
+        self, template: Factors, given: Sequence[Factors] | None
+    ) -> tuple[list[Factors], float]:
+        """Return every subject's matched fit without a prior, and a centre's typical curvature."""
+        n = len(self.subjects)
+        results = self._map(
+            "Free fits", fit_freely, self._stand_ins(), [template] * n, given or [None] * n
+        )
+        fits, curvatures = zip(*results, strict=True)
+        return list(fits), float(np.median(curvatures))
+
+    def strength_errors(self, template: Factors, spread: Spread, curvature: float) -> FloatArray:
+        """Return rows of a strength and its held-out error, from the strongest down."""
+        strengths = 2 * curvature * np.linalg.eigvalsh(spread.centers)[-1] * _RELATIVE_STRENGTHS
+        task = partial(held_out_errors, prior=spread.prior(template, 1.0), strengths=strengths)
+        return np.column_stack([strengths, sum(self._map("Held out", task, self._stand_ins()))])
+
+    def sketched_rounds(self, hierarchy: Hierarchy, free: list[Factors], most: int) -> Rounds:
+        """Alternate between the stand-ins and the templates, for at most ``most`` rounds."""
+        state = Rounds(hierarchy, free, (hierarchy.template,))
+        while state.reason is None and state.hierarchy.n_rounds < most:
+            others = [] if state.changes else [hierarchy.template]
+            starts = [[*others, fit] for fit in state.fits]
+            results = self._map(
+                "Round", fit_under, self._stand_ins(), state.hierarchy.priors(), starts
+            )
+            fits, objectives = zip(*results, strict=True)
+            state = state.after(fits, sum(objectives), self.length)
+        return state
+
+    def last_round(self, states: Sequence[Rounds]) -> list[tuple[Rounds, list[TFA]]]:
+        """Continue each state by one round on all the data, reading each subject once."""
+        each = [zip(state.hierarchy.priors(), state.fits, strict=True) for state in states]
+        fitted = self.fit_subjects(list(zip(*each, strict=True)))
+        results = []
+        for state, models in zip(states, zip(*fitted, strict=True), strict=True):
+            objective = sum(model.objective_ for model in models)
+            fits = [model._factors for model in models]
+            results.append((state.after(fits, objective, self.length), list(models)))
+        return results
+
+    def fit_subjects(self, requests: Sequence[Sequence[Request]]) -> list[list[TFA]]:
+        """Fit all the data of each subject, once for each of its requests."""
+        fitted = []
+        for models in self._map("Fitting", partial(_fit, self.model), self.subjects, requests):
+            for model in models:
+                model.coords_, model.space_ = self._shared(model.coords_, model.space_)
+            fitted.append(models)
+        return fitted
+
+    def _map(self, label: str, task: Callable[..., Any], *columns: Iterable[Any]) -> Iterator[Any]:
+        rows = zip(*columns, strict=True)
+        results = parallel_map(partial(_apply, task), rows, n_jobs=self.n_jobs)
+        total = len(self.subjects)
+        return iter(progress_bar(results, total=total, description=label, progress=self.progress))
+
+    def _stand_ins(self) -> Iterator[StandIn]:
+        for stand_in, path in self._sketches:
+            yield replace(stand_in, rows=np.load(path))
+
+    def _shared(
+        self, coords: FloatArray, space: ImageSpace | None
+    ) -> tuple[FloatArray, ImageSpace | None]:
+        """Return the one copy of these voxels that all subjects with them refer to."""
+        for known, other in self._places:
+            if np.array_equal(coords, known) and _same_space(space, other):
+                return known, other
+        self._places.append((coords, space))
+        return coords, space
+
+    def _check_overlap(self) -> None:
+        boxes = np.array([stand_in.box for stand_in, _ in self._sketches])
+        low, high = np.median(boxes, axis=0)
+        middles, slack = boxes.mean(axis=1), 0.1 * (high - low).max()
+        outside = ((middles < low - slack) | (middles > high + slack)).any(axis=1)
+        if outside.any():
+            raise ValueError(
+                f"Subject {self.subjects[outside.argmax()].name!r} has its voxels around "
+                f"{middles[outside.argmax()].round(1).tolist()}, away from the others. Register "
+                "all subjects to one space."
+            )
+
+
+def _apply(task: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    return task(*arguments)
+
+
+def _sketch(model: TFA, subject: Subject) -> tuple[StandIn, tuple[Any, Any], int, list[str]]:
+    with subject.named(), open_backend(None, exact=False) as backend:
+        recording = subject.read()
+        check_locations(recording.coords, model.n_factors)
+        data = Standardized.of(recording.data, recording.runs, model.standardize)
+        if not data.summary.variance:
+            raise ValueError("X is constant, so it has no factors. Leave the subject out.")
+        ridge = ridge_penalty(model, data)
+        problem = Problem(data, recording.coords, check_settings(model), ridge, backend)
+        place = recording.coords, recording.space
+        return StandIn.of(problem), place, len(data.data), scaling_advice(model, data)
+
+
+def _fit(model: TFA, subject: Subject, requests: Sequence[Request]) -> list[TFA]:
+    fitted = []
+    with subject.named():
+        recording = subject.read()
+        data = Standardized.of(recording.data, recording.runs, model.standardize)
+        for prior, start in requests:
+            own = copy(model)
+            own.prior, own.mask = prior, subject.mask
+            if start is not None:
+                own.init = start.centers, start.widths, start.proportions
+            own._fit(recording, data)
+            if prior is not None:
+                order, within = matching(prior.mean, own._factors)
+                own._store(reorder(own._factors, order, within), own.weights_[:, order])
+            fitted.append(own)
+    return fitted
+
+
+def _same_space(a: ImageSpace | None, b: ImageSpace | None) -> bool:
+    return a is b if a is None or b is None else a.same_grid(b) and a.code == b.code
+
+
+def _union(
+    places: Sequence[tuple[FloatArray, ImageSpace | None]],
+) -> tuple[FloatArray, ImageSpace | None]:
+    """Return every subject's voxels if they share a grid, and else those of the largest."""
+    coords, space = max(places, key=lambda place: len(place[0]))
+    if space is None or len(places) == 1 or not all(_same_space(space, s) for _, s in places):
+        return coords, space
+    space = replace(space, mask=np.logical_or.reduce([s.mask for _, s in places if s]))
+    return space.coords, space

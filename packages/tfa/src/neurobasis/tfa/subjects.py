@@ -1,0 +1,117 @@
+"""Several subjects' inputs: listed, named, and checked from their headers, but not yet read."""
+
+import os
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from neurobasis.core.images import inspect_images
+from neurobasis.tfa.grids import is_grid, list_files
+from neurobasis.tfa.inputs import Recording, check_columns, check_coords, read_recording
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """What :func:`~neurobasis.tfa.inputs.read_recording` needs, and the subject's name."""
+
+    name: Hashable
+    X: Any
+    coords: Any
+    runs: Any
+    mask: Any
+    confounds: Any
+
+    @contextmanager
+    def named(self) -> Iterator[None]:
+        """Put the subject's name in front of any complaint about its input."""
+        try:
+            yield
+        except (ValueError, TypeError, OSError) as error:
+            kinds = FileNotFoundError, PermissionError, OSError, TypeError, ValueError
+            kind = next(kind for kind in kinds if isinstance(error, kind))
+            raise kind(f"Subject {self.name!r}: {error}") from error
+
+    def read(self) -> Recording:
+        """Read the subject's data."""
+        return read_recording(
+            self.X, coords=self.coords, runs=self.runs, mask=self.mask, confounds=self.confounds
+        )
+
+    def inspect(self) -> None:
+        """Raise the errors that show in headers and shapes."""
+        X, coords = self.X, self.coords
+        if list_files(X)[0] == "image" or hasattr(X, "file_map"):
+            inspect_images(X, mask=self.mask, name="X")
+        elif isinstance(X, np.ndarray) and coords is not None and not is_grid(X, coords, None):
+            check_columns(np.atleast_2d(X), len(check_coords(coords)), "X")
+
+
+def list_subjects(
+    X: Any,
+    *,
+    coords: Any = None,
+    runs: Any = None,
+    mask: Any = None,
+    confounds: Any = None,
+    subject_ids: Any = None,
+) -> list[Subject]:
+    """Pair each item of ``X`` with its own arguments. ``coords`` and ``mask`` may be shared."""
+    if isinstance(X, str | os.PathLike):
+        X = list_files(X)[1]
+    if isinstance(X, np.ndarray) and X.ndim == 3:
+        X = list(X)
+    if not isinstance(X, list | tuple):
+        raise TypeError(
+            f"X must be a list with one item per subject, or a folder; found {type(X).__name__}. "
+            "Split a stack of one map per subject with list(X) or nibabel.four_to_three(X)."
+        )
+    if not X:
+        raise ValueError("X is empty; give one item for each subject.")
+    n = len(X)
+    own_coords = isinstance(coords, list | tuple) and any(np.ndim(c) == 2 for c in coords)
+    own_mask = isinstance(mask, list | tuple)
+    columns = (
+        _identifiers(subject_ids, X),
+        X,
+        _each("coords", coords, n) if own_coords or np.ndim(coords) == 3 else [coords] * n,
+        _each("runs", runs, n),
+        _each("mask", mask, n) if own_mask else [mask] * n,
+        _each("confounds", confounds, n),
+    )
+    subjects = [Subject(*row) for row in zip(*columns, strict=True)]
+    for subject in subjects:
+        with subject.named():
+            subject.inspect()
+    return subjects
+
+
+def _each(name: str, values: Any, n: int) -> list[Any]:
+    if values is None:
+        return [None] * n
+    listed = hasattr(values, "__len__") and not isinstance(values, str | dict)
+    if not listed or hasattr(values, "columns") or len(values) != n:
+        found = f"{len(values)} items" if listed else type(values).__name__
+        raise ValueError(
+            f"{name} must be a list with one item for each of {n} subjects; found {found}."
+        )
+    return list(values)
+
+
+def _identifiers(subject_ids: Any, X: list[Any] | tuple[Any, ...]) -> list[Hashable]:
+    """Return the given identifiers, or else the subjects' paths, or else their positions."""
+    if subject_ids is not None:
+        names = _each("subject_ids", subject_ids, len(X))
+        names = [name.item() if isinstance(name, np.generic) else name for name in names]
+    else:
+        names = [os.fspath(x) if isinstance(x, str | os.PathLike) else i for i, x in enumerate(X)]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(
+            f"{'X' if subject_ids is None else 'subject_ids'} repeats {repeated[0]!r}. "
+            "Recordings of one participant are not independent subjects: give them as a list of "
+            "runs, in one item of X."
+        )
+    return names
