@@ -136,3 +136,13 @@ def test_states_advance_and_the_global_one_is_untouched(state):
 def test_bad_states_are_refused(state, error):
     with pytest.raises(error, match="random_state must be"):
         as_generator(state)
+
+
+def test_a_batch_goes_to_one_worker():
+    def worker(_):
+        import os
+
+        return os.getpid()
+
+    workers = list(parallel_map(worker, range(40), n_jobs=2, batch_size=20))
+    assert len(set(workers[:20])) == len(set(workers[20:])) == 1

@@ -21,6 +21,7 @@ def parallel_map(
     n_jobs: int | None = None,
     progress: bool = False,
     description: str = "",
+    batch_size: int | None = None,
 ) -> Generator[Result, None, None]:
     """Yield ``function(item)`` for each item, in order, as the results arrive.
 
@@ -40,6 +41,9 @@ def parallel_map(
         Whether to show a :func:`progress_bar`.
     description : str
         The bar's label.
+    batch_size : int, optional
+        Items sent to a worker at once. By default joblib groups quick ones; give 1 where the
+        items are sized already.
 
     Examples
     --------
@@ -55,7 +59,8 @@ def parallel_map(
 
         tasks = (delayed(function)(item) for item in items)
         with progress_bar(total=total, description=description, progress=progress) as bar:
-            for result in Parallel(n_jobs=n_jobs, return_as="generator")(tasks):
+            pool = Parallel(n_jobs=n_jobs, return_as="generator", batch_size=batch_size or "auto")
+            for result in pool(tasks):
                 bar.update()
                 yield result
 
