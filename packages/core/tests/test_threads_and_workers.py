@@ -138,11 +138,19 @@ def test_bad_states_are_refused(state, error):
         as_generator(state)
 
 
-def test_a_batch_goes_to_one_worker():
-    def worker(_):
-        import os
+def test_quick_items_are_not_grouped_when_the_batch_size_is_one():
+    batches = []
 
-        return os.getpid()
+    class Counting(joblib.parallel.ThreadingBackend):
+        def compute_batch_size(self):
+            return 5
 
-    workers = list(parallel_map(worker, range(40), n_jobs=2, batch_size=20))
-    assert len(set(workers[:20])) == len(set(workers[20:])) == 1
+        def submit(self, func, callback=None):
+            batches.append(len(func))
+            return super().submit(func, callback)
+
+    with joblib.parallel_config(backend=Counting()):
+        list(parallel_map(abs, range(40), n_jobs=2, batch_size=1))
+        assert set(batches) == {1}
+        list(parallel_map(abs, range(40), n_jobs=2))
+        assert max(batches) == 5
