@@ -1,0 +1,1 @@
+"""The mathematics: functions on arrays, which know nothing of tables or plots."""

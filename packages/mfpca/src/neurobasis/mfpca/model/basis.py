@@ -1,0 +1,88 @@
+"""B-spline bases: cubic for the likelihood fit, piecewise linear for the smoother's grid."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.interpolate import BSpline
+
+from neurobasis.core.typing import FloatArray, IntArray
+
+# The prior's variance is flat up to this many radians over the domain, and falls beyond it.
+_CORNER_FREQUENCY = 2.0
+
+
+@dataclass(frozen=True)
+class Basis:
+    """B-splines of one degree between increasing break points."""
+
+    breaks: FloatArray
+    degree: int
+
+    @classmethod
+    def cubic(cls, size: int, times: FloatArray, low: float, high: float) -> "Basis":
+        """Space the breaks halfway between evenly and by the quantiles of the distinct times."""
+        distinct = np.unique(np.concatenate([[low, high], times]))
+        share = (np.linspace(0, 1, len(distinct)) + (distinct - low) / (high - low)) / 2
+        return cls(np.interp(np.linspace(0, 1, size - 2), share, distinct), 3)
+
+    @property
+    def size(self) -> int:
+        """The number of functions."""
+        return len(self.breaks) + self.degree - 1
+
+    @property
+    def _knots(self) -> FloatArray:
+        return np.pad(self.breaks, self.degree, mode="edge")
+
+    def local(self, times: FloatArray) -> tuple[IntArray, FloatArray]:
+        """Return each time's first non-zero function, and the ``degree + 1`` values from it on."""
+        if self.degree == 1 or not len(times):
+            first = np.searchsorted(self.breaks[1:-1], times, side="right")
+            share = (times - self.breaks[first]) / (self.breaks[first + 1] - self.breaks[first])
+            return first, np.column_stack([1 - share, *[share] * self.degree])
+        design = BSpline.design_matrix(times, self._knots, self.degree, extrapolate=True)
+        return design.indices[:: self.degree + 1], design.data.reshape(len(times), -1)
+
+    def matrix(self, times: FloatArray, derivative: int = 0) -> FloatArray:
+        """Return the functions or their derivatives, of shape (times, size).
+
+        A piecewise linear basis is differentiated by a quadratic through each three nodes.
+        """
+        coefficients = np.eye(self.size)
+        while self.degree == 1 and derivative:
+            coefficients = np.gradient(coefficients, self.breaks, axis=0, edge_order=2)
+            derivative -= 1
+        values: FloatArray = BSpline(self._knots, coefficients, self.degree)(times, derivative)
+        return values
+
+    def band(self) -> tuple[IntArray, IntArray]:
+        """Return the pairs ``q <= r`` of functions that overlap, one diagonal after another."""
+        offsets = range(self.degree + 1)
+        return (
+            np.concatenate([np.arange(self.size - offset) for offset in offsets]),
+            np.concatenate([np.arange(offset, self.size) for offset in offsets]),
+        )
+
+    def penalty(self) -> FloatArray:
+        """Return the matrix of ``∫ f''² + ω⁴ f²``, with time running evenly through the breaks."""
+        nodes, weights = np.polynomial.legendre.leggauss(4)
+        widths = np.diff(self.breaks)
+        times = (self.breaks[:-1, None] + widths[:, None] * (nodes + 1) / 2).ravel()
+        roots = np.sqrt(np.tile(weights / 2, len(widths)) / len(widths))[:, None]
+        stretch = np.repeat(widths * len(widths), 4)[:, None] / _CORNER_FREQUENCY
+        level, bend = roots * self.matrix(times), roots * stretch**2 * self.matrix(times, 2)
+        penalty: FloatArray = level.T @ level + bend.T @ bend
+        return penalty
+
+    def convert(self, coefficients: FloatArray, other: "Basis") -> FloatArray:
+        """Approximate functions, with coefficients of shape (..., size, k), in another basis."""
+        steps = np.linspace(0, len(other.breaks) - 1, 8 * other.size)
+        times = np.interp(steps, np.arange(len(other.breaks)), other.breaks)
+        converted: FloatArray = np.linalg.pinv(other.matrix(times)) @ self.matrix(times)
+        return converted @ coefficients
+
+
+def trapezoid_weights(grid: FloatArray) -> FloatArray:
+    """Return the quadrature weights of an increasing grid."""
+    gaps = np.concatenate([[0], np.diff(grid), [0]])
+    return (gaps[1:] + gaps[:-1]) / 2

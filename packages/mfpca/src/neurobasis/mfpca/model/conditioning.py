@@ -1,0 +1,203 @@
+"""A model at each curve's own times: the factors' posterior, the density and its soundness.
+
+A short curve is solved through the covariance ``Σ`` of its observations. A long one is solved
+through its sufficient statistics, at a cost that is linear in its length.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from neurobasis.core.linalg import BatchedCholesky
+from neurobasis.core.memory import require_memory
+from neurobasis.core.typing import BoolArray, FloatArray, IntArray
+from neurobasis.mfpca.model.basis import Basis
+from neurobasis.mfpca.model.factors import FactorModel
+from neurobasis.mfpca.model.sample import Sample
+from neurobasis.mfpca.model.statistics import Posterior, Statistics, error_precisions, infer
+
+CONDITION_LIMIT = 1e12
+_LONG = 128  # observations
+_BATCH_ENTRIES = 2**18
+
+
+class _Batch(NamedTuple):
+    """Curves of similar length, padded to one. Arrays have the shape (curves, observations)."""
+
+    curves: IntArray
+    entries: IntArray
+    real: BoolArray
+
+
+class Conditioner:
+    """The layout of some curves in a basis, to be used with any number of models."""
+
+    def __init__(self, sample: Sample, basis: Basis) -> None:
+        self.sample = sample
+        self.row, self.channel = np.nonzero(sample.observed)
+        self.values = sample.values[self.row, self.channel]
+        first, local = basis.local(sample.times)
+        self.first, self.local = self.channel * basis.size + first[self.row], local[self.row]
+        self.starts = np.cumsum(sample.sizes) - sample.sizes
+
+    def posterior(
+        self, model: FactorModel, *, covariance: bool = False, extremes: FloatArray | None = None
+    ) -> Posterior:
+        """Condition on each curve; NaN where ``Σ`` is not positive definite.
+
+        The posterior's covariance is empty unless asked for. ``extremes``, of shape (curves, 2),
+        is filled with the lowest and highest eigenvalue of ``Σ`` in weighted units; for a long
+        curve, with bounds that are within the error variance of them.
+        """
+        n, rank, sizes = len(self.sample), model.loadings.shape[2], self.sample.sizes
+        kept = rank if covariance else 0
+        result = Posterior(
+            np.zeros((n, rank)), np.tile(np.eye(kept), (n, 1, 1)), np.zeros(n), np.zeros(n)
+        )
+        residuals = self.values - self._evaluate(model.mean[..., None], slice(None))[:, 0]
+        long = sizes > _LONG
+        if long.any() and not is_definite(model.error):
+            long[:] = False
+            require_memory(
+                48.0 * sizes.max() ** 2,
+                f"Scoring {sizes.max():,} observations of one curve without measurement error",
+                "Give a positive definite measurement_error.",
+            )
+        for batch in self._batches(np.flatnonzero((sizes > 0) & ~long), rank):
+            self._solve_short(model, batch, residuals, result, extremes)
+        if long.any():
+            self._solve_long(model, np.flatnonzero(long), residuals, result, extremes)
+        return result
+
+    def left_out_residuals(self, model: FactorModel, posterior: Posterior) -> FloatArray:
+        """Standardise each observation by its prediction from the rest of its curve."""
+        sample = self.sample
+        patterns, pattern = sample.patterns
+        precisions, _ = error_precisions(model.error, patterns)
+        stacked = np.dstack([model.mean, model.loadings])
+        standardised = np.full_like(sample.values, np.nan)
+        step = max(1, 4 * _BATCH_ENTRIES // stacked.shape[2] ** 2)
+        for start in range(0, len(sample.times), step):
+            rows = slice(start, start + step)
+            at = (model.basis.matrix(sample.times[rows]) @ stacked).swapaxes(0, 1)
+            curve, precision = sample.curve[rows], precisions[pattern[rows]]
+            fitted = at[..., 0] + np.einsum("rak,rk->ra", at[..., 1:], posterior.mean[curve])
+            pull = np.einsum("rab,rb->ra", precision, np.nan_to_num(sample.values[rows] - fitted))
+            reach = precision @ at[..., 1:]
+            explained = np.sum(reach @ posterior.covariance[curve] * reach, axis=2)
+            own = precision.diagonal(axis1=1, axis2=2) - explained
+            standardised[rows] = pull / np.sqrt(np.where(own > 0, own, np.nan))
+        return standardised
+
+    def _evaluate(self, coefficients: FloatArray, entries: IntArray | slice) -> FloatArray:
+        flat = coefficients.reshape(coefficients.shape[0] * coefficients.shape[1], -1)
+        nearby = flat[self.first[entries][..., None] + np.arange(self.local.shape[1])]
+        return (self.local[entries][..., None, :] @ nearby)[..., 0, :]
+
+    def _batches(self, curves: IntArray, rank: int) -> Iterator[_Batch]:
+        sizes = self.sample.sizes
+        curves = curves[np.argsort(-sizes[curves], kind="stable")]
+        while len(curves):
+            width = int(sizes[curves[0]])
+            chosen = curves[: max(1, _BATCH_ENTRIES // (width * max(width, rank)))]
+            chosen = chosen[sizes[chosen] + 16 >= 0.8 * width]
+            real = np.arange(width) < sizes[chosen, None]
+            yield _Batch(chosen, self.starts[chosen, None] + np.arange(width) * real, real)
+            curves = curves[len(chosen) :]
+
+    def _solve_short(
+        self,
+        model: FactorModel,
+        batch: _Batch,
+        residuals: FloatArray,
+        result: Posterior,
+        extremes: FloatArray | None,
+    ) -> None:
+        curves, entries, real = batch
+        loadings = self._evaluate(model.loadings, entries) * real[..., None]
+        sigma = loadings @ loadings.mT
+        row, channel = self.row[entries], self.channel[entries]
+        for offset in range(min(len(model.error), real.shape[1])):  # A row's entries are adjacent.
+            i = np.arange(real.shape[1] - offset)
+            linked = (row[:, i] == row[:, i + offset]) & real[:, i + offset]
+            sigma[:, i + offset, i] += linked * model.error[channel[:, i], channel[:, i + offset]]
+            sigma[:, i, i + offset] = sigma[:, i + offset, i]
+        # Padding repeats the first variance, which lies between the extreme eigenvalues.
+        curve, place = np.nonzero(~real)
+        sigma[curve, place, place] = sigma[curve, 0, 0]
+        if extremes is not None:
+            roots = np.sqrt(model.weights)[channel]
+            weighted = sigma * roots[:, :, None] * roots[:, None, :]
+            extremes[curves] = np.linalg.eigvalsh(weighted)[:, [0, -1]]
+
+        factors = BatchedCholesky(sigma)
+        own = (residuals[entries] * real)[..., None]
+        solved = factors.solve(own)
+        result.mean[curves] = (solved.mT @ loadings)[:, 0]
+        result.distance[curves] = np.sum(solved * own, axis=(1, 2))
+        pivots = factors.lower.diagonal(axis1=1, axis2=2)
+        result.logdet[curves] = 2 * np.sum(np.log(pivots) * real, axis=1)
+        if result.covariance.size:
+            whitened = factors.whiten(loadings)
+            result.covariance[curves] -= whitened.mT @ whitened
+
+    def _solve_long(
+        self,
+        model: FactorModel,
+        curves: IntArray,
+        residuals: FloatArray,
+        result: Posterior,
+        extremes: FloatArray | None,
+    ) -> None:
+        values = np.full_like(self.sample.values, np.nan)
+        values[self.row, self.channel] = residuals
+        centred = self.sample.with_values(values)
+        coefficients = np.dstack([np.zeros_like(model.mean), model.loadings])
+        step = max(1, 16 * _BATCH_ENTRIES // coefficients.shape[2] ** 2)
+        for start in range(0, len(curves), step):
+            part = curves[start : start + step]
+            data = Statistics.of(centred.take(part), model.basis)
+            found = infer(data, coefficients, model.error)
+            for whole, piece in zip(result, found, strict=True):
+                if whole.size:
+                    whole[part] = piece
+            if extremes is not None:
+                # Under unit errors, the posterior precision is I + Φ'Φ.
+                unit = infer(data, coefficients, np.diag(1 / model.weights)).covariance
+                latent = np.linalg.eigvalsh(np.linalg.inv(unit)).max(axis=1, initial=1) - 1
+                roots = np.sqrt(model.weights)
+                noise = np.linalg.eigvalsh(model.error * np.outer(roots, roots))
+                extremes[part, 0], extremes[part, 1] = noise[0], latent + noise[-1]
+
+
+def is_definite(error: FloatArray) -> bool:
+    """Tell whether an error covariance is positive definite, in any units."""
+    return bool(BatchedCholesky(error).ok)
+
+
+class Audit(NamedTuple):
+    """Each curve's loss, and whether its covariance can be trusted."""
+
+    status: np.ndarray
+    loss: FloatArray
+    calibration: FloatArray  # r' inv(Σ) r per observation, which should average one
+    condition: FloatArray
+    min_eigenvalue: FloatArray
+    max_eigenvalue: FloatArray
+
+
+def audit(conditioner: Conditioner, model: FactorModel) -> Audit:
+    """Evaluate the held-out criterion on every curve."""
+    sizes = conditioner.sample.sizes
+    extremes = np.full((len(sizes), 2), np.nan)
+    posterior = conditioner.posterior(model, extremes=extremes)
+    lowest, highest = extremes.T
+    condition = highest / np.where(lowest > 0, lowest, np.nan)
+    status = np.full(len(sizes), "ok", dtype=object)
+    status[condition > CONDITION_LIMIT] = "ill_conditioned"
+    status[np.isnan(condition + posterior.distance)] = "not_positive_definite"
+    status[sizes == 0] = "no_observations"
+    sizes = np.where(status == "ok", sizes, 0)
+    ratio = posterior.distance / np.where(sizes > 0, sizes, np.nan)
+    return Audit(status, posterior.loss(sizes), ratio, condition, lowest, highest)

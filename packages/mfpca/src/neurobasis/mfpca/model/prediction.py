@@ -1,0 +1,57 @@
+"""Predicted curves, their standard errors, and the width of simultaneous bands."""
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from neurobasis.core.typing import FloatArray
+from neurobasis.mfpca.model.factors import FactorModel
+from neurobasis.mfpca.model.statistics import Posterior
+
+
+def predicted(model: FactorModel, design: FloatArray, factors: FloatArray) -> FloatArray:
+    """Return curves of shape (curves, times, channels), given the basis at the times."""
+    curves: FloatArray = design @ model.mean.T + np.tensordot(
+        factors, (design @ model.loadings).T, 1
+    )
+    return curves
+
+
+def variances(model: FactorModel, design: FloatArray, posterior: Posterior) -> FloatArray:
+    """Return the variance of the predictions, with the model's own uncertainty if it is known."""
+    loadings = design @ model.loadings
+    variance = np.stack(
+        [np.sum(each @ posterior.covariance * each, axis=2) for each in loadings], 2
+    )
+    if model.uncertainty is not None:
+        factors = np.column_stack([np.ones(len(variance)), posterior.mean])
+        seconds = factors[:, :, None] * factors[:, None, :]
+        seconds[:, 1:, 1:] += posterior.covariance
+        half = np.tensordot(design, model.uncertainty, (1, 1))
+        variance += np.tensordot(seconds, np.einsum("takrl,tr->klta", half, design), 2)
+    clipped: FloatArray = np.maximum(variance, 0)
+    return clipped
+
+
+def simultaneous_factor(
+    variance: FloatArray, step_variance: FloatArray, level: float
+) -> FloatArray:
+    """Return each curve's number of standard errors that covers all its times and channels.
+
+    The chance that a standardised Gaussian path leaves ``±c`` is at most that of starting outside
+    plus the expected number of crossings, ``length × exp(-c² / 2) / π`` (Rice's formula), where
+    the length adds the angles between neighbouring times. ``step_variance`` is the variance of
+    the differences between them.
+    """
+    _, n_times, n_channels = variance.shape
+    before, after = variance[:, :-1], variance[:, 1:]
+    scale = 2 * np.sqrt(before * after)
+    correlation = (before + after - step_variance) / np.where(scale > 0, scale, np.inf)
+    length = np.arccos(np.minimum(np.abs(correlation), 1)).sum(axis=(1, 2))
+    low = np.zeros(len(variance))
+    high = np.full(len(variance), -ndtri((1 - level) / (2 * n_times * n_channels)))  # Bonferroni
+    for _ in range(40):
+        middle = (low + high) / 2
+        escapes = 2 * n_channels * ndtr(-middle) + length * np.exp(-(middle**2) / 2) / np.pi
+        narrow = escapes > 1 - level
+        low, high = np.where(narrow, middle, low), np.where(narrow, high, middle)
+    return high

@@ -1,0 +1,58 @@
+"""Starting points for the likelihood fit: a neighbouring solution at another rank."""
+
+import numpy as np
+import scipy.linalg
+from scipy import sparse
+
+from neurobasis.core.typing import FloatArray
+from neurobasis.mfpca.model.statistics import Statistics, error_precisions, infer
+from neurobasis.mfpca.model.variational import State
+
+
+def with_rank(data: Statistics, state: State, rank: int) -> State:
+    """Drop the weakest components, or add those along which the likelihood rises fastest."""
+    mean, loadings = state.coefficients[..., :1], state.coefficients[..., 1:]
+    if rank < loadings.shape[2]:
+        whitened = loadings / np.sqrt(state.error.diagonal())[:, None, None]
+        rotation = np.linalg.svd(np.concatenate(whitened), full_matrices=False)[2]
+        loadings = loadings @ rotation[:rank].T
+    elif rank > loadings.shape[2]:
+        added = _steepest(data, state, rank - loadings.shape[2])
+        loadings = np.concatenate([loadings, added], axis=2)
+    return State(np.concatenate([mean, loadings], axis=2), state.error)
+
+
+def _steepest(data: Statistics, state: State, count: int) -> FloatArray:
+    """Return the directions in which the curves' residuals vary most, relative to noise."""
+    n, (n_channels, size, _) = len(data), state.coefficients.shape
+    precisions, _ = error_precisions(state.error, data.patterns)
+    factors = np.column_stack([np.ones(n), infer(data, state.coefficients, state.error).mean])
+    fitted = (factors @ np.concatenate(state.coefficients).T).reshape(n, n_channels, size)
+    q, r = data.band
+    slopes = np.zeros_like(fitted)
+    for p, seen in enumerate(data.patterns):
+        gram = _columns(data.gram, p, len(q))
+        residual = _columns(data.cross, p, n_channels * size).reshape(fitted.shape)[:, seen]
+        own = fitted[:, seen]
+        for offset in range(data.basis.degree + 1):
+            half = gram[:, None, r - q == offset] / 2
+            residual[..., : size - offset] -= half * own[..., offset:]
+            residual[..., offset:] -= half * own[..., : size - offset]
+        slopes[:, seen] += precisions[p][np.ix_(seen, seen)] @ residual
+
+    totals = data.unfold(np.asarray(data.gram.sum(axis=0)).reshape(len(precisions), -1, 1, 1))
+    noise = np.einsum("pab,pqr->aqbr", precisions, totals)
+    penalty = data.basis.penalty()
+    for a in range(n_channels):  # Thinly covered times must not attract the new components.
+        noise[a, :, a] += 0.1 * max(np.trace(noise[a, :, a]), 1.0) / np.trace(penalty) * penalty
+    side, flat = n_channels * size, slopes.reshape(n, -1)
+    values, vectors = scipy.linalg.eigh(
+        flat.T @ flat, noise.reshape(side, side), subset_by_index=(side - count, side - 1)
+    )
+    directions: FloatArray = vectors * np.sqrt(n * np.maximum(values - 1, 0.5))
+    return directions.reshape(n_channels, size, count)
+
+
+def _columns(matrix: FloatArray, block: int, width: int) -> FloatArray:
+    part = matrix[:, block * width : (block + 1) * width]
+    return part.toarray() if sparse.issparse(part) else part  # type: ignore[attr-defined,no-any-return]

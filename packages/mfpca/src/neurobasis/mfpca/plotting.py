@@ -1,0 +1,263 @@
+"""Plots. Each draws on one set of axes, `ax` if it is given, and returns it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.patches import Ellipse
+from matplotlib.ticker import MaxNLocator
+
+from neurobasis.core.checks import check_choice, check_integer
+from neurobasis.core.plotting import get_axes
+from neurobasis.mfpca import scoring
+from neurobasis.mfpca.selection.result import BandwidthSelection
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from neurobasis.mfpca import Bands, Calibration, Curves, SparseMFPCA
+    from neurobasis.mfpca.timeaxis import TimeAxis
+
+__all__ = [
+    "plot_bands",
+    "plot_calibration",
+    "plot_covariance",
+    "plot_design",
+    "plot_modes",
+    "plot_paths",
+    "plot_planar_paths",
+    "plot_scores",
+    "plot_scree",
+    "plot_selection",
+]
+
+_MOST_CURVES = 4
+_DESIGN_BINS = 40
+
+
+def plot_design(curves: Curves, *, ax: Axes | None = None) -> Axes:
+    """Count the pairs of times within curves. Blank cells hold no evidence on the covariance."""
+    ax = get_axes(ax)
+    edges = np.histogram_bin_edges(curves.times, _DESIGN_BINS)
+    cells = curves.sample.curve * _DESIGN_BINS + np.searchsorted(edges[1:-1], curves.times, "right")
+    counts = np.bincount(cells, minlength=len(curves) * _DESIGN_BINS).reshape(len(curves), -1) * 1.0
+    pairs = counts.T @ counts - np.diag(counts.sum(axis=0))
+    limits = {"norm": "log", "vmin": 1, "vmax": max(pairs.max(), 10)}
+    mesh = ax.pcolormesh(edges, edges, np.ma.masked_equal(pairs, 0), **limits)  # type: ignore[arg-type]
+    ax.figure.colorbar(mesh, ax=ax, label="pairs within a curve")
+    _time_labels(ax, curves.axis, both=True)
+    return ax
+
+
+def plot_scree(fit: SparseMFPCA, *, ax: Axes | None = None) -> Axes:
+    """Show each component's share of the latent variance, and their running total."""
+    ax = get_axes(ax)
+    shares = 100 * fit.explained_variance_ratio_
+    numbers = np.arange(1, len(shares) + 1)
+    ax.bar(numbers, shares, label="each")
+    ax.plot(numbers, shares.cumsum(), "o-", color="C1", label="cumulative")
+    ax.set(xlabel="component", ylabel="variance explained (%)", ylim=(0, 104))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.legend(frameon=False, loc="center right")
+    return ax
+
+
+def plot_modes(
+    fit: SparseMFPCA, component: int = 1, channel: int | str = 0, *, ax: Axes | None = None
+) -> Axes:
+    """Show the mean, and the mean ± 2 standard deviations of one component (counted from 1)."""
+    k = check_integer("component", component, minimum=1, maximum=fit.n_components_) - 1
+    a, ax = _channel(fit.curves_.channels, channel), get_axes(ax)
+    mean, reach = fit.mean_[:, a], 2 * np.sqrt(fit.eigenvalues_[k]) * fit.eigenfunctions_[k, :, a]
+    ax.plot(fit.grid_, mean + reach, color="C3", label="+2 SD")
+    ax.plot(fit.grid_, mean, color="0.2", label="mean")
+    ax.plot(fit.grid_, mean - reach, "--", color="C0", label="−2 SD")
+    ax.set_title(f"Component {component} ({fit.explained_variance_ratio_[k]:.0%})")
+    ax.set_ylabel(_plain(fit.curves_.channels[a]))
+    ax.legend(frameon=False, fontsize="small")
+    _time_labels(ax, fit.curves_.axis)
+    return ax
+
+
+def plot_scores(fit: SparseMFPCA, *, ax: Axes | None = None) -> Axes:
+    """Scatter the first two scores, and name the three curves that lie furthest out."""
+    ax = get_axes(ax)
+    scores = fit.scores_[:, :2]
+    x, y = scores.T if scores.shape[1] > 1 else (np.arange(len(scores)), scores[:, 0])
+    ax.scatter(x, y, s=10, alpha=0.5, linewidths=0)
+    for i in np.argsort((scores**2 / fit.eigenvalues_[:2]).sum(axis=1))[-3:]:
+        ax.annotate(_label(fit.curves_.ids[i]), (x[i], y[i]), fontsize="small")
+    labels = ("score 1", "score 2") if scores.shape[1] > 1 else ("curve", "score 1")
+    ax.set(xlabel=labels[0], ylabel=labels[1])
+    return ax
+
+
+def plot_bands(
+    bands: Bands,
+    channel: int | str = 0,
+    functions: Sequence[int] | None = None,
+    *,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw functions with their bands: those at the given positions, or the first four."""
+    a, ax = _channel(bands.channels, channel), get_axes(ax)
+    order = np.argsort(bands.times)
+    chosen = range(min(len(bands.ids), _MOST_CURVES)) if functions is None else functions
+    for colour, i in enumerate(chosen):
+        t, low, high = bands.times[order], bands.lower[i, order, a], bands.upper[i, order, a]
+        ax.fill_between(t, low, high, color=f"C{colour}", alpha=0.18, linewidth=0)
+        ax.plot(t, bands.estimate[i, order, a], color=f"C{colour}", label=_label(bands.ids[i]))
+    ax.set_ylabel(_plain(bands.channels[a]))
+    ax.legend(frameon=False, fontsize="small", title=_label(tuple(bands.ids.names)))
+    _time_labels(ax, bands.axis)
+    return ax
+
+
+def plot_paths(
+    fit: SparseMFPCA,
+    curves: Curves | None = None,
+    channel: int | str = 0,
+    *,
+    level: float = 0.95,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw observations, fitted curves and pointwise bands; by default of four training curves."""
+    curves = _examples(fit, _MOST_CURVES) if curves is None else curves
+    ax = plot_bands(fit.predict_bands(curves, level=level), channel, range(len(curves)), ax=ax)
+    sample, _ = scoring.new_sample(fit, curves)
+    values = sample.values[:, _channel(fit.curves_.channels, channel)]
+    ax.scatter(sample.times, values, s=14, c=[f"C{i}" for i in sample.curve], linewidths=0)
+    return ax
+
+
+def plot_planar_paths(
+    fit: SparseMFPCA,
+    curves: Curves | None = None,
+    channels: tuple[int | str, int | str] = (0, 1),
+    *,
+    level: float = 0.95,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw one channel against another, as for gaze; by default for two training curves.
+
+    A square marks each path's start. Ellipses hold the position at six times with probability
+    `level`, treating the model as known.
+    """
+    curves = _examples(fit, 2) if curves is None else curves
+    pair, ax = [_channel(fit.curves_.channels, each) for each in channels], get_axes(ax)
+    sample, ids = scoring.new_sample(fit, curves)
+    posterior = scoring.posterior(fit.model_, sample, ids, covariance=True)
+    nodes = np.linspace(0, len(fit.grid_) - 1, 6).round().astype(int)
+    loadings = (fit.model_.basis.matrix(fit.grid_[nodes]) @ fit.model_.loadings[pair]).swapaxes(
+        0, 1
+    )
+    for i, path in enumerate(fit.predict(curves)[..., pair]):
+        colour = f"C{i}"
+        ax.plot(*path.T, color=colour, marker="s", markevery=[0], label=_label(ids[i]))
+        ax.scatter(*sample.values[sample.curve == i][:, pair].T, s=14, color=colour, linewidths=0)
+        values, vectors = np.linalg.eigh(loadings @ posterior.covariance[i] @ loadings.mT)
+        diameters = 2 * np.sqrt(-2 * np.log1p(-level) * values.clip(0))
+        for centre, (width, height), axes in zip(path[nodes], diameters, vectors, strict=True):
+            angle = np.degrees(np.arctan2(axes[1, 0], axes[0, 0]))
+            ax.add_patch(Ellipse(centre, width, height, angle=angle, alpha=0.1, fc=colour))
+    ax.autoscale_view()
+    names = [_plain(fit.curves_.channels[a]) for a in pair]
+    ax.set(xlabel=names[0], ylabel=names[1])
+    ax.legend(frameon=False, fontsize="small", title=_label(tuple(ids.names)))
+    return ax
+
+
+def plot_covariance(
+    fit: SparseMFPCA, channels: tuple[int | str, int | str] = (0, 0), *, ax: Axes | None = None
+) -> Axes:
+    """Show the covariance surface of two channels, with the first one's time running upwards."""
+    names, ax, n = fit.curves_.channels, get_axes(ax), len(fit.grid_)
+    a, b = (_channel(names, each) for each in channels)
+    surface = fit.covariance_[a * n : (a + 1) * n, b * n : (b + 1) * n]
+    limit = np.abs(surface).max()
+    mesh = ax.pcolormesh(fit.grid_, fit.grid_, surface, cmap="RdBu_r", vmin=-limit, vmax=limit)
+    ax.figure.colorbar(mesh, ax=ax)
+    ax.set_title(_plain(names[a] if a == b else f"{names[a]} (up) with {names[b]}"))
+    _time_labels(ax, fit.curves_.axis, both=True)
+    return ax
+
+
+def plot_selection(result: BandwidthSelection | SparseMFPCA, *, ax: Axes | None = None) -> Axes:
+    """Show the held-out loss of each candidate, with one paired standard error from the winner."""
+    if isinstance(result, BandwidthSelection):
+        table, x, lines = result.summary, "covariance_bandwidth", "mean_bandwidth"
+        table = table[table["eligible"]]
+    else:
+        table, x, lines = getattr(result, "selection_", None), "rank", "n_basis"
+        if table is None:
+            raise ValueError("A smoother chooses nothing. Plot its BandwidthSelection instead.")
+    ax = get_axes(ax)
+    ax.set(xlabel=x.replace("_", " "), ylabel="held-out loss above the winner's")
+    if not table["selected"].any():
+        ax.text(0.5, 0.5, "nothing was selected", ha="center", transform=ax.transAxes)
+        return ax
+    for value, part in table.groupby(lines):
+        gaps, errors = part["difference"], part["difference_se"]
+        ax.errorbar(part[x], gaps, errors, marker="o", markersize=4, capsize=2, label=f"{value:g}")
+    ax.plot(table.loc[table["selected"], x], [0], "k*", markersize=14, zorder=5)
+    # The poorest candidates must not flatten the contest among the best.
+    near = 10.0 ** np.floor(np.log10(max(table["difference"].median(), 1e-3)))
+    ax.set_yscale("symlog", linthresh=near)
+    ax.margins(y=0.08)
+    if x == "rank":
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.legend(frameon=False, fontsize="small", title=lines.replace("_", " "))
+    return ax
+
+
+def plot_calibration(calibration: Calibration, *, ax: Axes | None = None) -> Axes:
+    """Show how often held-out observations fell in their intervals, by time and channel."""
+    ax = get_axes(ax)
+    ax.axhline(100 * calibration.level, color="0.3", linestyle="--", linewidth=1)
+    for name, part in calibration.by_time.groupby("channel", observed=True):
+        errors = np.sqrt(calibration.level * (1 - calibration.level) / part["n"])
+        middle, shares = (part["start"] + part["end"]) / 2, 100 * part["coverage"]
+        ax.errorbar(middle, shares, 100 * errors, marker="o", markersize=4, label=_plain(name))
+    ax.set_ylabel("held-out coverage (%)")
+    ax.legend(frameon=False, fontsize="small")
+    _time_labels(ax, calibration.axis)
+    return ax
+
+
+def _examples(fit: SparseMFPCA, count: int) -> Curves:
+    """Pick well-observed training curves from across the range of the first score."""
+    sizes = fit.curves_.sample.within(*fit.grid_[[0, -1]]).sizes
+    full = np.flatnonzero(sizes >= np.median(sizes[sizes > 0]))
+    ordered = full[np.argsort(fit.scores_[full, 0])]
+    return fit.curves_[ordered[np.unique((np.linspace(0.1, 0.9, count) * len(full)).astype(int))]]
+
+
+def _channel(names: tuple[str, ...], channel: int | str) -> int:
+    if isinstance(channel, str):
+        return names.index(check_choice("channel", channel, names))
+    return check_integer("channel", channel, minimum=0, maximum=len(names) - 1)
+
+
+def _plain(text: object) -> str:
+    """Keep matplotlib from reading a user's name as a formula, or as a label to hide."""
+    plain = str(text).replace("$", r"\$")
+    return f" {plain}" if plain.startswith("_") else plain
+
+
+def _label(key: Any) -> str:
+    return _plain(", ".join(map(str, key)) if isinstance(key, tuple) else key)
+
+
+def _time_labels(ax: Axes, axis: TimeAxis, both: bool = False) -> None:
+    for side in (ax.xaxis, ax.yaxis)[: 1 + both]:
+        side.set_label_text(_plain(axis.label))
+        if axis.calendar:
+            from matplotlib import dates
+
+            locator = dates.AutoDateLocator(maxticks=7)  # type: ignore[no-untyped-call]
+            side.set_major_locator(locator)
+            side.set_major_formatter(dates.ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
+    if both:
+        ax.set_aspect("equal")

@@ -1,0 +1,1 @@
+"""The audited choice of the smoother's bandwidths."""

@@ -1,0 +1,70 @@
+"""Times as numbers: dates count days since 1970-01-01, and durations count seconds."""
+
+import datetime as dt
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from neurobasis.core.checks import check_number
+from neurobasis.core.tables import time_column
+from neurobasis.core.typing import FloatArray
+
+
+@dataclass(frozen=True)
+class TimeAxis:
+    """What the numbers on the time axis mean."""
+
+    name: str = "time"
+    unit: str = ""  # "days", "seconds", or "" for the user's own numbers
+    calendar: bool = False
+
+    @classmethod
+    def of(cls, times: Any, name: str) -> "TimeAxis":
+        """Describe the axis of an array of floats, ``datetime64`` or ``timedelta64``."""
+        kind = times.dtype.kind
+        return cls(name, {"M": "days", "m": "seconds"}.get(kind, ""), kind == "M")
+
+    @property
+    def label(self) -> str:
+        """A label for plots."""
+        return f"{self.name} ({self.unit})" if self.unit and not self.calendar else self.name
+
+    def numbers(self, times: Any, name: str) -> FloatArray:
+        """Convert a list of numbers, dates or durations."""
+        found = read_times(times, name)
+        kind = found.dtype.kind
+        if kind == "f":
+            return found
+        if not self.unit or (kind == "M") != self.calendar:
+            given = "dates" if kind == "M" else "durations"
+            raise TypeError(f"{name} holds {given}, but the curves' times are {self}. Give those.")
+        elapsed = found - np.datetime64(0, "s") if kind == "M" else found
+        converted: FloatArray = elapsed / np.timedelta64(1, "D" if self.unit == "days" else "s")
+        return converted
+
+    def width(self, value: Any, name: str) -> float:
+        """Convert a bandwidth, which may be a duration if the times have a unit."""
+        if self.unit and isinstance(value, dt.timedelta | np.timedelta64):
+            value = pd.Timedelta(value) / pd.Timedelta(1, self.unit)
+        return check_number(name, value, above=0)
+
+    def display(self, times: FloatArray) -> Any:
+        """Return dates for a calendar axis, and otherwise the numbers."""
+        return pd.to_datetime(times, unit="D").round("ms") if self.calendar else times
+
+    def __str__(self) -> str:
+        return "dates" if self.calendar else self.unit or "plain numbers"
+
+
+def read_times(times: Any, name: str) -> Any:
+    """Return a one-dimensional array of finite floats, ``datetime64`` or ``timedelta64``."""
+    found = np.atleast_1d(times)
+    if found.ndim != 1:
+        raise ValueError(f"{name} must be a list of times; found the shape {found.shape}.")
+    if found.dtype.kind in "iuf" and np.isfinite(found).all():
+        return found.astype(float)
+    table = pd.DataFrame({name: found})
+    table.attrs["source"] = "The argument"
+    return time_column(table, name)
