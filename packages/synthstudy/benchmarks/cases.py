@@ -1,0 +1,67 @@
+"""The benchmarks of synthstudy. The baselines need nothing beyond its own dependencies."""
+
+from harness import Call, Case
+
+LASSO = Call("lasso:ours")
+LOOP = Call("lasso:scikit_learn", label="scikit-learn")
+DISTANCE = Call("lasso:quality")
+
+CASES = [
+    Case(
+        "lasso",
+        "Converged lasso, 21 penalties × 50 realisations, against scikit-learn in a loop at its "
+        "default tolerance. Target: 50×, within 1e-6 of scikit-learn at `tol=1e-10`.",
+        Call("lasso:worked"),
+        LASSO,
+        LOOP,
+        DISTANCE,
+    ),
+    Case(
+        "lasso-dense",
+        "The lasso on 8 correlated Gaussian regressors with dense maps, 21 penalties × 10 sets.",
+        Call("lasso:dense"),
+        LASSO,
+        LOOP,
+        DISTANCE,
+    ),
+    *(
+        Case(
+            name,
+            f"Percentile bootstrap of 21 means of {n:,} replicates, 2000 resamples, against one "
+            f"vectorised SciPy call; {calls} calls each. Target: 2×, the same limits.",
+            Call("resampling:data", {"n": n, "calls": calls}),
+            Call("resampling:ours"),
+            Call("resampling:scipy", label="SciPy"),
+            Call("resampling:quality"),
+        )
+        for name, n, calls in [("bootstrap", 50, 50), ("bootstrap-large", 1000, 3)]
+    ),
+    *(
+        Case(
+            name,
+            f"{n:,} trivial replicates with the store, against a bare loop that seeds a generator "
+            "for each. Target: at most twice its time (0.5×), with memory linear in the table.",
+            None,
+            Call("studies:trivial", {"n": n}),
+            Call("studies:bare_loop", {"n": n}, label="bare loop"),
+            Call("studies:quality"),
+        )
+        for name, n in [("overhead", 100_000), ("overhead-large", 1_000_000)]
+    ),
+    Case(
+        "two-workers",
+        "A study of about 20 s of pure Python, with the store, on two workers against one. Starting "
+        "the workers is timed. Target: 1.8×.",
+        None,
+        Call("studies:cpu_bound", {"n_jobs": 2}),
+        Call("studies:cpu_bound", {"n_jobs": 1}, label="one worker"),
+        Call("studies:quality"),
+    ),
+    Case(
+        "performance",
+        "Every measure of a table of 900,000 rows: 100 cells, 3 methods, 3000 replicates.",
+        None,
+        Call("studies:summary"),
+    ),
+    Case("demo", "`neurobasis synthstudy demo`, from start to exit.", None, Call("studies:demo")),
+]

@@ -1,0 +1,159 @@
+"""Calling the user's functions: batches, private copies of the data, outputs and warnings."""
+
+import copy
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from neurobasis.core.checks import check_integer
+
+_NUMBERS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.bool_})
+_IMMUTABLE = _NUMBERS | {str, type(None)}
+
+
+@dataclass(frozen=True)
+class Batched:
+    """A function that handles several replicates in one call."""
+
+    func: Callable[..., Any]
+    size: int
+
+
+def batched(function: Callable[..., Any], size: int = 256) -> Batched:
+    """Mark a generator or a method as taking up to `size` replicates at once.
+
+    A batched generator gets a list of random generators, one for each replicate. A batched method
+    gets the data sets stacked along a new first axis (within tuples and dicts). Both return arrays
+    whose first axis is the replicate. A batch that raises or warns is run again one replicate at a
+    time, on the same data, so that only the rows concerned are marked.
+
+    Examples
+    --------
+    >>> method = batched(lambda samples: {"b": samples.mean(axis=1)})
+    """
+    if not callable(function):
+        raise TypeError(f"function must be callable; found {type(function).__name__}.")
+    return Batched(function, check_integer("size", size, minimum=1))
+
+
+def extras_wanted(function: Callable[..., Any] | Batched) -> tuple[str, ...]:
+    """Find which of ``rng``, ``cell`` and ``replicate`` a method names after its data."""
+    try:
+        signature = inspect.signature(function.func if isinstance(function, Batched) else function)
+    except ValueError:  # Some built-in functions have no signature.
+        return ()
+    return tuple(
+        each.name
+        for each in list(signature.parameters.values())[1:]
+        if each.name in ("rng", "cell", "replicate")
+        and (each.default is each.empty or each.default is None)
+    )
+
+
+def private_copy(data: Any) -> Any:
+    """Copy a data set, so that no method can change what another sees."""
+    kind = type(data)
+    if kind is np.ndarray and not data.dtype.hasobject:
+        return data.copy(order="K") if data.flags.writeable else data
+    if kind in _IMMUTABLE:
+        return data
+    if kind is tuple or kind is list:
+        return kind([private_copy(item) for item in data])
+    if kind is dict:
+        return {name: private_copy(item) for name, item in data.items()}
+    return copy.deepcopy(data)
+
+
+def stack(items: Sequence[Any]) -> Any:
+    """Join data sets along a new first axis. What is no array or number becomes a list."""
+    first = items[0]
+    if isinstance(first, Mapping):
+        return {name: stack([item[name] for item in items]) for name in first}
+    if isinstance(first, tuple):
+        return _like(first, [stack(parts) for parts in zip(*items, strict=True)])
+    if isinstance(first, np.ndarray | np.generic | float | int):
+        return np.array(items)
+    return [private_copy(item) for item in items]
+
+
+def unstack(batch: Any, count: int) -> list[Any]:
+    """Split what a batched function returned into its replicates."""
+    if isinstance(batch, Mapping | tuple):
+        parts = batch.values() if isinstance(batch, Mapping) else batch
+        rows = zip(*(unstack(part, count) for part in parts), strict=True)
+        if isinstance(batch, tuple):
+            return [_like(batch, row) for row in rows]
+        return [dict(zip(batch, row, strict=True)) for row in rows] or [{}] * count
+    if not isinstance(batch, list) and np.shape(batch)[:1] == (count,):
+        return list(np.asarray(batch))
+    if isinstance(batch, list) and len(batch) == count:
+        return batch
+    raise ValueError(f"a batched function must return one entry for each of {count} replicates")
+
+
+def _like(template: tuple[Any, ...], parts: Sequence[Any]) -> tuple[Any, ...]:
+    return type(template)(*parts) if hasattr(template, "_fields") else tuple(parts)
+
+
+def as_outputs(answer: Any) -> dict[str, Any]:
+    """Check and copy what a method returned. A bare value is named ``estimate``."""
+    if type(answer) is not dict:
+        if answer is None:
+            raise TypeError("it returned None, and a dict of numbers or arrays is needed")
+        if hasattr(answer, "_asdict"):
+            answer = answer._asdict()
+        elif not hasattr(answer, "items"):
+            answer = {"estimate": answer}
+    return {k: v if type(v) in _NUMBERS else _numeric(k, v) for k, v in answer.items()}
+
+
+def _numeric(name: str, value: Any) -> Any:
+    array = np.asarray(np.nan if value is None else value)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"the output {name!r} must hold real numbers; found {value!r:.40}")
+    return np.ma.filled(value.astype(float), np.nan) if np.ma.isMA(value) else array.astype(float)
+
+
+# The warning filters belong to the process, and the blocks of threaded workers overlap without
+# nesting. So the first block in installs one hook, which sorts warnings by thread.
+_lock = threading.Lock()
+_logs: dict[int, list[list[str]]] = {}
+_installed = ExitStack()
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """Yield a list that receives every warning of this thread."""
+    thread = threading.get_ident()
+    log: list[str] = []
+    with _lock:
+        if not _logs:
+            _installed.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("always")
+            warnings.showwarning = _recorder(warnings.showwarning)
+        _logs.setdefault(thread, []).append(log)
+    try:
+        yield log
+    finally:
+        with _lock:
+            _logs[thread].pop()
+            if not _logs[thread]:
+                del _logs[thread]
+            if not _logs:
+                _installed.close()
+
+
+def _recorder(show: Callable[..., None]) -> Callable[..., None]:
+    def record(message: object, category: type, *rest: Any, **more: Any) -> None:
+        if logs := _logs.get(threading.get_ident()):
+            logs[-1].append(f"{category.__name__}: {message}")
+        else:
+            show(message, category, *rest, **more)
+
+    return record

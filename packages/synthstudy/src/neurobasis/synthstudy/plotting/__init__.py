@@ -1,0 +1,26 @@
+"""Plots of a study. Each draws on `ax` and returns a `Plot`, which holds its data too."""
+
+from typing import TYPE_CHECKING
+
+from neurobasis.core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from .base import Plot
+    from .curves import differences, error_parts, tuning_curve
+    from .replicates import bland_altman, scatter, zip_plot
+    from .summaries import forest, heat_map, nested_loop
+else:
+    __getattr__, __dir__ = lazy_exports(__name__)
+
+__all__ = [
+    "Plot",
+    "bland_altman",
+    "differences",
+    "error_parts",
+    "forest",
+    "heat_map",
+    "nested_loop",
+    "scatter",
+    "tuning_curve",
+    "zip_plot",
+]

@@ -1,0 +1,163 @@
+"""Plots of the table that `performance` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from neurobasis.core.checks import check_choice
+from neurobasis.core.plotting import get_axes
+
+from ..reporting.markup import cell_columns, with_error
+from ..stats.measures import MEASURES
+from .base import GUIDE, Plot, color, factor_name, finish, plain, row_labels
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_LABELS = 80
+
+
+def forest(summary: pd.DataFrame, measure: str = "bias", *, ax: Axes | None = None) -> Plot:
+    """Draw one measure for every cell and method, with its Monte-Carlo interval.
+
+    Parameters
+    ----------
+    summary : DataFrame
+        From :func:`~neurobasis.synthstudy.performance`, or some of its rows.
+    measure : str
+        The measure to draw.
+    ax : Axes, optional
+        Where to draw.
+    """
+    data, name = _rows(summary, measure)
+    ax = get_axes(ax, figsize=(7, min(1.2 + 0.25 * len(data), 20)))
+    by = cell_columns(data)
+    cells, labels = pd.factorize(np.array(row_labels(data, by)))
+    codes, methods = pd.factorize(data["method"])
+    y = cells + (codes - (len(methods) - 1) / 2) * 0.7 / len(methods) if by else codes
+    for code, method in enumerate(methods):
+        rows, at = data[codes == code], y[codes == code]
+        ax.hlines(at, rows["lower"], rows["upper"], color=color(code))
+        ax.plot(rows["value"], at, "o", color=color(code), markersize=5, label=plain(method))
+    names = list(labels) if by else list(map(plain, methods))
+    step = len(names) // _MOST_LABELS + 1
+    ax.set_yticks(range(0, len(names), step), names[::step])
+    if (ideal := _ideal(summary, measure)) is not None:
+        ax.axvline(ideal, **GUIDE)
+    finish(ax, legend=bool(by), xlabel=plain(name), ylim=(len(names) - 0.5, -0.5))
+    return _plot(ax, data, f"Forest plot: {name}", f"{name}, with Monte-Carlo intervals.")
+
+
+def nested_loop(
+    summary: pd.DataFrame,
+    measure: str = "bias",
+    factors: Sequence[str] | None = None,
+    *,
+    ax: Axes | None = None,
+) -> Plot:
+    """Draw one measure over all cells in lexicographic order (Rücker and Schwarzer, 2014).
+
+    `factors` orders the loops, outermost first. Cells that the design lacks take no room.
+    """
+    data, name = _rows(summary, measure)
+    by = list(dict.fromkeys([*(_factor(data, f) for f in factors or ()), *cell_columns(data)]))
+    if not by:
+        raise ValueError("A nested-loop plot needs factors. Call performance with by=.")
+    ax = get_axes(ax, figsize=(8, 5))
+    ranked = [_ranked(data[factor]) for factor in by]
+    cells, position = np.unique(np.array([r[0] for r in ranked]).T, axis=0, return_inverse=True)
+    data = data.assign(position=position.ravel()).sort_values("position", kind="stable")
+    edges = np.arange(len(cells) + 1)
+    for code, (method, rows) in enumerate(data.groupby("method", sort=False)):
+        value, lower, upper = curves = np.full((3, len(cells)), np.nan)
+        curves[:, rows["position"]] = rows[["value", "lower", "upper"]].to_numpy().T
+        x, shade = np.repeat(edges, 2)[1:-1], color(code)
+        ax.plot(x, np.repeat(value, 2), color=shade, label=plain(method))
+        ax.fill_between(x, np.repeat(lower, 2), np.repeat(upper, 2), color=shade, alpha=0.2, lw=0)
+    if (ideal := _ideal(summary, measure)) is not None:
+        ax.axhline(ideal, **GUIDE)
+    bottom, top = ax.get_ylim()
+    ax.set_yticks([tick for tick in ax.get_yticks() if bottom <= tick <= top])
+    band = 0.17 * (top - bottom)
+    for k, (factor, (_, levels)) in enumerate(zip(by, ranked, strict=True)):
+        floor = bottom - (k + 1) * band
+        steps = floor + 0.45 * band * cells[:, k] / max(len(levels) - 1, 1)
+        ax.stairs(steps, edges, baseline=None, color="0.35", linewidth=0.9)
+        listed = ", ".join(map(plain, levels[:10])) + ", …" * (len(levels) > 10)
+        label = f" {factor_name(factor)}: {listed}"
+        ax.text(0, floor + 0.55 * band, label, fontsize="small", color="0.25")
+    limits = {"xlim": (0, len(cells)), "ylim": (bottom - (len(by) + 0.15) * band, top)}
+    finish(ax, legend=True, ylabel=plain(name), xticks=[], xlabel=f"{len(cells)} cells", **limits)
+    caption = (
+        f"{name} in every cell, with Monte-Carlo intervals. The steps beneath are the factors."
+    )
+    return _plot(ax, data, f"Nested-loop plot: {name}", caption)
+
+
+def heat_map(
+    summary: pd.DataFrame, measure: str = "bias", x: str = "method", *, ax: Axes | None = None
+) -> Plot:
+    """Draw one measure with the factor `x` across, and all else that varies down the side."""
+    from matplotlib.colors import CenteredNorm
+
+    data, name = _rows(summary, measure)
+    x = _factor(data, x)
+    others = [f for f in (*cell_columns(data), "method") if f != x and data[f].nunique(False) > 1]
+    columns, across = _ranked(data[x])
+    rows, down = pd.factorize(np.array(row_labels(data, others)))
+    grid = np.full((len(down), len(across)), np.nan)
+    grid[rows, columns] = data["value"]
+    ax = get_axes(ax, figsize=(7, min(1.5 + 0.35 * len(down), 20)))
+    ideal = _ideal(summary, measure)
+    style: Any = {} if ideal is None else {"cmap": "RdBu_r", "norm": CenteredNorm(ideal)}
+    image = ax.imshow(grid, aspect="auto", interpolation="nearest", **style)
+    ax.figure.colorbar(image, ax=ax, label=plain(name))
+    if len(across) <= 6 and len(down) <= 30:
+        for row, column, value, mcse in zip(
+            rows, columns, data["value"], data["mcse"], strict=True
+        ):
+            red, green, blue, alpha = np.ravel(image.to_rgba(np.array([value])))
+            ink = "white" if alpha and 0.3 * red + 0.6 * green + 0.1 * blue < 0.5 else "black"
+            text = with_error(value, mcse)
+            ax.text(column, row, text, ha="center", va="center", color=ink, fontsize="x-small")
+    step = len(down) // _MOST_LABELS + 1
+    ax.set_yticks(range(0, len(down), step), list(down)[::step])
+    ax.set_xticks(range(len(across)), list(map(plain, across)))
+    ax.set_xlabel(factor_name(x))
+    return _plot(ax, data, f"Heat map: {name}", f"{name}, with Monte-Carlo errors in brackets.")
+
+
+def _rows(summary: pd.DataFrame, measure: str) -> tuple[pd.DataFrame, str]:
+    if not isinstance(summary, pd.DataFrame) or "measure" not in summary:
+        raise TypeError("summary must be the table that performance returns.")
+    check_choice("measure", measure, summary["measure"].unique())
+    data = summary[summary["measure"] == measure].reset_index(drop=True)
+    if data["value"].isna().all():
+        raise ValueError(f"The measure {measure!r} has no values: {data['note'].iloc[0]}.")
+    return data, MEASURES.get(measure, measure)
+
+
+def _factor(data: pd.DataFrame, name: str) -> str:
+    options = [*cell_columns(data), "method"]
+    return f"by_{name}" if f"by_{name}" in options else check_choice("factor", name, options)
+
+
+def _ranked(column: pd.Series) -> tuple[Any, list[Any]]:
+    """Number the levels: numbers in ascending order, and others as they come."""
+    codes, levels = pd.factorize(column, sort=column.dtype.kind in "biuf", use_na_sentinel=False)
+    return codes, list(levels)
+
+
+def _ideal(summary: pd.DataFrame, measure: str) -> float | None:
+    if measure.endswith("coverage"):
+        return float(summary.attrs["level"]) if "level" in summary.attrs else None
+    return 0.0 if measure in ("bias", "relative_bias", "model_se_error", "precision_gain") else None
+
+
+def _plot(ax: Axes, data: pd.DataFrame, title: str, caption: str) -> Plot:
+    shown = [*cell_columns(data), "method", "value", "mcse", "n", "lower", "upper"]
+    return Plot(ax, data, title, caption, data[shown])

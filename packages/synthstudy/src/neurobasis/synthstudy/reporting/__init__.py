@@ -1,0 +1,1 @@
+"""Reports and tables as HTML, Markdown and LaTeX."""

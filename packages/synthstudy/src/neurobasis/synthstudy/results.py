@@ -1,0 +1,311 @@
+"""The results of a study."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from neurobasis.core.checks import check_choice
+from neurobasis.core.typing import FloatArray, PathLike
+
+from .comparison import Comparison, compare
+from .engine.blocks import TRUE
+from .engine.collect import Key, check_size, collect
+from .engine.design import RESERVED, cell_key, describe, plain_cell
+from .engine.plan import Plan
+from .engine.store import Store, coverage, read_blocks
+from .estimates import labelled
+from .reporting.document import Document, Reportable
+from .stats.moments import Moments
+from .summary import performance
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from .plotting import Plot
+
+_COMPANIONS = ("se", "lower", "upper", "df", "p_value")
+_LOSSES = {"squared_error": np.square, "absolute_error": np.abs}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Results(Reportable):
+    """What :meth:`Study.run` returns.
+
+    Attributes
+    ----------
+    plan : Plan
+        What was declared, with the seed.
+    table : DataFrame
+        One row for each cell, replicate and method: the factors, ``replicate``, ``method``, the
+        scalar outputs, their true values as ``true_NAME``, ``status`` ("ok", "failed", or "no_data"
+        if the generator failed), ``error``, ``warnings`` and ``seconds``.
+    software : tuple of dict
+        The versions that the runs used.
+    """
+
+    plan: Plan
+    table: pd.DataFrame
+    _arrays: dict[Key, FloatArray]
+    _moments: dict[Key, Moments]
+    software: tuple[dict[str, str], ...]
+
+    def __repr__(self) -> str:
+        cells, replicates, methods = self._shape
+        return (
+            f"<Results: {cells} cells x {replicates} replicates x {methods} methods, "
+            f"{len(self.failures)} failed, seed {self.plan.seed}, plan {self.plan.hash}>"
+        )
+
+    @property
+    def failures(self) -> pd.DataFrame:
+        """The rows that failed."""
+        return self.table[self.table["status"] != "ok"]
+
+    @property
+    def outputs(self) -> list[str]:
+        """The names of what the methods returned."""
+        scalars = [name for name in self.table if name not in (*RESERVED, *self.plan.factors)]
+        names = dict.fromkeys([*scalars, *(name for _, _, name in self._arrays)])
+        truths = {f"{TRUE}{name}" for name in names}
+        return [name for name in names if name not in truths]
+
+    @property
+    def estimands(self) -> list[str]:
+        """The outputs with a declared truth, or else all but standard errors, limits and so on."""
+        outputs = self.outputs
+        known = [name for name in outputs if self._has(f"{TRUE}{name}")]
+        aside = {*_COMPANIONS, *(f"{name}_{part}" for name in outputs for part in _COMPANIONS)}
+        return known or [n for n in outputs if n not in aside and not n.startswith(TRUE)]
+
+    def array(self, output: str, method: str, /, **cell: Any) -> FloatArray:
+        """Return an output of one method in one cell, of shape (replicates, ...).
+
+        Failed replicates hold NaN.
+        """
+        number = self._cell_number(cell)
+        key = (number, check_choice("method", method, self.plan.methods), output)
+        if key in self._arrays:
+            return self._arrays[key]
+        if key in self._moments:
+            raise ValueError(f"Only the moments of {output!r} were kept: use results.moments.")
+        if not self._has(output):
+            check_choice("output", output, self.outputs)
+        like = (values for (k, _, name), values in self._arrays.items() if (k, name) == key[::2])
+        if output not in self.table:
+            return np.full_like(next(like, np.empty(self._shape[1])), np.nan)
+        values = self.table[output].to_numpy(float).reshape(self._shape)
+        return np.array(values[number, :, list(self.plan.methods).index(method)])
+
+    def moments(self, output: str, method: str, /, **cell: Any) -> Moments:
+        """Return the running moments of an output that the study names in ``moments=``."""
+        key = (self._cell_number(cell), method, output)
+        if key not in self._moments:
+            raise ValueError(f"There are no moments of {output!r} for {method!r} in this cell.")
+        return self._moments[key]
+
+    def elements(self, output: str, *others: str) -> pd.DataFrame:
+        """Return array outputs with one row for each ``element``, numbered in C order."""
+        pieces, replicates = [], self.table["replicate"].unique()
+        for cell in self.plan.cells:
+            for method in self.plan.methods:
+                arrays = [self.array(name, method, **cell) for name in (output, *others)]
+                try:
+                    wide = np.broadcast_arrays(*(a.reshape(len(a), -1) for a in arrays))
+                except ValueError as error:
+                    raise ValueError(f"{output!r} and {others} differ in size.") from error
+                row, element = np.indices(wide[0].shape).reshape(2, -1)
+                columns: dict[str, Any] = {name: [level] * len(row) for name, level in cell.items()}
+                columns |= {"element": element, "replicate": replicates[row], "method": method}
+                columns |= {
+                    name: a.ravel() for name, a in zip((output, *others), wide, strict=True)
+                }
+                pieces.append(pd.DataFrame(columns))
+        return pd.concat(pieces, ignore_index=True)
+
+    def estimates(self, estimate: str | None = None, **given: Any) -> dict[str, Any]:
+        """Return the table and column names that :func:`performance` needs for one estimand.
+
+        The companions of ``b`` are ``true_b``, ``b_se``, ``b_lower``, ``b_upper``, ``b_df`` and
+        ``b_p_value``. With a single estimand, plain ``se``, ``lower`` and so on serve too.
+        """
+        estimands = self.estimands
+        if not self.outputs:
+            raise ValueError("No method returned anything. See results.failures.")
+        if estimate is None and len(estimands) != 1:
+            raise ValueError(f"Name the estimate: one of {self.outputs}.")
+        name = (
+            estimands[0] if estimate is None else check_choice("estimate", estimate, self.outputs)
+        )
+        found = {part: part for part in _COMPANIONS if estimands == [name] and self._has(part)}
+        found |= {part: f"{name}_{part}" for part in _COMPANIONS if self._has(f"{name}_{part}")}
+        if ("lower" in found) != ("upper" in found):
+            found = {part: each for part, each in found.items() if part not in ("lower", "upper")}
+        found |= {"truth": f"{TRUE}{name}"} if self._has(f"{TRUE}{name}") else {}
+        columns = found | given
+        table, by = self.table, self.plan.factors
+        if any(key[2] == name for key in self._arrays):
+            others = [columns.get(part) for part in (*_COMPANIONS, "truth")]
+            others = [each for each in others if isinstance(each, str) and self._has(each)]
+            table, by = self.elements(name, *map(str, others)), [*by, "element"]
+        return {"table": table, "estimate": name, "by": by} | columns
+
+    def performance(self, estimate: str | None = None, **settings: Any) -> pd.DataFrame:
+        """Run :func:`performance` on one estimand, by cell, and by element if it is an array.
+
+        The columns come from :meth:`estimates`, and the reference is the plan's comparator.
+        """
+        return performance(
+            **self.estimates(estimate, **{"reference": self.plan.comparator} | settings)
+        )
+
+    def compare(
+        self,
+        output: str,
+        comparator: str | None = None,
+        better: str = "lower",
+        level: float = 0.95,
+        *,
+        loss: str | None = None,
+    ) -> pd.DataFrame:
+        """Run :func:`compare` for every method in every cell, under the plan's interval rule.
+
+        Parameters
+        ----------
+        output : str
+            A loss or score, or with `loss` an estimate.
+        comparator : str, optional
+            The plan's by default. Any other is labelled post hoc.
+        better : {"lower", "higher"}
+            Which direction is a win.
+        level : float
+            The confidence level.
+        loss : {"squared_error", "absolute_error"}, optional
+            Compare this loss of the output against its truth, averaged over elements.
+        """
+        if comparator is None and self.plan.comparator is None:
+            raise ValueError("The plan declares no comparator. Name one.")
+        other = check_choice("comparator", comparator or self.plan.comparator, self.plan.methods)
+        if len(self.plan.methods) == 1:
+            raise ValueError("The study has one method. To compare cells, use results.contrast.")
+        rows = []
+        for cell in self.plan.cells:
+            for method in filter(other.__ne__, self.plan.methods):
+                x, y = (self._losses(output, each, cell, loss) for each in (method, other))
+                late = other != self.plan.comparator
+                found = compare(
+                    x, y, better, self.plan.interval, level, self.plan.seed, post_hoc=late
+                )
+                row = {"method": method, "comparator": other} | found.table.iloc[0].to_dict()
+                rows.append(labelled(cell, row) | row)
+        return pd.DataFrame(rows)
+
+    def contrast(
+        self,
+        output: str,
+        method: str,
+        cell: Mapping[str, Any],
+        comparator: Mapping[str, Any],
+        better: str = "lower",
+        level: float = 0.95,
+        *,
+        loss: str | None = None,
+    ) -> Comparison:
+        """Compare one method between two cells: paired only if they share their random numbers."""
+        x, y = (self._losses(output, method, each, loss) for each in (cell, comparator))
+        plan = self.plan
+        first, second = (plan.cells[self._cell_number(each)] for each in (cell, comparator))
+        differing = {name for name in plan.factors if first[name] != second[name]}
+        paired = plan.stream == "legacy" or differing <= set(plan.shared)
+        return compare(x, y, better, plan.interval, level, plan.seed, paired=paired)
+
+    def plot(
+        self, measure: str = "mean", estimate: str | None = None, ax: Axes | None = None
+    ) -> Plot:
+        """Draw a forest plot of one measure. :mod:`~neurobasis.synthstudy.plotting` has more."""
+        from .plotting import forest
+
+        return forest(self.performance(estimate), measure, ax=ax)
+
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        cells, methods = len(self.plan.cells), len(self.plan.methods)
+        return cells, len(self.table) // (cells * methods), methods
+
+    def _has(self, name: str) -> bool:
+        scalar = name in self.table and name not in self.plan.factors
+        return scalar or any(key[2] == name for key in self._arrays)
+
+    def _cell_number(self, cell: Mapping[str, Any]) -> int:
+        wanted = plain_cell(cell)
+        if wanted not in self.plan.cells:
+            raise ValueError(f"Name a cell, such as {self.plan.cells[0]}; found {wanted}.")
+        return self.plan.cells.index(wanted)
+
+    def _losses(
+        self, output: str, method: str, cell: Mapping[str, Any], loss: str | None
+    ) -> FloatArray:
+        values = self.array(output, method, **cell)
+        if loss is None:
+            return values
+        check_choice("loss", loss, _LOSSES)
+        if not self._has(f"{TRUE}{output}"):
+            raise ValueError(f"loss needs the truth of {output!r}. Declare it in Study(truth=).")
+        truth = self.array(f"{TRUE}{output}", method, **cell)
+        errors = values.reshape(len(values), -1) - truth.reshape(len(truth), -1)
+        return np.asarray(_LOSSES[loss](errors).mean(axis=1))
+
+    def _document(self) -> Document:
+        from .reporting.studies import study_document
+
+        return study_document(self)
+
+
+def read_store(store: PathLike, *shards: PathLike) -> Results:
+    """Return the results in a store, or in the stores of several shards, without running anything.
+
+    Raises
+    ------
+    ValueError
+        If the plans differ, a replicate is missing, or two stores hold the same replicate.
+    """
+    stores = [Store(path) for path in (store, *shards)]
+    plans = []
+    for each in stores:
+        if each.plan is None:
+            raise ValueError(f"There is no store at {each.path}.")
+        plans.append(each.plan)
+        if each.plan.hash != plans[0].hash:
+            raise ValueError(
+                f"The store {each.path} belongs to another plan than {stores[0].path}."
+            )
+    plan = max(plans, key=lambda each: each.n_replicates)
+    check_size(plan, range(plan.n_replicates))
+    entries = [each.entries() for each in stores]
+    ranges = [coverage(each) for each in entries]
+    for cell in plan.cells:
+        for method in plan.methods:
+            held = np.zeros((len(stores), plan.n_replicates), dtype=bool)
+            for row, known in zip(held, ranges, strict=True):
+                for start, stop in known.get((cell_key(cell), method), ()):
+                    row[start:stop] = True
+            _refuse_gaps_and_duplicates(held.sum(axis=0), describe(cell | {"method": method}))
+    wanted = range(plan.n_replicates)
+    parts = collect(plan, wanted, read_blocks([e for each in entries for e in each], wanted))
+    software = {str(versions): versions for each in stores for versions in each.software}
+    late = dict.fromkeys(note for each in plans for note in each.post_hoc)
+    return Results(replace(plan, post_hoc=tuple(late)), *parts, tuple(software.values()))
+
+
+def _refuse_gaps_and_duplicates(counts: Any, where: str) -> None:
+    for start, stop in pairwise([0, *(np.flatnonzero(np.diff(counts)) + 1), len(counts)]):
+        span = f"Replicates {start} to {stop - 1} of {where}"
+        if counts[start] == 0:
+            raise ValueError(f"{span} are missing. Resume the run, or name the shard with them.")
+        if counts[start] > 1:
+            raise ValueError(f"{span} are duplicated across stores. Leave one of those out.")

@@ -1,0 +1,109 @@
+"""Six boxcar time courses times six patches, each with its own noise."""
+
+from functools import cache
+
+import numpy as np
+
+from neurobasis.core.checks import check_integer, check_number
+from neurobasis.core.typing import FloatArray
+
+from .estimators import least_squares
+
+SEED = 30034
+TEMPORAL_VARIANCE, SPATIAL_VARIANCE = 0.25, 0.015
+_N_TIMES, _SIDE = 240, 21
+_ONSETS = np.array([0, 20, 0, 0, 0, 0])
+_PERIODS = np.array([30, 45, 60, 40, 40, 40])
+_DURATIONS = np.array([15, 20, 25, 15, 20, 25])
+_PATCHES = [
+    (rows, columns)
+    for rows in (np.s_[1:6], np.s_[7:13], np.s_[14:19])
+    for columns in (np.s_[1:6], np.s_[14:19])
+]
+
+
+@cache
+def time_courses() -> FloatArray:
+    """Return D, of shape (240, 6): boxcars, centred and divided by their sample SD."""
+    since = np.arange(_N_TIMES)[:, None] - _ONSETS
+    boxcars = (since >= 0) & (since % _PERIODS < _DURATIONS)
+    return _frozen((boxcars - boxcars.mean(axis=0)) / boxcars.std(axis=0, ddof=1))
+
+
+@cache
+def maps() -> FloatArray:
+    """Return S, of shape (6, 441), with pixel (row, column) at ``row + 21 * column``."""
+    return _frozen(_images().transpose(0, 2, 1).reshape(len(_PATCHES), -1))
+
+
+@cache
+def maps_2021() -> FloatArray:
+    """Return the maps in the other pixel order, against which the 2021 report scored by mistake."""
+    return _frozen(_images().reshape(len(_PATCHES), -1))
+
+
+@cache
+def target() -> FloatArray:
+    """Return the estimand, of shape (6, 441): the least-squares maps of noise-free data."""
+    return _frozen(least_squares(time_courses(), _standardize(time_courses() @ maps())))
+
+
+def draw_noise(
+    rng: np.random.Generator | np.random.RandomState,
+    temporal_variance: float = TEMPORAL_VARIANCE,
+    spatial_variance: float = SPATIAL_VARIANCE,
+) -> tuple[FloatArray, FloatArray]:
+    """Draw temporal noise (240, 6) and then spatial noise (6, 441), even at variance 0."""
+    temporal = np.sqrt(check_number("temporal_variance", temporal_variance, minimum=0))
+    spatial = np.sqrt(check_number("spatial_variance", spatial_variance, minimum=0))
+    return (
+        temporal * rng.standard_normal(time_courses().shape),
+        spatial * rng.standard_normal(maps().shape),
+    )
+
+
+def mix(temporal_noise: FloatArray, spatial_noise: FloatArray) -> FloatArray:
+    """Return X = (D + Et)(S + Es), of shape (240, 441), with standardised columns."""
+    return _standardize((time_courses() + temporal_noise) @ (maps() + spatial_noise))
+
+
+def generate(
+    rng: np.random.Generator | np.random.RandomState,
+    temporal_variance: float = TEMPORAL_VARIANCE,
+    spatial_variance: float = SPATIAL_VARIANCE,
+) -> FloatArray:
+    """Draw one data set X. This is the generator for a :class:`~neurobasis.synthstudy.Study`."""
+    return mix(*draw_noise(rng, temporal_variance, spatial_variance))
+
+
+def realisations(n_replicates: int, random_state: int = SEED) -> FloatArray:
+    """Return the first data sets of the legacy stream, of shape (n_replicates, 240, 441).
+
+    Examples
+    --------
+    >>> realisations(1)[0, 0, :2].round(4)
+    array([1.1254, 1.8203])
+    """
+    state = np.random.RandomState(random_state)
+    count = check_integer("n_replicates", n_replicates, minimum=1)
+    return np.array([generate(state) for _ in range(count)])
+
+
+def _standardize(Y: FloatArray) -> FloatArray:
+    """Divide centred columns by their population SD; a constant column is only centred."""
+    centred = Y - Y[0]
+    centred -= centred.mean(axis=0)
+    sd = np.sqrt(np.einsum("tv,tv->v", centred, centred) / len(Y))
+    return np.asarray(centred / np.where(sd > 0, sd, 1.0))
+
+
+def _images() -> FloatArray:
+    images = np.zeros((len(_PATCHES), _SIDE, _SIDE))
+    for image, patch in zip(images, _PATCHES, strict=True):
+        image[patch] = 1.0
+    return images
+
+
+def _frozen(array: FloatArray) -> FloatArray:
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,1 @@
+"""The statistics, as plain functions on arrays."""

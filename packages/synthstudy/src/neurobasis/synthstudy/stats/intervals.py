@@ -1,0 +1,151 @@
+"""Intervals for means and shares."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import ndtri, stdtrit
+
+from neurobasis.core.archive import Saveable
+from neurobasis.core.checks import check_choice, check_integer, check_number
+from neurobasis.core.typing import FloatArray, RandomStateLike
+
+from .bootstrap import N_RESAMPLES, resampled_means
+
+RULES = ("t", "bootstrap", "bootstrap_from_30")
+
+
+@dataclass(frozen=True)
+class Interval(Saveable):
+    """An estimate with its limits: numbers, or arrays with one entry for each column.
+
+    Attributes
+    ----------
+    value, mcse, lower, upper : float or ndarray
+        The estimate, its Monte-Carlo standard error and its limits.
+    n : int
+        The replicates used.
+    rule : {"t", "welch", "bootstrap", "wilson"}
+        What made the limits.
+    degenerate : bool or ndarray
+        Whether the data show no spread. Constant data give the point itself as both limits; fewer
+        than two values give NaN.
+    """
+
+    value: Any
+    mcse: Any
+    lower: Any
+    upper: Any
+    n: int
+    level: float
+    rule: str
+    degenerate: Any = False
+
+
+def check_level(level: float) -> float:
+    """Check a confidence level."""
+    return check_number("level", level, above=0, below=1)
+
+
+def as_replicates(name: str, values: ArrayLike, *ndims: int) -> FloatArray:
+    """Check an array whose first axis is the replicate."""
+    try:
+        array = np.asarray(values, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array of numbers: {error}.") from error
+    if array.ndim == 0 or (ndims and array.ndim not in ndims) or not array.size:
+        axes = f" and {' or '.join(map(str, ndims))} axes" if ndims else ""
+        raise ValueError(f"{name} needs one row per replicate{axes}; found shape {array.shape}.")
+    return array
+
+
+def complete_rows(values: FloatArray) -> FloatArray:
+    """Drop the replicates that hold a value which is not finite."""
+    return np.asarray(values[np.isfinite(values).reshape(len(values), -1).all(axis=1)])
+
+
+def mean_interval(
+    values: ArrayLike,
+    interval: str = "t",
+    level: float = 0.95,
+    random_state: RandomStateLike = None,
+    *,
+    n_resamples: int = N_RESAMPLES,
+) -> Interval:
+    """Return the mean over replicates with its interval.
+
+    Parameters
+    ----------
+    values : array of shape (replicates,) or (replicates, columns)
+        Replicates with a missing value are left out.
+    interval : {"t", "bootstrap", "bootstrap_from_30"}
+        Student's t; the percentile bootstrap; or the bootstrap from 30 replicates up and t below.
+    level : float
+        The confidence level.
+    random_state : int, Generator or RandomState, optional
+        An integer gives the limits of ``scipy.stats.bootstrap`` under ``RandomState(seed)``.
+    n_resamples : int
+        Resamples of the bootstrap, which all columns share.
+
+    Examples
+    --------
+    >>> round(mean_interval([1.0, 2.0, 3.0]).upper, 3)
+    4.484
+    """
+    check_choice("interval", interval, RULES)
+    tail = (1 - check_level(level)) / 2
+    given = as_replicates("values", values, 1, 2)
+    data = complete_rows(given.reshape(len(given), -1))
+    n = len(data)
+    rule = "t" if interval == "t" or (interval == "bootstrap_from_30" and n < 30) else "bootstrap"
+    mean = mcse = lower = upper = np.full(data.shape[1], np.nan)
+    if n:
+        mean = data[0] + (data - data[0]).mean(axis=0)
+    if n > 1:
+        mcse = np.sqrt(np.sum((data - mean) ** 2, axis=0) / (n * (n - 1)))
+        if rule == "t":
+            half = stdtrit(n - 1, 1 - tail) * mcse
+            lower, upper = mean - half, mean + half
+        else:
+            means = np.sort(resampled_means(data, n_resamples, random_state))
+            below, fraction = np.divmod(np.array([tail, 1 - tail]) * (n_resamples - 1), 1)
+            low, high = means[:, below.astype(int)], means[:, below.astype(int) + 1]
+            lower, upper = (low + fraction * (high - low)).T
+    parts: list[Any] = [mean, mcse, lower, upper, ~(mcse > 0)]
+    mean, mcse, lower, upper, flat = [part.item() for part in parts] if given.ndim == 1 else parts
+    return Interval(mean, mcse, lower, upper, n, level, rule, flat)
+
+
+def welch_interval(first: FloatArray, second: FloatArray, level: float) -> Interval:
+    """Return the difference between the means of independent samples (Welch, 1947)."""
+    a, b = mean_interval(first, level=level), mean_interval(second, level=level)
+    value, mcse = a.value - b.value, math.hypot(a.mcse, b.mcse)
+    half = mcse
+    if mcse > 0:
+        df = 1 / sum((each.mcse / mcse) ** 4 / (each.n - 1) for each in (a, b))
+        half *= float(stdtrit(df, (1 + level) / 2))
+    n = min(a.n, b.n)
+    return Interval(value, mcse, value - half, value + half, n, level, "welch", not mcse > 0)
+
+
+def wilson_interval(count: int, n: int, level: float = 0.95) -> Interval:
+    """Return the share ``count / n`` with the score interval of Wilson (1927).
+
+    Examples
+    --------
+    >>> round(wilson_interval(50, 50).lower, 4)
+    0.9287
+    """
+    n = check_integer("n", n, minimum=0)
+    count = check_integer("count", count, minimum=0, maximum=n)
+    z = float(ndtri((1 + check_level(level)) / 2))
+    if not n:
+        return Interval(math.nan, math.nan, 0.0, 1.0, 0, level, "wilson", True)
+    share, pull = count / n, z * z / n
+    mcse = math.sqrt(share * (1 - share) / n)
+    half = z * math.sqrt(mcse**2 + pull / (4 * n))
+    lower = (share + pull / 2 - half) / (1 + pull) if count else 0.0
+    upper = (share + pull / 2 + half) / (1 + pull) if count < n else 1.0
+    return Interval(share, mcse, lower, upper, n, level, "wilson", count in (0, n))

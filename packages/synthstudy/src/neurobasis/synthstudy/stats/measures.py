@@ -1,0 +1,182 @@
+"""Performance measures with Monte-Carlo standard errors (Morris, White and Crowther, 2019).
+
+Every array has one entry per replicate, with NaN where it is missing. A measure and its error
+always use the same rows.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from neurobasis.core.typing import BoolArray, FloatArray
+
+from .bootstrap import N_RESAMPLES, jackknife_error, resampled_quantiles, resampled_rows
+from .intervals import wilson_interval
+
+#: The standard measures, with their names for people.
+MEASURES = {
+    "failure_rate": "Failure rate",
+    "mean": "Mean",
+    "median": "Median",
+    "bias": "Bias",
+    "relative_bias": "Relative bias",
+    "empirical_se": "Empirical SE",
+    "precision_gain": "Precision gain (%)",
+    "mse": "MSE",
+    "rmse": "RMSE",
+    "model_se": "Model SE",
+    "model_se_error": "Error in model SE (%)",
+    "coverage": "Coverage",
+    "bias_eliminated_coverage": "Bias-eliminated coverage",
+    "interval_width": "Interval width",
+    "rejection": "Rejection rate",
+}
+PERCENTAGES = ("precision_gain", "model_se_error")
+_NO_SPREAD = "degenerate: the values do not vary"
+
+
+class Measure(NamedTuple):
+    """A value with its error, Monte-Carlo interval and rule, or a note on why it has none."""
+
+    value: float = math.nan
+    mcse: float = math.nan
+    n: int = 0
+    lower: float = math.nan
+    upper: float = math.nan
+    rule: str = ""
+    note: str = ""
+
+
+class Estimator:
+    """The measures at one confidence level and one choice of errors."""
+
+    def __init__(self, level: float, jackknife: bool, seed: int) -> None:
+        self.level, self.jackknife, self.seed = level, jackknife, seed
+
+    def mean(self, values: FloatArray) -> Measure:
+        (x,) = _present(values)
+        if len(x) < 2:
+            return _too_few(x)
+        return self._t(_mean(x), _sd(x) / math.sqrt(len(x)), len(x))
+
+    def root_mean_square(self, values: FloatArray, *, jackknife: bool = False) -> Measure:
+        (x,) = _present(values)
+        n, squares = len(x), x**2
+        if n < 2:
+            return _too_few(np.abs(x))
+        root, spread = math.sqrt(_mean(squares)), _sd(squares)
+        mcse = spread / math.sqrt(n) / (2 * root) if spread else 0.0
+        if jackknife and spread:
+            mcse = float(jackknife_error(np.sqrt((squares.sum() - squares) / (n - 1))))
+        return self._t(root, mcse, n)
+
+    def empirical_se(self, values: FloatArray) -> Measure:
+        (x,) = _present(values)
+        n = len(x)
+        if n < 2 + self.jackknife:
+            return Measure(n=n, note=_needs(n, 2 + self.jackknife))
+        sd = _sd(x)
+        mcse = sd / math.sqrt(2 * (n - 1))
+        if self.jackknife and sd:
+            mcse = float(jackknife_error(np.sqrt(_variances_without_each(x))))
+        return self._t(sd, mcse, n)
+
+    def model_se_error(self, values: FloatArray, errors: FloatArray) -> Measure:
+        x, s = _present(values, errors)
+        n = len(x)
+        if n < 3:
+            return Measure(n=n, note=_needs(n, 3))
+        if not (sd := _sd(x)):
+            return Measure(n=n, note="the empirical SE is 0")
+        variance = _mean(s**2)
+        ratio = math.sqrt(variance) / sd
+        of_model = (_sd(s**2) / variance) ** 2 / (4 * n) if variance else 0.0
+        mcse = ratio * math.sqrt(of_model + 1 / (2 * (n - 1)))
+        if self.jackknife and (rest := _variances_without_each(x)).all():
+            mcse = float(jackknife_error(np.sqrt((np.sum(s**2) - s**2) / (n - 1) / rest)))
+        return self._t(100 * (ratio - 1), 100 * mcse, n)
+
+    def precision_gain(self, values: FloatArray, reference: FloatArray) -> Measure:
+        x, y = _present(values, reference)
+        n = len(x)
+        if n < 3:
+            return Measure(n=n, note="fewer than 3 replicates are shared with the reference")
+        if np.array_equal(x, y):
+            return Measure(0.0, 0.0, n, 0.0, 0.0, note="equal to the reference")
+        if not (_sd(x) and _sd(y)):
+            return Measure(n=n, note="an empirical SE is 0")
+        gain, r = (_sd(y) / _sd(x)) ** 2, float(np.corrcoef(x, y)[0, 1])
+        mcse = 2 * gain * math.sqrt(max(1 - r * r, 0) / (n - 1))
+        if self.jackknife and (rest := _variances_without_each(x)).all():
+            mcse = float(jackknife_error(_variances_without_each(y) / rest))
+        return self._t(100 * (gain - 1), 100 * mcse, n)
+
+    def share(self, hits: BoolArray) -> Measure:
+        if not len(hits):
+            return Measure(note=_needs(0, 1))
+        found = wilson_interval(int(hits.sum()), len(hits), self.level)
+        note = "at a bound: see the Wilson interval" if found.degenerate else ""
+        return Measure(found.value, found.mcse, found.n, found.lower, found.upper, "wilson", note)
+
+    def coverage(self, lower: FloatArray, upper: FloatArray, target: FloatArray) -> Measure:
+        rows = ~(np.isnan(lower) | np.isnan(upper) | np.isnan(target))
+        return self.share(((lower <= target) & (target <= upper))[rows])
+
+    def quantile(self, values: FloatArray, q: float) -> Measure:
+        x = np.sort(_present(values)[0])
+        if len(x) < 2:
+            return _too_few(x)
+        draws = resampled_quantiles(x, q, np.random.default_rng(self.seed))
+        return self._percentile(float(np.quantile(x, q)), draws, len(x))
+
+    def statistic(self, values: FloatArray, function: Callable[[FloatArray], float]) -> Measure:
+        (x,) = _present(values)
+        if len(x) < 2:
+            return _too_few(np.array([function(x)] if len(x) else []))
+        blocks = resampled_rows(len(x), N_RESAMPLES, self.seed)
+        draws = np.array([function(sample) for rows in blocks for sample in x[rows]], dtype=float)
+        value = float(function(x.copy()))
+        if not np.isfinite(draws).all():
+            return Measure(value, n=len(x), note="the statistic is undefined on some resamples")
+        return self._percentile(value, draws, len(x))
+
+    def _t(self, value: float, mcse: float, n: int) -> Measure:
+        half = float(stdtrit(n - 1, (1 + self.level) / 2)) * mcse
+        return Measure(value, mcse, n, value - half, value + half, "t", "" if mcse else _NO_SPREAD)
+
+    def _percentile(self, value: float, draws: FloatArray, n: int) -> Measure:
+        lower, upper = np.quantile(draws, [(1 - self.level) / 2, (1 + self.level) / 2])
+        mcse = _sd(draws)
+        return Measure(value, mcse, n, lower, upper, "bootstrap", "" if mcse else _NO_SPREAD)
+
+
+def _present(*columns: FloatArray) -> list[FloatArray]:
+    rows = np.logical_and.reduce([np.isfinite(column) for column in columns])
+    return [column[rows] for column in columns]
+
+
+def _mean(x: FloatArray) -> float:
+    return float(x[0] + np.mean(x - x[0]))
+
+
+def _sd(x: FloatArray) -> float:
+    return float(np.std(x - x[0], ddof=1))  # The shift makes it exactly 0 for constant values.
+
+
+def _variances_without_each(x: FloatArray) -> FloatArray:
+    n, squares = len(x), (x - _mean(x)) ** 2
+    rest = squares.sum() - squares * n / (n - 1)
+    return np.where(rest > 1e-14 * squares.sum(), rest, 0.0) / (n - 2)
+
+
+def _too_few(x: FloatArray) -> Measure:
+    if len(x):
+        return Measure(float(x[0]), n=1, note="one replicate gives no error")
+    return Measure(note=_needs(0, 1))
+
+
+def _needs(n: int, least: int) -> str:
+    return f"needs at least {least} replicates" if n else "no usable replicates"

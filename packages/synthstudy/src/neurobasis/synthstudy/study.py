@@ -1,0 +1,311 @@
+"""The study: a generator, methods and a design."""
+
+from __future__ import annotations
+
+import logging
+import math
+import numbers
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from neurobasis.core.checks import check_choice, check_integer, check_number
+from neurobasis.core.seeds import spawn_seeds
+from neurobasis.core.threads import single_threaded
+from neurobasis.core.typing import PathLike, RandomStateLike
+from neurobasis.core.versions import software_versions
+
+from .engine.blocks import TRUE
+from .engine.calls import Batched, as_outputs, unstack
+from .engine.collect import check_size, collect
+from .engine.design import Cell, as_cells, cell_key, plain_cell
+from .engine.fingerprint import fingerprint, name_of
+from .engine.plan import Plan
+from .engine.schedule import execute, missing_work
+from .engine.store import Store, coverage, read_blocks
+from .engine.work import MethodRun, Recipe
+from .estimates import as_names
+from .results import Results
+from .stats.intervals import RULES
+from .stats.measures import MEASURES
+
+_log = logging.getLogger("neurobasis.synthstudy")
+_MOST_REPLICATES = 2**32 - 1
+
+
+@dataclass(frozen=True)
+class Replay:
+    """One replicate: its `data`, its `truth`, and the `outputs` of each method."""
+
+    data: Any
+    truth: dict[str, Any]
+    outputs: dict[str, dict[str, Any]]
+
+
+class Study:
+    """A simulation study, planned by the ADEMP scheme of Morris, White and Crowther (2019).
+
+    Parameters
+    ----------
+    generate : callable
+        ``generate(rng, **cell)`` returns a data set, using no randomness but ``rng``.
+    methods : dict of callable
+        Each maps its own copy of a data set to a dict of numbers or arrays. A method that has a
+        parameter named ``rng``, ``cell`` or ``replicate`` is given its own random stream, the
+        cell or the replicate's number. See also :func:`batched`.
+    design : dict, list of dict or DataFrame, optional
+        Levels by factor, which are crossed, or the cells themselves.
+    truth : dict or callable, optional
+        True values by output, or ``truth(data, **cell)`` returning them.
+    shared : list of str
+        Factors whose levels share their random numbers.
+    moments : list of str
+        Array outputs of which only the running mean and variance are held in memory.
+    aims : str
+        The question, for the report.
+    measures : list of str
+        The measures that the report leads with.
+    comparator : str, optional
+        The method that the others are held against. Any other is labelled post hoc.
+    interval : {"t", "bootstrap", "bootstrap_from_30"}
+        The rule for intervals of comparisons.
+    stream : {"independent", "legacy"}
+        With "legacy", every cell restarts one ``numpy.random.RandomState`` and replicates are its
+        consecutive draws. It serves to reproduce older studies.
+    version : str, optional
+        A store recognises the functions by their code. With a version, it takes your word instead.
+
+    Examples
+    --------
+    >>> study = Study(lambda rng, size: rng.normal(size=size),
+    ...               {"mean": lambda x: {"b": x.mean()}}, design={"size": [20, 50]})
+    >>> study.run(n_replicates=100, random_state=0).table.shape
+    (200, 8)
+    """
+
+    def __init__(
+        self,
+        generate: Callable[..., Any] | Batched,
+        methods: Mapping[str, Callable[..., Any] | Batched],
+        design: Any = None,
+        *,
+        truth: Mapping[str, Any] | Callable[..., Any] | None = None,
+        shared: Iterable[str] = (),
+        moments: Iterable[str] = (),
+        aims: str = "",
+        measures: Iterable[str] = (),
+        comparator: str | None = None,
+        interval: str = "t",
+        stream: str = "independent",
+        version: str | None = None,
+    ) -> None:
+        if not isinstance(methods, Mapping) or not all(isinstance(k, str) for k in methods):
+            raise TypeError("methods must be a dict from names to functions.")
+        if not methods:
+            raise ValueError("methods is empty. Give at least one.")
+        named = {"generate": generate} | {f"methods[{k!r}]": v for k, v in methods.items()}
+        for name, function in named.items():
+            if not (callable(function) or isinstance(function, Batched)):
+                raise TypeError(f"{name} must be a function; found {type(function).__name__}.")
+        if not (truth is None or callable(truth) or isinstance(truth, Mapping)):
+            raise TypeError(f"truth must be a function or a dict such as {{'b': {truth!r:.20}}}.")
+        self.generate, self.methods, self.cells = generate, dict(methods), as_cells(design)
+        self.truth = as_outputs(truth) if isinstance(truth, Mapping) else truth
+        self.shared = tuple(
+            sorted(check_choice("shared", f, self.cells[0]) for f in as_names(shared))
+        )
+        self.moments = tuple(as_names(moments))
+        self.aims, self.version = str(aims), version
+        self.measures = tuple(check_choice("measures", m, MEASURES) for m in as_names(measures))
+        self.comparator = check_choice("comparator", comparator, [None, *methods])
+        self.interval = check_choice("interval", interval, RULES)
+        self.stream = check_choice("stream", stream, ["independent", "legacy"])
+        if stream == "legacy" and isinstance(generate, Batched):
+            raise ValueError("stream='legacy' draws in sequence, so generate cannot be batched.")
+
+    def plan(self, n_replicates: int, random_state: RandomStateLike) -> Plan:
+        """Return the plan, whose ``hash`` can be published before the run."""
+
+        def identify(value: object) -> str:
+            return fingerprint(value) if self.version is None else f"version {self.version}"
+
+        return Plan(
+            aims=self.aims,
+            seed=self._seed(random_state),
+            n_replicates=_count("n_replicates", n_replicates),
+            stream=self.stream,
+            shared=self.shared,
+            cells=tuple(map(dict, self.cells)),
+            generator_name=name_of(self.generate),
+            generator=identify(self.generate),
+            truth=identify(self.truth) if callable(self.truth) else fingerprint(self.truth),
+            methods={name: identify(method) for name, method in self.methods.items()},
+            measures=self.measures,
+            comparator=self.comparator,
+            interval=self.interval,
+            moments=self.moments,
+        )
+
+    def run(
+        self,
+        n_replicates: int = 1000,
+        random_state: RandomStateLike = None,
+        n_jobs: int | None = None,
+        store: PathLike | None = None,
+        *,
+        replicates: range | None = None,
+        progress: bool = True,
+    ) -> Results:
+        """Run every method on `n_replicates` data sets of every cell.
+
+        Parameters
+        ----------
+        n_replicates : int
+            Data sets in each cell.
+        random_state : int, Generator or RandomState, optional
+            None takes the store's seed, or else a fresh one, which the plan records.
+        n_jobs : int, optional
+            Workers; the results are the same for any number.
+        store : path, optional
+            A folder for checkpoints. What it already holds is not run again.
+        replicates : range, optional
+            The shard to run, such as ``range(0, 500)``. :func:`read_store` joins shards.
+        progress : bool
+            Whether a terminal or notebook shows a bar.
+        """
+        folder, plan = self._open(store, n_replicates, random_state)
+        wanted = range(n_replicates) if replicates is None else replicates
+        if not (isinstance(wanted, range) and wanted.step == 1) or not (
+            0 <= wanted.start < wanted.stop <= n_replicates
+        ):
+            raise ValueError(
+                f"replicates must be a range within range({n_replicates}); found {replicates!r}."
+            )
+        return self._run(plan, wanted, folder, n_jobs, progress)
+
+    def run_until(
+        self,
+        mcse: float,
+        *,
+        measure: str = "bias",
+        pilot: int = 200,
+        max_replicates: int = 100_000,
+        random_state: RandomStateLike = None,
+        n_jobs: int | None = None,
+        store: PathLike | None = None,
+        progress: bool = True,
+        **columns: Any,
+    ) -> Results:
+        """Add replicates until a measure's error is at most `mcse` for every cell and method.
+
+        The rule looks at precision alone, never at significance. A warning is logged if
+        `max_replicates` is not enough. `columns` go to :meth:`Results.performance`.
+        """
+        mcse = check_number("mcse", mcse, above=0)
+        limit = _count("max_replicates", max_replicates)
+        count = min(check_integer("pilot", pilot, minimum=2), limit)
+        with tempfile.TemporaryDirectory() as scratch:
+            folder, plan = self._open(scratch if store is None else store, limit, random_state)
+            while True:
+                results = self._run(plan, range(count), folder, n_jobs, progress)
+                table = results.performance(**columns)
+                check_choice("measure", measure, table["measure"].unique())
+                rows = table[table["measure"] == measure]
+                worst = float(rows["mcse"].max())
+                if math.isnan(worst):
+                    raise ValueError(f"measure {measure!r} has no error: {rows['note'].iloc[0]}.")
+                if worst <= mcse:
+                    return results
+                if count == limit:
+                    _log.warning("%s has an error of %.3g at max_replicates.", measure, worst)
+                    return results
+                count = min(math.ceil(1.05 * count * (worst / mcse) ** 2), 10 * count, limit)
+
+    def replay(
+        self,
+        replicate: int,
+        cell: Mapping[str, Any] | None = None,
+        *,
+        random_state: int,
+        methods: Iterable[str] | None = None,
+    ) -> Replay:
+        """Run one replicate alone, letting exceptions through for a debugger.
+
+        `random_state` is the run's seed, ``results.plan.seed``. With ``methods=[]``, only the data
+        set is drawn.
+        """
+        number = check_integer("replicate", replicate, minimum=0, maximum=_MOST_REPLICATES)
+        recipe = self._recipe(self._seed(check_integer("random_state", random_state)))
+        chosen = self._cell(cell)
+        names = self.methods if methods is None else as_names(methods)
+        rng = recipe.data_streams(chosen, number)(number)
+        with single_threaded():
+            if isinstance(self.generate, Batched):
+                (data,) = unstack(self.generate.func([rng], **chosen), 1)
+            else:
+                data = self.generate(rng, **chosen)
+            outputs = {}
+            for name in names:
+                run = MethodRun(recipe, chosen, check_choice("methods", name, self.methods), [])
+                outputs[name] = run.call(number, data)
+            truth = recipe.true_values(data, chosen)
+        return Replay(data, {name.removeprefix(TRUE): v for name, v in truth.items()}, outputs)
+
+    def _cell(self, cell: Mapping[str, Any] | None) -> Cell:
+        if cell is None and len(self.cells) == 1:
+            return self.cells[0]
+        key = cell_key(plain_cell(cell or {}))
+        for each in self.cells:
+            if cell_key(each) == key:
+                return each
+        raise ValueError(f"cell must be one of the design, such as {self.cells[0]}; found {cell}.")
+
+    def _seed(self, random_state: RandomStateLike) -> int:
+        legacy = self.stream == "legacy"
+        if isinstance(random_state, numbers.Integral):
+            most = 2**32 - 1 if legacy else None
+            return check_integer("random_state", random_state, minimum=0, maximum=most)
+        return spawn_seeds(random_state, 1)[0] >> (31 if legacy else 0)
+
+    def _recipe(self, seed: int) -> Recipe:
+        return Recipe(self.generate, self.methods, self.truth, seed, self.shared, self.stream)
+
+    def _open(
+        self, store: PathLike | None, n_replicates: int, random_state: RandomStateLike
+    ) -> tuple[Store | None, Plan]:
+        folder = None if store is None else Store(store)
+        if random_state is None and folder and folder.plan:
+            random_state = folder.plan.seed
+        return folder, self.plan(n_replicates, random_state)
+
+    def _run(
+        self, plan: Plan, wanted: range, store: Store | None, n_jobs: int | None, progress: bool
+    ) -> Results:
+        check_size(plan, wanted)
+        recipe, methods = self._recipe(plan.seed), list(self.methods)
+        if store is None:
+            work = missing_work(self.cells, methods, wanted, {})
+            blocks: Any = chain.from_iterable(execute(recipe, work, n_jobs, progress))
+        else:
+            plan = replace(store.adopt(plan), n_replicates=plan.n_replicates)
+            work = missing_work(self.cells, methods, wanted, coverage(store.entries(repair=True)))
+            if work:
+                store.write(execute(recipe, work, n_jobs, progress))
+            blocks = read_blocks(store.entries(), wanted)
+        parts = collect(plan, wanted, blocks)
+        results = Results(plan, *parts, tuple(store.software if store else [software_versions()]))
+        errors = results.table["error"]
+        if failed := np.flatnonzero(errors != "").tolist():
+            _log.warning(
+                "%d of %d rows failed, first with %s. See results.failures.",
+                *(len(failed), len(errors), errors.iloc[failed[0]]),
+            )
+        return results
+
+
+def _count(name: str, value: int) -> int:
+    return check_integer(name, value, minimum=1, maximum=_MOST_REPLICATES)
