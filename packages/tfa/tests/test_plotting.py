@@ -122,7 +122,7 @@ def test_without_axes_a_figure_is_made_and_bad_requests_are_refused(fitted):
     from matplotlib import pyplot
 
     model, _ = fitted
-    for name in plotting.__all__:
+    for name in (name for name in plotting.__all__ if name.startswith("plot_")):
         assert getattr(plotting, name)(model).figure is pyplot.gcf()
         pyplot.close()
         with pytest.raises(NotFittedError):

@@ -137,7 +137,7 @@ def isfc(
         means = _mean_of_others(_windows(other, length)[:, block], codes, omit)
         partners, flat_means = unit_vectors(means)
         any_flat |= bool(flat.any() or flat_means.any())
-        r = units @ partners.swapaxes(-1, -2)
+        r: FloatArray = units @ partners.swapaxes(-1, -2)
         r = (r + r.swapaxes(-1, -2)) / 2 if targets is None else r
         r = _upper(r) if condensed else r
         out[:, block] = r.clip(-1, 1) if per_subject else mean_correlation(r, omit_nan=omit)

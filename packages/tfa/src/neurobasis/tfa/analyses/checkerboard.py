@@ -1,5 +1,7 @@
 """Scores of spatial maps on voxels that were not used to estimate their weights."""
 
+from typing import Any
+
 import numpy as np
 from scipy import sparse
 from scipy.linalg import eigh
@@ -59,6 +61,7 @@ def neighbour_score(data: FloatArray, coords: FloatArray, black: BoolArray, radi
 def principal_maps(data: FloatArray, n: int) -> FloatArray:
     """Return up to `n` leading spatial singular vectors of `data` (T, V), of unit length."""
     wide = data.shape[0] <= data.shape[1]
+    gram: Any
     if wide:
         blocks = (data[:, b].astype(np.float64) for b in column_blocks(data.shape))
         gram = sum(block @ block.T for block in blocks)

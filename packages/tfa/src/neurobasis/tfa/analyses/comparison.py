@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import product
 from typing import TYPE_CHECKING, Any
@@ -16,13 +17,12 @@ from neurobasis.core.parallel import progress_bar
 from neurobasis.core.plotting import new_figure
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray, PathLike
-from neurobasis.tfa.inputs import read_recording
 from neurobasis.tfa.model.profiles import PROFILES
 from neurobasis.tfa.plotting.maps import draw_frames, standardized_sample, typical_sample
 from neurobasis.tfa.plotting.scene import Scene
 
 from .bars import plot_bars
-from .segments import is_group_model, list_confounds, list_subjects
+from .segments import is_group_model, list_inputs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -92,7 +92,9 @@ def compare_kernels(
     *,
     kernels: Sequence[str] = ("rbf", "laplace", "mexican_hat"),
     components: Sequence[int] = (1, 2),
-    **reading: Any,
+    coords: Any = None,
+    runs: Any = None,
+    confounds: Any = None,
 ) -> KernelComparison:
     """Fit every kernel with every number of components, all else being equal.
 
@@ -100,12 +102,10 @@ def compare_kernels(
     ----------
     model : TFA or HTFA
         Gives the other settings. It is not changed.
-    X : as for the model's ``fit``
-        For an HTFA, a list.
+    X, coords, runs, confounds
+        As for the model's ``fit``.
     kernels : sequence of str
     components : sequence of int
-    **reading
-        Further arguments of the model's ``fit``, such as ``coords`` and ``confounds``.
 
     Examples
     --------
@@ -123,10 +123,12 @@ def compare_kernels(
     group, base = is_group_model(model), clone(model)
     if not isinstance(base.random_state, int):
         base.random_state = spawn_seeds(base.random_state, 1)[0]
-    if group:
-        X = list_subjects(X)
-    else:
-        X, reading = read_recording(X, mask=model.mask, **reading), {}
+    reading = {"coords": coords, "runs": runs, "confounds": confounds}
+    subject = list_inputs(model, X, **reading)[0]
+    with subject.named() if group else nullcontext():
+        first = subject.read()
+    if not group:
+        X, reading = first, {}
     models = {
         (kernel, m): clone(base)
         .set_params(kernel=kernel, components_per_factor=m)
@@ -136,13 +138,8 @@ def compare_kernels(
         )
     }
     fit = _first_subject(models[names[0], counts[0]])
-    if group:
-        first = list_confounds(reading.get("confounds"), len(X))[0]
-        X = read_recording(
-            X[0], coords=fit.coords_, runs=fit.runs_, confounds=first, space=fit.space_
-        )
     sample = typical_sample(fit.weights_, fit.factors_)
-    return KernelComparison(models, sample, standardized_sample(fit, X, sample))
+    return KernelComparison(models, sample, standardized_sample(fit, first, sample))
 
 
 def _first_subject(model: Any) -> Any:

@@ -17,7 +17,6 @@ from neurobasis.core.seeds import as_generator
 from neurobasis.core.typing import FloatArray, PathLike, RandomStateLike
 from neurobasis.tfa.estimator import TFA
 from neurobasis.tfa.model.fields import Factors
-from neurobasis.tfa.summary import maps_at
 
 from .bars import plot_bars
 from .checkerboard import map_scores, neighbour_score, principal_maps
@@ -145,7 +144,7 @@ def held_out_reconstruction(
         Only its settings are used. Unless it has ``standardize=False``, each run is scaled by the
         mean and SD of its training samples, or by its own if it is held out whole.
     X, coords, runs
-        As for the model's ``fit``; for an HTFA, X is a list. All subjects are held in memory.
+        As for the model's ``fit``. All subjects are held in memory.
     confounds : optional
         As for the model's ``fit``. They are regressed out of each segment apart.
     cv : int, splitter or list of (train, test) row numbers, optional
@@ -227,8 +226,8 @@ def _candidates(
     yield "fitted", fit.factors_
     start = whole
     if is_group_model(whole):
-        yield "template", maps_at(whole, data.coords)
-        shared = TFA().get_params().keys() - {"init", "prior"}
+        yield "template", whole.factors_at(data.coords)
+        shared = TFA().get_params().keys() - {"init"}
         start = TFA(**{name: v for name, v in whole.get_params().items() if name in shared})
     yield "frozen", fit_training(start, [data], max_iter=0)[0].factors_
     random = Factors.of(rng.choice(data.coords, k, replace=False), np.median(fit.widths_))

@@ -1,7 +1,8 @@
 """One or several subjects' data, divided in time into training and test segments."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from neurobasis.core.folds import make_folds
 from neurobasis.core.images import clean_runs, confound_matrix
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.tfa.estimator import TFA
-from neurobasis.tfa.inputs import Recording, read_recording
+from neurobasis.tfa.inputs import Recording
 from neurobasis.tfa.model.scaling import Standardized
+from neurobasis.tfa.subjects import Subject, list_subjects
 
 from .checkerboard import checkerboard
 
@@ -41,27 +43,13 @@ def is_group_model(model: Any) -> bool:
     return not isinstance(model, TFA)
 
 
-def per_subject(name: str, value: Any, n: int, ndim: int) -> list[Any]:
-    """Return one value for each subject, from a list of them or from a shared one of `ndim` axes."""
-    first = value[0] if isinstance(value, list | tuple) and len(value) else 0
-    listed = first is None or np.ndim(first) >= ndim or (ndim > 1 and not np.isreal(first).all())
-    if not listed and getattr(value, "ndim", 0) <= ndim:
-        return [value] * n
-    if len(value) != n:
-        raise ValueError(f"{name} has {len(value)} entries; give one for each of {n} subjects.")
-    return list(value)
-
-
-def list_subjects(X: Any) -> list[Any]:
-    if not isinstance(X, list | tuple) and not (isinstance(X, np.ndarray) and X.ndim == 3):
-        raise TypeError(f"X must be a list with one item per subject; found {type(X).__name__}.")
-    return list(X)
-
-
-def list_confounds(confounds: Any, n: int) -> list[Any]:
-    if confounds is not None and (not isinstance(confounds, list | tuple) or len(confounds) != n):
-        raise ValueError(f"confounds must be a list with one entry for each of {n} subjects.")
-    return [None] * n if confounds is None else list(confounds)
+def list_inputs(
+    model: Any, X: Any, *, coords: Any = None, runs: Any = None, confounds: Any = None
+) -> list[Subject]:
+    """List the subjects in the arguments of a TFA's or an HTFA's ``fit``."""
+    if is_group_model(model):
+        return list_subjects(X, coords=coords, runs=runs, mask=model.mask, confounds=confounds)
+    return [Subject(0, X, coords, runs, model.mask, confounds)]
 
 
 def split_subjects(
@@ -69,26 +57,19 @@ def split_subjects(
 ) -> Iterator[list[Segments]]:
     """Read the data once, and yield every subject's segments for one fold after another."""
     block_size = check_number("block_size", block_size, above=0)
-    inputs: Any = [(X, coords, runs, confounds)]
-    if group := is_group_model(model):
-        n = len(X := list_subjects(X))
-        columns = per_subject("coords", coords, n, 2), per_subject("runs", runs, n, 1)
-        inputs = zip(X, *columns, list_confounds(confounds, n), strict=True)
-    subjects = []
-    for s, (data, points, labels, table) in enumerate(inputs):
-        try:
-            recording = read_recording(data, coords=points, runs=labels, mask=model.mask)
+    read = []
+    for subject in list_inputs(model, X, coords=coords, runs=runs, confounds=confounds):
+        with subject.named() if is_group_model(model) else nullcontext():
+            recording, table = replace(subject, confounds=None).read(), subject.confounds
             nuisance = None if table is None else confound_matrix(table, recording.runs)
             black = _colour(recording.coords, block_size)
-            subjects.append((recording, nuisance, black, _folds(cv, recording.runs)))
-        except ValueError as error:
-            raise ValueError(f"Subject {s}: " * group + str(error)) from error
-    for folds in zip(*(subject[3] for subject in subjects), strict=True):
+            read.append((recording, nuisance, black, _folds(cv, recording.runs)))
+    for folds in zip(*(subject[3] for subject in read), strict=True):
         yield [
             Segments(
                 *_prepare(recording, nuisance, fold, model.standardize), recording.coords, black
             )
-            for (recording, nuisance, black, _), fold in zip(subjects, folds, strict=True)
+            for (recording, nuisance, black, _), fold in zip(read, folds, strict=True)
         ]
 
 
@@ -129,7 +110,7 @@ def _folds(cv: Any, runs: IntArray) -> list[Any]:
 def _prepare(
     recording: Recording, nuisance: FloatArray | None, fold: Any, standardize: Any
 ) -> tuple[FloatArray, FloatArray]:
-    """Clean the segments apart. Scale each run by its training samples, or by itself if it has none."""
+    """Clean the segments apart. Scale a run by its training samples, if it has any."""
     train, test = (recording.data[rows] for rows in fold)
     train_runs, test_runs = (recording.runs[rows] for rows in fold)
     if nuisance is not None:

@@ -19,6 +19,7 @@ from neurobasis.core.typing import FloatArray, IntArray
 ALPHAS = np.logspace(-3, 5, 17)
 N_FOLDS = 5
 _BLOCK = 2**21  # entries
+_TIE = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +45,7 @@ class WordMaps:
         self._kept = kept = ~np.eye(n, dtype=bool)
         # Axes: the held-out word, the subject, then words or factors.
         centred = np.stack([_about_training_mean(brains.weights, rows) for rows in kept])
-        centred *= kept[:, None, :, None]
-        self._scales = np.sqrt((centred**2).sum(axis=2) / (n - 1))
+        self._scales = np.sqrt((centred**2).mean(axis=2, where=kept[:, None, :, None]))
         self._scores = centred / np.where(self._scales > 0, self._scales, 1)[:, :, None]
         total = self._scores.sum(axis=1, keepdims=True)
         self._others = (total - self._scores) / (len(brains.weights) - 1)
@@ -105,7 +105,7 @@ class WordMaps:
         return scores.transpose(2, 1, 0, 3)
 
     def to_word(self, block: slice) -> FloatArray:
-        """Return correlations (P, S, N, N) of predicted with real embeddings, in their own order."""
+        """Correlate (P, S, N, N) predicted with real embeddings, in the latter's order."""
         words = self._inverses[block]
         choices = np.take_along_axis(self.word_choices[block], words[:, None], axis=2)
         subjects = np.arange(choices.shape[1])[:, None]
@@ -129,9 +129,6 @@ def measures(scores: FloatArray) -> FloatArray:
     wins = (pairs > _TIE).sum(axis=-1) + ((np.abs(pairs) <= _TIE).sum(axis=-1) - 1) / 2
     each = [(below + tied == n) / tied, (below + (tied - 1) / 2) / (n - 1), wins / (n - 1), true]
     return np.stack([values.mean(axis=-1) for values in each], axis=-1)
-
-
-_TIE = 1e-12
 
 
 def _fit_to_word(
@@ -169,7 +166,8 @@ def _operators(
     def hats(words: IntArray, points: FloatArray) -> FloatArray:
         rows = design[:, words].reshape(-1, width)
         mean, targets = rows.mean(axis=0), identity[words] - identity[words].mean(axis=0)
-        return (points - mean) @ ridge_path(rows - mean, np.tile(targets, (repeats, 1)), alphas)
+        path = ridge_path(rows - mean, np.tile(targets, (repeats, 1)), alphas)
+        return np.asarray((points - mean) @ path)
 
     forms = np.zeros((len(alphas), n, n))
     for fold in range(N_FOLDS):
@@ -199,7 +197,7 @@ def _about_training_mean(values: FloatArray, training: IntArray) -> FloatArray:
 def _pair_index(orders: IntArray) -> IntArray:
     """Return where the upper triangles of a reordered (N, N) matrix lie in the flat original."""
     rows, columns = np.triu_indices(orders.shape[1])
-    return (orders * orders.shape[1]).take(rows, axis=1) + orders.take(columns, axis=1)
+    return np.asarray((orders * orders.shape[1]).take(rows, 1) + orders.take(columns, 1))
 
 
 def _cosines(products: FloatArray, first: FloatArray, second: FloatArray) -> FloatArray:

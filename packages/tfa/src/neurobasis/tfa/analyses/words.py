@@ -18,8 +18,8 @@ from neurobasis.core.memory import require_memory
 from neurobasis.core.plotting import get_axes, new_figure
 from neurobasis.core.seeds import as_generator
 from neurobasis.core.typing import FloatArray, IntArray, PathLike, RandomStateLike
+from neurobasis.tfa.subjects import Subject, list_subjects
 
-from .segments import list_confounds, list_subjects, per_subject
 from .word_maps import ALPHAS, N_FOLDS, Brains, WordMaps, measures
 
 if TYPE_CHECKING:
@@ -177,7 +177,7 @@ def decode_words(
         f"Decoding {n:,} words in {len(fits)} subjects",
         "Use fewer words, subjects or permutations.",
     )
-    brains = _summarise(fits, list_subjects(X), codes, list_confounds(confounds, len(fits)))
+    brains = _summarise(fits, list_subjects(X, confounds=confounds), codes)
     drawn = as_generator(random_state).permuted(np.tile(np.arange(n), (n_draws, 1)), axis=1)
     maps = WordMaps(brains, vectors)
     maps.fit(np.vstack([np.arange(n), drawn]), n_jobs, progress)
@@ -201,7 +201,13 @@ def _list_fits(model: Any) -> list[Any]:
 
 def _read_words(words: Any, fits: list[Any]) -> tuple[list[Any], list[IntArray]]:
     """Return the sorted words, and each sample's place among them or −1."""
-    each = [np.asarray(w, dtype=object) for w in per_subject("words", words, len(fits), 1)]
+    own = isinstance(words, list | tuple) and any(np.ndim(item) for item in words[:1])
+    listed = words if own or getattr(words, "ndim", 0) == 2 else [words] * len(fits)
+    if len(listed) != len(fits):
+        raise ValueError(
+            f"words has {len(listed)} lists; give one for each of {len(fits)} subjects."
+        )
+    each = [np.asarray(labels, dtype=object) for labels in listed]
     for s, (labels, fit) in enumerate(zip(each, fits, strict=True)):
         if labels.shape != (len(fit.weights_),):
             raise ValueError(
@@ -238,20 +244,18 @@ def _read_embeddings(embeddings: Any, words: list[Any]) -> FloatArray:
     return vectors
 
 
-def _summarise(
-    fits: list[Any], X: list[Any], codes: list[IntArray], confounds: list[Any]
-) -> Brains:
+def _summarise(fits: list[Any], X: list[Subject], codes: list[IntArray]) -> Brains:
     """Average each word's trials, reading one subject at a time."""
     if len(X) != len(fits):
         raise ValueError(f"X has {len(X)} subjects, but the model has {len(fits)}.")
     parts = []
-    for s, (fit, data, labels, table) in enumerate(zip(fits, X, codes, confounds, strict=True)):
+    for s, (fit, subject, labels) in enumerate(zip(fits, X, codes, strict=True)):
         trials = labels == np.arange(labels.max() + 1)[:, None]
         means = trials / trials.sum(axis=1, keepdims=True)
-        try:
-            images = means @ fit.standardized(data, runs=fit.runs_, confounds=table)
-        except ValueError as error:
-            raise ValueError(f"Subject {s}: {error}") from error
+        with subject.named():
+            images = means @ fit.standardized(
+                subject.X, runs=fit.runs_, confounds=subject.confounds
+            )
         weights, factors = means @ fit.weights_, fit.factors_
         gram = factors @ factors.T + fit.ridge_ * np.eye(len(factors))
         gap = (solve_psd(gram, factors @ images.T).T - weights) @ factors

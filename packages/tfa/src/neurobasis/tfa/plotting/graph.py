@@ -13,16 +13,18 @@ from neurobasis.tfa.connectivity import dynamic_connectivity, mean_correlation
 
 from .choices import factor_color
 from .levels import footprints
+from .scene import Floats
 
 EDGE_COLORS = "RdBu_r"
 _EDGES_PER_FACTOR = 2
+_RGB = ((3,), (4,))
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
     """Nodes at `places` that belong to `factors`, and the factors' matrices (frames, K, K)."""
 
-    places: FloatArray
+    places: Floats
     factors: IntArray
     shares: FloatArray
     matrices: FloatArray
@@ -113,11 +115,8 @@ class Graph:
         return [texts[factor] for factor in self.factors]
 
     def _forms(self) -> str:
-        n, k = self.matrices.shape[:2]
+        n, k = map(int, self.matrices.shape[:2])
         return f"one for each of {k} factors" + f", or an array of shape ({n}, {k})" * (n > 1)
-
-
-_RGB = ((3,), (4,))
 
 
 def static_matrix(fits: list[Any], connectivity: ArrayLike | None) -> FloatArray:

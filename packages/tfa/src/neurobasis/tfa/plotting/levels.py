@@ -2,14 +2,16 @@
 
 from collections.abc import Hashable
 from copy import copy
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from neurobasis.core.typing import FloatArray
+from neurobasis.tfa.hierarchy.tree import Tree
 from neurobasis.tfa.model.fields import Factors
 from neurobasis.tfa.summary import factor_table
+
+from .scene import Floats
 
 
 def members(model: Any, subject: Hashable = None, group: Hashable = None) -> list[Any]:
@@ -30,30 +32,24 @@ def members(model: Any, subject: Hashable = None, group: Hashable = None) -> lis
         raise ValueError(f"subject is {subject!r}; give a position or one of {ids[:20]}.")
     if group is None:
         return list(model.subjects_)
-    if group not in (known := list(model.group_centers_ or ())):
-        raise ValueError(f"group is {group!r}, but the model's groups are {known}.")
-    labels = np.asarray(model.groups_, dtype=object).reshape(len(model.subjects_), -1)
-    return [fit for fit, own in zip(model.subjects_, labels, strict=True) if group in list(own)]
+    tree = Tree.of(model.groups_, len(model.subjects_))
+    inside = (tree.paths == tree.keys.index(_key(model, group))).any(axis=1)
+    return [model.subjects_[s] for s in np.flatnonzero(inside)]
 
 
 def level(model: Any, subject: Hashable = None, group: Hashable = None) -> Any:
-    """Return a TFA to draw. A template gets its largest subject's voxels, and all the weights."""
+    """Return a TFA to draw. A template has the weights of all its subjects."""
     fits = members(model, subject, group)
     if fits[0] is model or subject is not None:
         return fits[0]
-    factors = Factors(
-        model.component_centers_, model.component_widths_, model.component_proportions_
-    )
-    if group is not None:
-        moves = (model.group_centers_[group] - model.centers_)[:, None]
-        ratios = (model.group_widths_[group] / model.widths_)[:, None]
-        factors = Factors(factors.centers + moves, factors.widths * ratios, factors.proportions)
-    shown = _with_factors(max(fits, key=lambda fit: len(fit.coords_)), factors)
+    factors = model._factors if group is None else model._priors[_key(model, group)].mean
+    shown = _with_factors(fits[0], factors)
+    shown.coords_, shown.space_ = model.coords_, model.space_
     shown.weights_ = np.concatenate([fit.weights_ for fit in fits])
     return shown
 
 
-def footprints(model: Any, *, components: bool = False) -> tuple[FloatArray, FloatArray]:
+def footprints(model: Any, *, components: bool = False) -> tuple[Floats, Floats]:
     """Return the centroid and spread inside the mask of each factor, or of each component."""
     if components:
         k, m, d = model.component_centers_.shape
@@ -62,6 +58,14 @@ def footprints(model: Any, *, components: bool = False) -> tuple[FloatArray, Flo
         model.weights_ = np.ones((1, k * m))
     table = factor_table(model)
     return table.filter(like="centroid").to_numpy(), table["spread"].to_numpy()
+
+
+def _key(model: Any, group: Hashable) -> Hashable:
+    """Return a group's key, from the key or from the group's own label."""
+    for key in model.group_centers_:
+        if group == key or (isinstance(key, tuple) and group == key[-1]):
+            return cast(Hashable, key)
+    raise ValueError(f"group is {group!r}, but the model has {list(model.group_centers_)}.")
 
 
 def _with_factors(model: Any, factors: Factors) -> Any:

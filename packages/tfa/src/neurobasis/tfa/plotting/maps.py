@@ -81,7 +81,7 @@ def _plot_discs(
     centroids, spreads = footprints(model, components=components)
     parts = np.arange(len(spreads)).reshape(len(strengths), -1)
     chosen = choose_factors(factors, strengths, None)
-    shown = sorted(parts[chosen].ravel(), key=lambda i: -spreads[i])
+    shown = sorted(parts[chosen].ravel().tolist(), key=lambda i: -spreads[i])
     labelled = choose_factors(factors, strengths, _MOST_LABELS // parts.shape[1])
     scene = Scene(model.coords_, model.space_)
     centroids = scene.place(centroids)
