@@ -243,16 +243,19 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
             given = given or [fit._factors for (fit,) in study.fit_subjects([[(None, None)]] * n)]
             longest = np.flatnonzero(np.equal(study.lengths, max(study.lengths)))
             first = given[as_generator(study.model.random_state).choice(longest)]
-        free, curvature = study.free_fits(first, given)
-        self._first, self._free = _parts(first), [_parts(fit) for fit in free]
-        self.free_centers_ = np.stack([fit.mean_centers for fit in free])
-        self.free_widths_ = np.stack([fit.mean_widths for fit in free])
+        beginning = study.begin(
+            first, given, pooled=isinstance(self.init, str) and self.init == "pooled"
+        )
+        self._free = [_parts(fit) for fit in beginning.fits]
+        self.free_centers_ = np.stack([fit.mean_centers for fit in beginning.fits])
+        self.free_widths_ = np.stack([fit.mean_widths for fit in beginning.fits])
         self.coords_, self.space_, self.held_out_errors_ = study.coords, study.space, None
         self.prior_strength_ = 1.0 if self.prior_strength == "auto" else float(self.prior_strength)
+        spread = self._spread(Tree.of(None, n))
         if self.prior_strength == "auto" and self.template_update != "brainiak":
-            errors = study.strength_errors(first, self._spread(Tree.of(None, n)), curvature)
-            self.held_out_errors_ = errors
+            self.held_out_errors_ = errors = study.strength_errors(beginning, spread)
             self.prior_strength_ = float(errors[errors[:, 1].argmin(), 0])
+        self._first = _parts(beginning.template(spread, self.prior_strength_))
 
     def _spread(self, tree: Tree) -> Spread:
         default = Spread.default(self.coords_, self.n_factors)

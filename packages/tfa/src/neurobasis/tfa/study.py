@@ -19,7 +19,8 @@ from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray
 from neurobasis.tfa.estimator import TFA
 from neurobasis.tfa.hierarchy import pooling
-from neurobasis.tfa.hierarchy.standin import StandIn, fit_freely, fit_under, held_out_errors
+from neurobasis.tfa.hierarchy.beginning import Beginning, fit_freely
+from neurobasis.tfa.hierarchy.standin import StandIn, fit_under, held_out_errors
 from neurobasis.tfa.hierarchy.template import Hierarchy, Spread, matching, reorder, stop_reason
 from neurobasis.tfa.model.backend import open_backend
 from neurobasis.tfa.model.fields import Factors
@@ -37,7 +38,8 @@ from neurobasis.tfa.settings import (
 from neurobasis.tfa.subjects import Subject
 
 #: Candidate strengths, over the one at which prior and data weigh about equally.
-_RELATIVE_STRENGTHS = 10.0 ** np.array([2, 1, 0.5, 0, -0.5, -1, -2, -3])
+_RELATIVE_STRENGTHS = 10.0 ** np.array([2, 1, 0.3, -0.3, -1, -1.8, -2.8, -4])
+_ENOUGH_FACTORS = 300  # over all subjects, for one held-out half to settle the strength
 
 #: A prior, or None, and the start or starts of a fit under it.
 Request = tuple[FactorPrior | None, Any]
@@ -112,21 +114,18 @@ class Study:
         starts = list(zip(names, spawn_seeds(self.model.random_state, len(names)), strict=True))
         return pooling.pooled_fit(common, basis, product, settings, starts)
 
-    def free_fits(
-        self, template: Factors, given: Sequence[Factors] | None
-    ) -> tuple[list[Factors], float]:
-        """Return every subject's matched fit without a prior, and a centre's typical curvature."""
+    def begin(self, template: Factors, given: Sequence[Factors] | None, pooled: bool) -> Beginning:
+        """Fit every subject without a prior, unless the fits are ``given``, and match them."""
         n = len(self.subjects)
-        results = self._map(
-            "Free fits", fit_freely, self._stand_ins(), [template] * n, given or [None] * n
-        )
-        fits, curvatures = zip(*results, strict=True)
-        return list(fits), float(np.median(curvatures))
+        arguments = self._stand_ins(), [template] * n, given or [None] * n
+        return Beginning.of(template, list(self._map("Free fits", fit_freely, *arguments)), pooled)
 
-    def strength_errors(self, template: Factors, spread: Spread, curvature: float) -> FloatArray:
+    def strength_errors(self, beginning: Beginning, spread: Spread) -> FloatArray:
         """Return rows of a strength and its held-out error, from the strongest down."""
-        strengths = 2 * curvature * np.linalg.eigvalsh(spread.centers)[-1] * _RELATIVE_STRENGTHS
-        task = partial(held_out_errors, prior=spread.prior(template, 1.0), strengths=strengths)
+        strengths = beginning.balance(spread) * _RELATIVE_STRENGTHS
+        priors = [spread.prior(beginning.template(spread, each), each) for each in strengths]
+        swap = len(self.subjects) * self.model.n_factors < _ENOUGH_FACTORS
+        task = partial(held_out_errors, priors=priors, swap=swap)
         return np.column_stack([strengths, sum(self._map("Held out", task, self._stand_ins()))])
 
     def sketched_rounds(self, hierarchy: Hierarchy, free: list[Factors], most: int) -> Rounds:

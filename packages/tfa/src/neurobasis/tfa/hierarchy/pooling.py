@@ -75,8 +75,7 @@ def pooled_fit(
     rows = product @ _inverse_root(basis.T @ product, 1e-6) / np.sqrt(common.counts)[:, None]
     pooled = replace(common, rows=rows)
     descent = pooled.descent()
-    search = Search(descent, settings.n_factors, settings.n_components, None)
-    search.middle = Sketch(rows, pooled.coords, pooled.counts, pooled.edge, descent.data)
+    search = pooled.search(descent, settings.n_factors, settings.n_components)
     data = Standardized(rows.T, np.zeros(rows.shape[1], dtype=np.intp), None, None)
     points = []
     for name, seed in starts:

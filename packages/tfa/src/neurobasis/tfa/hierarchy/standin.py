@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import BoolArray, FloatArray
@@ -22,12 +23,14 @@ from neurobasis.tfa.model.priors import FactorPrior, Penalty
 from neurobasis.tfa.model.problem import Problem
 from neurobasis.tfa.model.products import TiledData
 from neurobasis.tfa.model.profiles import PROFILES
+from neurobasis.tfa.model.search import Search
 from neurobasis.tfa.model.sketch import Sketch, leading_components, make_sketch
 
 FEWEST_SAMPLES = 8  # below this, blocks of space are held out instead of samples
 
-_TOL, _STEPS = 1e-5, 10
+_TOL, _STEPS, _PATH_STEPS = 1e-5, 10, 5
 _BLOCKS_PER_FACTOR = 8
+_UNCORRELATED = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +86,12 @@ class StandIn:
         descent = Descent(replace(self.objective, ridge=ridge), data, self.box, bounds)
         return descent.on(Sketch(rows, coords, counts, self.edge, data)) if self.blur else descent
 
+    def search(self, descent: Descent, n_factors: int, n_components: int) -> Search:
+        """Return a search for factors whose finer sketch is this one, laid out as ``descent``."""
+        search = Search(descent, n_factors, n_components, None)
+        search.middle = Sketch(self.rows, self.coords, self.counts, self.edge, descent.data)
+        return search
+
     def solve(
         self, descent: Descent, start: Factors, prior: FactorPrior | None, steps: int = _STEPS
     ) -> Evaluation:
@@ -100,15 +109,6 @@ class StandIn:
 
 
 @single_threaded()
-def fit_freely(subject: StandIn, template: Factors, given: Factors | None) -> tuple[Factors, float]:
-    """Return the matched fit without a prior, unless ``given``, and a centre's curvature."""
-    start, steps = (template, 2 * _STEPS) if given is None else (given, 0)
-    point = subject.solve(subject.descent(), start, None, steps)
-    curvature = np.median(point.metric().reshape(*start.widths.shape, -1)[..., 0])
-    return align(template, given or subject.sharp(point)), float(curvature)
-
-
-@single_threaded()
 def fit_under(
     subject: StandIn, prior: FactorPrior, starts: Sequence[Factors]
 ) -> tuple[Factors, float]:
@@ -119,30 +119,52 @@ def fit_under(
 
 
 @single_threaded()
-def held_out_errors(subject: StandIn, prior: FactorPrior, strengths: FloatArray) -> FloatArray:
-    """Fit each half of the data at each strength, and sum the errors on the other half.
+def held_out_errors(subject: StandIn, priors: Sequence[FactorPrior], swap: bool) -> FloatArray:
+    """Fit half of the data under each prior in turn, and return the errors on the other half.
 
     The halves are the early and the late samples, whose weights are estimated anew. With too few
-    samples they are the colours of a checkerboard, and the weights come from the fitted colour.
+    samples they are alternate slabs of space, and the weights come from the fitted slabs.
+    With ``swap`` the halves then change roles, and the errors are summed.
     """
     if subject.split:
         halves = [
             subject.descent(columns=slice(*s)) for s in ((subject.split,), (subject.split, None))
         ]
     else:
-        edge = cubic_cells(subject.coords, _BLOCKS_PER_FACTOR * len(prior.mean))[1]
-        blocks = (subject.coords - subject.coords.min(axis=0)) / max(edge, 2 * subject.edge) + 1e-6
-        black = np.floor(blocks).sum(axis=1) % 2 == 0
-        black = np.arange(len(black)) % 2 == 0 if black.all() or not black.any() else black
-        halves = [subject.descent(black), subject.descent(~black)]
-    errors = np.zeros(len(strengths))
-    for train, test in (halves, halves[::-1]):
-        factors = prior.mean
-        for i, strength in enumerate(strengths):
-            point = subject.solve(train, factors, replace(prior, strength=strength))
+        halves = [subject.descent(cells) for cells in _slabs(subject, priors[0].mean)]
+    errors = np.zeros(len(priors))
+    for train, test in (halves, halves[::-1])[: 1 + swap]:
+        factors = priors[0].mean
+        for i, prior in enumerate(priors):
+            point = subject.solve(train, factors, prior, _PATH_STEPS)
             factors, held = subject.sharp(point), test.objective.at(test.data, point.factors)
             if subject.split:
                 errors[i] += held.misfit
             else:
                 errors[i] += held.products.residual_energy(point.weights).sum() / 2
     return errors
+
+
+def _slabs(subject: StandIn, template: Factors) -> tuple[BoolArray, BoolArray]:
+    """Cut the cells into alternate slabs, with gaps that smooth noise does not reach across.
+
+    Without gaps, factors that chase the noise would predict the held-out noise too. The reach is
+    that of a Gaussian correlation function through the residual's correlation between neighbours.
+    """
+    coords, point = subject.coords, subject.solve(subject.descent(), template, None, 0)
+    residual = (
+        subject.rows - point.factors.evaluate(coords, subject.objective.kernel).T @ point.weights
+    )
+    distances, neighbours = KDTree(coords).query(coords, k=[2])
+    correlation = np.vdot(residual, residual[neighbours[:, 0]]) / (np.vdot(residual, residual) or 1)
+    gap = 0.0
+    if correlation > _UNCORRELATED:
+        gap = np.median(distances) * np.sqrt(np.log(_UNCORRELATED) / np.log(min(correlation, 0.99)))
+    along = coords[:, np.ptp(coords, axis=0).argmax()]
+    block = cubic_cells(coords, _BLOCKS_PER_FACTOR * len(template))[1]
+    step = min(max(block, 2 * gap, 2 * subject.edge), np.ptp(along) / 4)
+    slab, depth = np.divmod((along - along.min()) / step + 1e-6, 1)
+    inside = depth < 1 - np.clip((gap - subject.edge) / step, 0, 0.5)
+    even, odd = inside & (slab % 2 == 0), inside & (slab % 2 == 1)
+    alternate = np.arange(len(coords)) % 2 == 0  # for cells in separate clumps
+    return (even, odd) if min(even.sum(), odd.sum()) > len(coords) / 10 else (alternate, ~alternate)
