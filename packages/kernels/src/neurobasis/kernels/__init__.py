@@ -1,0 +1,37 @@
+"""Temporal responses: how a modality delays and smooths a signal, on its own time stamps."""
+
+from typing import TYPE_CHECKING
+
+from neurobasis.core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from .families import BatemanSCR, DoubleGamma, Gamma, Gaussian, Identity, Kernel, SampledKernel
+    from .filtering import filter_drive, regressor
+    from .known.fitting import fit_response
+    from .known.result import ResponseFit
+    from .priors import KernelPrior, Prior
+    from .response import Response
+    from .search import BoundWarning
+    from .series import Estimate, TimeSeries
+else:
+    __getattr__, __dir__ = lazy_exports(__name__)
+
+__all__ = [
+    "BatemanSCR",
+    "BoundWarning",
+    "DoubleGamma",
+    "Estimate",
+    "Gamma",
+    "Gaussian",
+    "Identity",
+    "Kernel",
+    "KernelPrior",
+    "Prior",
+    "Response",
+    "ResponseFit",
+    "SampledKernel",
+    "TimeSeries",
+    "filter_drive",
+    "fit_response",
+    "regressor",
+]

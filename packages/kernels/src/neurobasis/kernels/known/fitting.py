@@ -1,0 +1,262 @@
+"""`fit_response`: its arguments, and the assembly of its result."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from neurobasis.core.checks import check_choice, check_integer
+from neurobasis.core.memory import require_memory
+from neurobasis.core.typing import BoolArray, FloatArray, IntArray
+from neurobasis.kernels.checks import finite_vector
+from neurobasis.kernels.filtering import DriveDesign, EventDesign, check_events
+from neurobasis.kernels.response import Coordinates, Response, check_response, refuse_envelope
+from neurobasis.kernels.search import announce
+from neurobasis.kernels.series import TimeSeries, check_series
+
+from .inference import Outcome, account_for_noise, uncertainty
+from .noise import Whitener, positions
+from .regression import Design, Drift, Regression
+from .result import ResponseFit
+
+
+def fit_response(
+    series: TimeSeries,
+    response: Response,
+    *,
+    onsets: ArrayLike | Mapping[Hashable, ArrayLike] | None = None,
+    durations: ArrayLike = 0.0,
+    amplitudes: ArrayLike = 1.0,
+    conditions: ArrayLike | None = None,
+    drive: TimeSeries | None = None,
+    window: tuple[float, float] | None = None,
+    runs: ArrayLike | None = None,
+    drift: int = 1,
+    noise: str | int = "ar",
+    edges: str = "extend",
+    channels: Sequence[Hashable] | None = None,
+) -> ResponseFit:
+    """Estimate a response from known events or a known drive.
+
+    Each channel is the sum over conditions of an amplitude times the filtered input, plus drift
+    and noise. One kernel serves all channels and conditions. Lags are scanned across their bounds
+    before the likelihood is maximised.
+
+    Parameters
+    ----------
+    series : TimeSeries
+        The recording, with one column per channel.
+    response : Response
+        The family, the parameters to estimate, their bounds and their priors.
+    onsets : array-like of shape (events,), or a dict of them by condition
+    durations, amplitudes : float or array-like of shape (events,)
+        As for `regressor`.
+    conditions : array-like of shape (events,), optional
+        A label for each event. ``range(events)`` gives each its own amplitude.
+    drive : TimeSeries, optional
+        In place of events: a known signal, as for `filter_drive`. Each column is a condition.
+    window : (float, float), optional
+        Use only the samples this long before (negative) and after each onset. Each window has
+        its own drift; windows that overlap are joined.
+    runs : array-like of shape (times,), optional
+        A label for each sample. Drift and noise start afresh where it changes.
+    drift : int
+        The degree of the polynomial in each run or window; 0 is an intercept alone.
+    noise : "ar", "white" or int
+        Autoregressive over successive samples, of an order up to 30 that BIC chooses; white; or
+        autoregressive of the given order. See ``ResponseFit.prewhitened``.
+    edges : {"extend", "drop"}
+        Take the input to be zero where none is given, or keep only the samples that
+        `Response.valid` admits.
+    channels : sequence, optional
+        Names for the columns of `series`.
+
+    Returns
+    -------
+    ResponseFit
+
+    Warns
+    -----
+    BoundWarning
+        If an estimate lies on a bound.
+
+    Examples
+    --------
+    >>> from neurobasis.kernels import Gaussian, regressor
+    >>> times, onsets = np.arange(200.0), np.arange(5.0, 190, 13.7)
+    >>> values = regressor(Gaussian(1.2, 4.0), times, onsets)
+    >>> values += np.random.default_rng(0).normal(0, 0.02, 200)
+    >>> response = Response(Gaussian(), bounds={"lag": (-8, 8)})
+    >>> round(fit_response(TimeSeries(values, times), response, onsets=onsets).kernel.lag, 1)
+    4.0
+    """
+    check_series("series", series)
+    response = check_response("response", response)
+    degree = check_integer("drift", drift, minimum=0, maximum=50)
+    if isinstance(noise, str):
+        order = None if check_choice("noise", noise, ["ar", "white"]) == "ar" else 0
+    else:
+        order = check_integer("noise", noise, minimum=0, maximum=len(series.times) // 2)
+    if (onsets is None) == (drive is None):
+        raise ValueError("Give either onsets or drive, and not both.")
+    names = list(range(series.values.shape[1]) if channels is None else channels)
+    if len(names) != series.values.shape[1]:
+        raise ValueError(f"channels must hold {series.values.shape[1]} names; found {len(names)}.")
+
+    valid = series.mask.any(axis=1)
+    if check_choice("edges", edges, ["extend", "drop"]) == "drop":
+        domain = series.domain if drive is None else check_series("drive", drive).domain
+        valid &= response.valid(series.times, domain)
+        if not valid.any():
+            refuse_envelope("the recording", response, domain)
+    segment = _runs(runs, len(valid))
+    design: Design
+    if onsets is not None:
+        events, codes, labels = _events(onsets, durations, amplitudes, conditions)
+        if window is not None:
+            inside = _windows(series.times, events[0], window)
+            valid &= inside >= 0
+            segment = segment + inside
+        if not valid.any():
+            raise ValueError("No window holds a sample. Check that onsets use the same clock.")
+        design = EventDesign(series.times[valid], events, codes, response.support_envelope())
+    elif window is not None or conditions is not None or np.any(durations):
+        raise ValueError("window, conditions and durations describe events; a drive has none.")
+    else:
+        drive = check_series("drive", drive)
+        design, labels = DriveDesign(drive, series.times[valid]), list(range(drive.values.shape[1]))
+
+    space = Coordinates(response)
+    times, seen = series.times[valid], np.ascontiguousarray(series.mask[valid].T)
+    starts = np.r_[True, np.diff(segment[valid]) != 0]
+    unknowns = len(space.names) + len(labels) + (degree + 1) * starts.sum()
+    if (fewest := seen.sum(axis=1).min()) <= unknowns:
+        raise ValueError(
+            f"A channel has {fewest} usable samples for {unknowns} unknowns. Use longer windows, "
+            "a lower drift, or fewer conditions."
+        )
+    require_memory(
+        40.0 * seen.size * (len(labels) + len(space.names) + degree + 2),
+        f"Fitting {len(labels):,} conditions in {len(seen):,} channels",
+        "Average or select channels, or downsample the recording.",
+    )
+    y = np.where(seen, series.values[valid].T, 0)
+    position = positions(times, seen, starts)
+
+    def regression(partial: FloatArray) -> Regression:
+        whiten = Whitener(partial, position)
+        return Regression(y, design, space, whiten, Drift(times, starts, degree, whiten))
+
+    plain = regression(np.zeros((len(y), 0)))
+    if (flat := plain.total <= 1e-26 * np.sum(y**2, axis=1)).any():
+        raise ValueError(
+            f"Channel {names[flat.argmax()]!r} holds nothing but drift, so it has no response. "
+            "Leave it out."
+        )
+    found = plain.search(space.start)
+    if not found.point.informed.any():
+        raise ValueError(
+            f"The input leaves no trace in the samples from {times[0]:g} to {times[-1]:g}. "
+            "Check that it uses the recording's clock and unit."
+        )
+    outcome = account_for_noise(found, regression, position, order)
+    fit = _summarise(outcome, series, valid, labels, names)
+    announce(fit.converged, fit.active_bounds)
+    return fit
+
+
+def _events(
+    onsets: Any, durations: ArrayLike, amplitudes: ArrayLike, conditions: Any
+) -> tuple[FloatArray, IntArray, list[Hashable]]:
+    """Return the events, the number of each one's condition, and the conditions' labels."""
+    if isinstance(onsets, Mapping):
+        if conditions is not None:
+            raise ValueError("Give conditions either as the keys of onsets or as a list.")
+        parts = {key: finite_vector(f"onsets[{key!r}]", value) for key, value in onsets.items()}
+        conditions = [key for key, part in parts.items() for _ in part]
+        onsets = np.concatenate([[], *parts.values()])
+    events = check_events(onsets, durations, amplitudes)
+    if not events.size:
+        raise ValueError("onsets is empty; give at least one event.")
+    labels = pd.Series(["events"] * events.shape[1] if conditions is None else list(conditions))
+    if len(labels) != events.shape[1] or labels.isna().any():
+        raise ValueError(
+            f"conditions must hold one label per onset ({events.shape[1]}); found {labels.count()}."
+        )
+    codes, unique = pd.factorize(labels, sort=True)
+    return events, codes, unique.tolist()
+
+
+def _runs(runs: ArrayLike | None, n: int) -> IntArray:
+    labels = np.zeros(n) if runs is None else np.asarray(runs)
+    if labels.shape != (n,):
+        raise ValueError(f"runs must hold one label per sample ({n}); found shape {labels.shape}.")
+    return np.cumsum(np.r_[False, labels[1:] != labels[:-1]])
+
+
+def _windows(times: FloatArray, onsets: FloatArray, window: tuple[float, float]) -> IntArray:
+    """Number the joined windows, and return each sample's number, or −1."""
+    ends = finite_vector("window", window)
+    if ends.shape != (2,) or not ends[0] < ends[1]:
+        raise ValueError(f"window must be (start, stop) around an onset; found {window!r}.")
+    slack = 8 * np.spacing(np.abs(times).max())
+    onsets = np.sort(onsets)
+    number = np.cumsum(np.r_[False, np.diff(onsets) >= ends[1] - ends[0]])
+    latest = np.searchsorted(onsets + ends[0] - slack, times, side="right") - 1
+    return np.where((latest >= 0) & (times <= onsets[latest] + ends[1] + slack), number[latest], -1)
+
+
+def _summarise(
+    outcome: Outcome,
+    series: TimeSeries,
+    valid: BoolArray,
+    labels: list[Hashable],
+    channels: list[Hashable],
+) -> ResponseFit:
+    point = outcome.point
+    problem, space, theta = point.problem, point.problem.space, point.theta
+    active = space.active(theta)
+    covariance, variances, innovations, _ = uncertainty(point, outcome.noise)
+    seen, (signal, drift) = problem.whiten.seen, point.parts()
+
+    def squares(x: FloatArray) -> FloatArray:
+        total: FloatArray = np.sum((x * seen) ** 2, axis=1)
+        return total
+
+    def expand(x: FloatArray) -> FloatArray:
+        full = np.full(series.values.shape, np.nan)
+        full[valid] = x.T
+        return full
+
+    mean = (problem.y.sum(axis=1) / problem.counts)[:, None]
+    errors, physical = space.errors(theta, covariance)
+    where = pd.MultiIndex.from_product([channels, labels], names=["channel", "condition"])
+    amplitudes = {"amplitude": point.amplitudes, "standard_error": np.sqrt(variances)}
+    return ResponseFit(
+        kernel=point.kernel,
+        response=space.response,
+        standard_errors=errors,
+        covariance=pd.DataFrame(physical, index=list(space.names), columns=list(space.names)),
+        amplitudes=pd.DataFrame(
+            {k: np.where(point.informed, v, np.nan).ravel() for k, v in amplitudes.items()}, where
+        ).reset_index(),
+        channels=pd.DataFrame(
+            {
+                "channel": channels,
+                "n_obs": problem.counts,
+                "r2": 1 - squares(problem.y - signal - drift) / squares(problem.y - mean),
+                "partial_r2": 1 - point.squares / problem.total,
+                "innovation_sd": np.sqrt(innovations),
+            }
+        ),
+        ar_coefficients=-outcome.noise.filter[:, 1:],
+        prewhitened=problem.whiten.order > 0,
+        series=series,
+        fitted=expand(signal + drift),
+        drift=expand(drift),
+        valid=valid,
+        active_bounds=active,
+        converged=outcome.converged,
+    )

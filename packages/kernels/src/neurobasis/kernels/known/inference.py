@@ -1,0 +1,119 @@
+"""Autoregressive noise in the estimate, and in its standard errors."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from neurobasis.core.optimize import Minimum
+from neurobasis.core.typing import FloatArray, IntArray
+
+from .noise import Whitener, reflections
+from .regression import Point, Regression
+
+_MOST_ROUNDS = 30
+# A sum of squared normals exceeds ten times its mean with a probability of at most 0.2%.
+_MOST_DISAGREEMENT = 10.0
+
+
+class Outcome(NamedTuple):
+    """An estimate and the noise under which its errors are found."""
+
+    point: Point
+    noise: Whitener
+    converged: bool
+
+
+class Uncertainty(NamedTuple):
+    """The errors of an estimate."""
+
+    #: Of the coordinates; zero for those on a bound.
+    covariance: FloatArray
+    #: The amplitudes' variances, (channels, conditions).
+    amplitudes: FloatArray
+    #: Each channel's innovation variance.
+    innovations: FloatArray
+    #: The expected squared error of the fitted signal, in units of the mean squared residual.
+    signal: float
+
+
+def account_for_noise(
+    plain: Minimum[Point],
+    regression: Callable[[FloatArray], Regression],
+    position: IntArray,
+    order: int | None,
+) -> Outcome:
+    """Improve a least-squares fit by whitening, unless the two disagree (after Hausman, 1978).
+
+    Both are consistent if the family holds, and then their difference varies less than the
+    least-squares fit does. A larger one shows that whitening has magnified a misfit.
+    """
+    first, base = plain.point, plain.point.problem
+
+    def outcome(found: Minimum[Point], noise: Whitener, settled: bool = True) -> Outcome:
+        finished = found.reason != "max_iter" or not found.x.size
+        return Outcome(found.point, noise, settled and finished)
+
+    if order == 0 or (first.squares < 1e-14 * base.total).all():
+        return outcome(plain, base.whiten)
+    problem = regression(reflections(first.residuals, position, order))
+    fallback = outcome(plain, problem.whiten)
+    if not problem.whiten.order:
+        return fallback
+    limit = _MOST_DISAGREEMENT * uncertainty(first, problem.whiten).signal
+    found, reference = problem.search(plain.x), first.parts()[0]
+    for turn in range(_MOST_ROUNDS):
+        signal = found.point.parts()[0]
+        moved = base.drift.remove(base.whiten(signal - reference))
+        if np.sum(moved**2, axis=1) @ (base.counts / first.squares) > limit:
+            return fallback
+        if turn and found.trace[0] - found.trace[-1] < 1e-3:
+            return outcome(found, problem.whiten)
+        partial = reflections(base.drift.remove(base.whiten(base.y - signal)), position, order)
+        if turn == 1:  # an order that kept changing could make the rounds cycle
+            order = partial.shape[1]
+        problem = regression(partial)
+        found = problem.refine(found.x)
+    return outcome(found, problem.whiten, settled=False)
+
+
+def uncertainty(point: Point, noise: Whitener) -> Uncertainty:
+    """Propagate the noise to first order, whether or not the fit was whitened by it.
+
+    Noise may be correlated between channels, so several channels get the sandwich estimate from
+    their scores, summed at each time.
+    """
+    problem, space = point.problem, point.problem.space
+    active = space.active(point.theta)
+    free = np.array([name not in active for name in space.names], dtype=bool)
+    J, absorbed = (part[:, free] for part in point.slopes)
+    X, innovations = point.X, point.residuals
+    if noise is not problem.whiten:
+        J, X, innovations = noise.colour(J), noise.colour(X), noise(innovations)
+    spent = point.rank + problem.drift.rank + noise.order + free.sum() / len(X)
+    left = np.maximum(problem.counts - spent, 1)
+    variance = np.sum(innovations**2, axis=1) / left
+
+    information = point.curvature()[np.ix_(free, free)]
+    # The tiny ridge gives a parameter that the data do not determine a huge variance.
+    floor = 1e-12 * (np.diag(information) + (space.upper - space.lower)[free] ** -2.0)
+    inverse = np.linalg.inv(information + np.diag(floor))
+    weights = problem.counts / point.squares
+    influence = inverse @ J * weights[:, None, None]
+    if len(X) > 1:
+        scores = np.einsum(
+            "cpn,cn->pn", influence, innovations * np.sqrt(problem.counts / left)[:, None]
+        )
+    else:
+        scores = influence[0] * np.sqrt(variance[0])
+    noisy = scores @ scores.T
+    spread = noisy + inverse * (point.penalty[2][free] + floor) @ inverse
+    covariance = np.zeros((len(free), len(free)))
+    covariance[np.ix_(free, free)] = spread
+
+    direct = point.inverse @ X
+    shared = np.einsum("cip,cpi->ci", direct @ influence.swapaxes(1, 2), absorbed)
+    amplitudes = variance[:, None] * (np.sum(direct**2, axis=2) - 2 * shared)
+    amplitudes += np.einsum("cpi,pq,cqi->ci", absorbed, spread, absorbed)
+    signal = np.sum(noisy * information) + (weights * variance) @ np.sum(direct * X, axis=(1, 2))
+    return Uncertainty(covariance, np.maximum(amplitudes, 0), variance, float(signal))

@@ -1,0 +1,41 @@
+"""Where to look for a lag, and how to report what a search found."""
+
+import math
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+
+from neurobasis.core.typing import FloatArray, IntArray
+
+from .families import Kernel
+
+
+class BoundWarning(UserWarning):
+    """An estimate lies on one of its bounds, so the data may favour a value beyond it."""
+
+
+def lag_grid(kernel: Kernel, low: float, high: float) -> FloatArray:
+    """Return lags between two bounds, several to each width of the kernel."""
+    width = float(kernel.evaluate(kernel.peak_time)) ** -2  # of a box with this height and energy
+    return np.linspace(low, high, min(max(math.ceil(4 * (high - low) / width) + 1, 9), 2000))
+
+
+def best_peaks(scores: FloatArray, count: int) -> IntArray:
+    """Return the places of the highest local maxima, best first."""
+    padded = np.r_[-np.inf, scores, -np.inf]
+    peaks = np.flatnonzero((scores > padded[:-2]) & (scores >= padded[2:]))
+    return peaks[np.argsort(-scores[peaks], kind="stable")[:count]]
+
+
+def announce(converged: bool, active: Mapping[str, str]) -> None:
+    """Warn the caller of a fit about active bounds and about a search that did not finish."""
+    if not converged:
+        from sklearn.exceptions import ConvergenceWarning
+
+        message = "The fit stopped before its gradient vanished, so the estimates may still move."
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    if active:
+        listed = ", ".join(f"{name} ({side})" for name, side in active.items())
+        message = f"Estimates on a bound: {listed}. Wider bounds may fit better."
+        warnings.warn(message, BoundWarning, stacklevel=3)
