@@ -1,0 +1,41 @@
+"""Voxelwise encoding models by banded ridge regression."""
+
+from typing import TYPE_CHECKING
+
+from neurobasis.core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from . import plotting
+    from .design import FeatureSetsDesign, add_delays, feature_sets_design
+    from .diagnostics import SelectionWarning
+    from .estimator import BandedRidgeCV
+    from .evaluation.model import BandedRidgeModel, banded_ridge_model
+    from .evaluation.result import BandedRidgeResult
+    from .evaluation.running import run_banded_ridge
+    from .events import event_features
+    from .inference import PermutationResult, permutation_test, refit_permutation_test
+    from .metrics import noise_ceiling, prediction_scores, split_r2
+    from .responses import zscore_runs
+else:
+    __getattr__, __dir__ = lazy_exports(__name__)
+
+__all__ = [
+    "BandedRidgeCV",
+    "BandedRidgeModel",
+    "BandedRidgeResult",
+    "FeatureSetsDesign",
+    "PermutationResult",
+    "SelectionWarning",
+    "add_delays",
+    "banded_ridge_model",
+    "event_features",
+    "feature_sets_design",
+    "noise_ceiling",
+    "permutation_test",
+    "plotting",
+    "prediction_scores",
+    "refit_permutation_test",
+    "run_banded_ridge",
+    "split_r2",
+    "zscore_runs",
+]

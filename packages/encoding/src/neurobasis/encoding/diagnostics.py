@@ -1,0 +1,69 @@
+"""Signs that the grid of alphas does not suit the data."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from neurobasis.core.typing import FloatArray
+
+_SATURATED = 0.95
+_POOR_MEDIAN = -0.05
+
+
+class SelectionWarning(UserWarning):
+    """The selected penalties pile up at the ends of their grid, or predict worse than the mean."""
+
+
+def summarise_selection(grid: FloatArray, alphas: FloatArray, r2: FloatArray) -> dict[str, Any]:
+    """Describe one model's selected alphas against its grid, and its finite R²."""
+    chosen, r2 = alphas[np.isfinite(alphas)], r2[np.isfinite(r2)]
+    counts = np.bincount(np.searchsorted(grid, chosen), minlength=len(grid))
+    shares = counts / (len(chosen) or np.nan)
+    low, high = shares[[0, -1]] if len(grid) > 1 else (np.nan, np.nan)
+    ends = low + high if len(grid) > 2 else max(low, high)
+    return {
+        "n_selections": len(chosen),
+        "n_alpha_grid": len(grid),
+        "alpha_grid_min": grid[0],
+        "alpha_grid_max": grid[-1],
+        "modal_alpha": grid[counts.argmax()] if len(chosen) else np.nan,
+        "modal_share": shares.max(),
+        "share_at_grid_min": low,
+        "share_at_grid_max": high,
+        "share_interior": shares[1:-1].sum() if len(grid) > 2 else np.nan,
+        "saturated": bool(ends >= _SATURATED - 1e-12),
+        "n_r2": len(r2),
+        "median_r2": np.median(r2) if len(r2) else np.nan,
+        "mean_r2": r2.mean() if len(r2) else np.nan,
+        "share_r2_positive": np.mean(r2 > 0) if len(r2) else np.nan,
+    }
+
+
+def saturation_notice(summaries: Mapping[str, Mapping[str, Any]]) -> str | None:
+    """Name the saturated models, the direction and the remedy."""
+    parts = []
+    for model, summary in summaries.items():
+        if summary["share_at_grid_max"] >= _SATURATED:
+            end = f"the largest, {summary['alpha_grid_max']:.3g} (no signal, or add larger alphas)"
+        elif summary["share_at_grid_min"] >= _SATURATED:
+            end = f"the smallest, {summary['alpha_grid_min']:.3g} (add smaller alphas)"
+        else:
+            end = "the two ends (widen the grid, or use alphas='auto')"
+        if summary["saturated"]:
+            parts.append(f"{model}: {end}")
+    return f"The selected alphas are saturated at {'; '.join(parts)}." if parts else None
+
+
+def warn_of_selection(summaries: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """Warn of saturation and of poor predictions, and return what was said."""
+    notices = [notice] if (notice := saturation_notice(summaries)) else []
+    if (median := summaries["full"]["median_r2"]) < _POOR_MEDIAN:
+        notices.append(
+            f"The median R² is {median:.3f}, worse than predicting the mean. Check that the alphas "
+            "reach high enough, that the rows are aligned and that each run is z-scored."
+        )
+    for notice in notices:
+        warnings.warn(notice, SelectionWarning, stacklevel=3)
+    return notices

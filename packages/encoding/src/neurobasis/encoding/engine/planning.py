@@ -1,0 +1,114 @@
+"""The choice of solver, and blocks of responses that keep within the memory limit."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from joblib import effective_n_jobs
+
+from neurobasis.core.arrays import namespace_for
+from neurobasis.core.checks import check_choice, check_integer, check_number
+from neurobasis.core.folds import Fold
+from neurobasis.core.memory import require_memory
+from neurobasis.core.typing import FloatArray, IntArray
+
+from .fitting import Tuning
+from .problem import Problem
+from .splits import deviations, varying
+
+MIB = 2**20
+SOLVERS = ("auto", "direct", "svd_primal", "dual_kernel")
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A problem, why its solver was chosen, and the memory that it needs."""
+
+    problem: Problem
+    solver: str
+    reason: str
+    fixed_bytes: float
+    response_bytes: float
+    block_size: int
+
+    def blocks(self, columns: IntArray, n_jobs: int | None) -> list[IntArray]:
+        """Divide responses into as few blocks as memory allows, equally many for each worker."""
+        if n_jobs is not None and check_integer("n_jobs", n_jobs) == 0:
+            raise ValueError("n_jobs must not be 0; give a number of workers, or -1 for all cores.")
+        workers = max(effective_n_jobs(n_jobs), 1)
+        count = workers * math.ceil(len(columns) / self.block_size / workers)
+        return np.array_split(columns, min(count, len(columns))) if len(columns) else []
+
+
+def make_plan(
+    X: FloatArray,
+    widths: tuple[int, ...],
+    nuisance: FloatArray | None,
+    folds: list[Fold],
+    tuning: Tuning,
+    *,
+    scaling: str,
+    dtype: np.dtype[Any],
+    solver: str,
+    device: str | None,
+    batch_size: int,
+    memory_limit_mb: float,
+    kept_rows: int = 0,
+) -> Plan:
+    """Plan a fit whose largest tuning uses `folds`.
+
+    `scaling` is "split", "once" or "none". `kept_rows` is how many further numbers the caller
+    holds for each response of a block.
+    """
+    namespace_for(device)
+    solver = check_choice("solver", solver, SOLVERS)
+    limit = check_number("memory_limit_mb", memory_limit_mb, above=0) * MIB
+    batch_size = check_integer("target_batch_size", batch_size, minimum=1)
+    (n, p), n_bands = X.shape, len(widths)
+    n_train = min((len(fold.train) for fold in folds), default=n)
+    n_test = max((len(fold.test) for fold in folds), default=0)
+    n_candidates = len({candidate for model in tuning.models for candidate in model})
+
+    def needs(dual: bool, spectral: bool) -> tuple[float, float]:
+        """Bytes for the design and one system in float64, and for each response of a block."""
+        fixed = 8 * (2 * n * p + (n_bands + 3) * n * n if dual else 3 * n * p + 4 * p * p)
+        fixed += 8 * 3 * n * min(n, p) * spectral
+        if not dual:
+            fixed += 8 * len(folds) * n_test * min(n_test, p)
+        size = n if dual else p
+        per_fold = 0 if dual and scaling != "split" and not spectral else size + n_test
+        numbers = 4 * n + 2 * size + len(folds) * per_fold + kept_rows
+        tables = n_candidates * (3 + tuning.diagnostics * 2 * len(folds))
+        return fixed, numbers * dtype.itemsize + 8 * tables
+
+    spectral = solver in ("svd_primal", "dual_kernel")
+    if spectral:
+        dual, reason = solver == "dual_kernel", "requested"
+    else:
+        dual = p >= n_train
+        reason = f"{p} features and {n_train} training rows"
+        if sum(needs(dual, False)) > limit >= sum(needs(not dual, False)):
+            dual, reason = not dual, "the only form within memory_limit_mb"
+        reason = f"Cholesky factors of the {'dual' if dual else 'primal'} system: {reason}"
+    fixed, each = needs(dual, spectral)
+    if fixed + each > limit:
+        raise ValueError(
+            f"solver={solver!r} needs {(fixed + each) / MIB:,.3g} MiB for {n:,} rows and {p:,} "
+            f"features, but memory_limit_mb is {limit / MIB:,.3g}. Raise it to "
+            f"{math.ceil(2 * (fixed + each) / MIB)}{', or use the automatic solver' * spectral}."
+        )
+    require_memory(fixed, f"Solving for {n:,} rows and {p:,} features", "Use fewer features.")
+
+    scale, unit = None, 1.0
+    if scaling == "once":
+        scale = deviations(X)
+    elif scaling == "none":
+        scale = np.ones(p)
+        unit = math.sqrt(np.mean(deviations(X) ** 2 * varying(X))) or 1.0
+    unpenalised = np.column_stack([np.ones(n), *([] if nuisance is None else [nuisance])])
+    problem = Problem(
+        X, widths, unpenalised, scale, unit, dtype, dual, spectral, device, batch_size, limit
+    )
+    name = solver if spectral else "direct"
+    return Plan(problem, name, reason, fixed, each, int((limit - fixed) // each))

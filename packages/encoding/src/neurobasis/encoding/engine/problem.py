@@ -1,0 +1,108 @@
+"""What is to be solved, and the device and cache of the process that solves it."""
+
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from neurobasis.core.arrays import namespace_for
+from neurobasis.core.typing import Array, FloatArray, IntArray
+
+from .algebra import Root
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """A design and how to solve it.
+
+    Attributes
+    ----------
+    X : (n, p), with each band's columns together, and `widths` of them in each
+    unpenalised : (n, q), the intercept first
+    scale : (p,) divisors of the columns; None learns them anew on every split
+    unit : a further divisor of all columns, which keeps float32 in range and changes no result
+    dual : whether to work with kernels instead of feature Gram matrices
+    spectral : whether to use SVDs or eigendecompositions instead of Cholesky factors
+    """
+
+    X: FloatArray
+    widths: tuple[int, ...]
+    unpenalised: FloatArray
+    scale: FloatArray | None
+    unit: float
+    dtype: np.dtype[Any]
+    dual: bool
+    spectral: bool
+    device: str | None
+    batch_size: int
+    cache_bytes: float
+
+    @property
+    def bands(self) -> list[slice]:
+        return band_slices(self.widths)
+
+
+def band_slices(widths: tuple[int, ...]) -> list[slice]:
+    return [slice(end - width, end) for end, width in zip(accumulate(widths), widths, strict=True)]
+
+
+class Workspace:
+    """A device, a least-recently-used cache on it, and counts of the work done."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.xp, self.device = namespace_for(problem.device)
+        self.dtype = getattr(self.xp, problem.dtype.name)
+        self.precisions = [self.dtype, self.xp.float64][: 1 + (problem.dtype == np.float32)]
+        self.counts: Counter[str] = Counter()
+        self.peak_bytes = 0
+        self.tick: Callable[[], object] = lambda: None
+        self._bytes = 0
+        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+
+    def put(self, array: Any, dtype: Any = None) -> Array:
+        """Move a host array to the device, by default in the working precision."""
+        dtype = self.dtype if dtype is None else dtype
+        return self.xp.asarray(np.ascontiguousarray(array), dtype=dtype, device=self.device)
+
+    def take(self, array: Array, index: IntArray, axis: int = 0) -> Array:
+        """Select by ascending positions, without a copy where they are consecutive."""
+        if len(index) and index[-1] - index[0] + 1 == len(index):
+            span = slice(int(index[0]), int(index[-1]) + 1)
+            return array[span, ...] if axis == 0 else array[:, span]
+        return self.xp.take(array, self.put(index, self.xp.int64), axis=axis)
+
+    def batches(self, index: IntArray) -> list[IntArray]:
+        size = self.problem.batch_size
+        return [index[start : start + size] for start in range(0, len(index), size)]
+
+    def cached(self, key: Hashable, build: Callable[[], Value], keep: bool = True) -> Value:
+        """Return what is stored under `key`, or build it and, if `keep`, store it."""
+        if key in self._entries:
+            self.counts["cache_hits"] += 1
+            self._entries.move_to_end(key)
+            return cast(Value, self._entries[key][0])
+        value = build()
+        size = self._size(value) if keep else math.inf
+        if size <= self.problem.cache_bytes:
+            while self._bytes + size > self.problem.cache_bytes:
+                self._bytes -= self._entries.popitem(last=False)[1][1]
+                self.counts["cache_evictions"] += 1
+            self._entries[key] = (value, int(size))
+            self._bytes += int(size)
+            self.peak_bytes = max(self.peak_bytes, self._bytes)
+        return value
+
+    def _size(self, value: Any) -> int:
+        if isinstance(value, list | tuple):
+            return sum(map(self._size, value))
+        if value is None:
+            return 0
+        array = value.matrix if isinstance(value, Root) else value
+        return int(math.prod(array.shape)) * (8 if array.dtype == self.xp.float64 else 4)

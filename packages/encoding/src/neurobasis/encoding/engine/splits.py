@@ -1,0 +1,188 @@
+"""One set of training rows: its standardised design, Gram matrices and factors."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from neurobasis.core.typing import Array, BoolArray, FloatArray, IntArray
+
+from .algebra import Root, inverse_cholesky
+from .problem import Workspace
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """An overall penalty, and each band's share of the prior variance."""
+
+    alpha: float
+    theta: tuple[float, ...]
+
+
+def varying(values: FloatArray) -> BoolArray:
+    """Mark the columns that vary by more than rounding."""
+    low, high = values.min(axis=0), values.max(axis=0)
+    rounding = 4 * np.finfo(values.dtype).eps * np.maximum(np.abs(low), np.abs(high))
+    return np.asarray(high - low > rounding)
+
+
+def deviations(values: FloatArray) -> FloatArray:
+    """Return each column's standard deviation (ddof = 1), or 1 where it is constant."""
+    return np.where(varying(values), values.std(axis=0, ddof=1, dtype=np.float64), 1.0)
+
+
+class Split:
+    """Training rows, with the unpenalised columns regressed out of the design."""
+
+    def __init__(self, space: Workspace, train: IntArray) -> None:
+        self.space, self.train, self.key = space, train, train.tobytes()
+        self.xp, self.problem = space.xp, space.problem
+        fixed = self.problem.unpenalised[train]
+        self._center = fixed.mean(axis=0)
+        self._center[0] = 0
+        inverse_scale = varying(fixed) / deviations(fixed)
+        inverse_scale[0] = 1
+        basis, values, right = np.linalg.svd((fixed - self._center) * inverse_scale, False)
+        rank = values > values[0] * 100 * np.finfo(self.problem.dtype).eps
+        #: Orthonormal columns that span the unpenalised ones, and the map to them.
+        self.basis: FloatArray = basis[:, rank]
+        self.to_basis: FloatArray = inverse_scale[:, None] * right[rank].T / values[rank]
+
+    def basis_at(self, rows: IntArray) -> FloatArray:
+        """Extend the unpenalised basis to other rows."""
+        return np.asarray((self.problem.unpenalised[rows] - self._center) @ self.to_basis)
+
+    @cached_property
+    def statistics(self) -> tuple[FloatArray, FloatArray, FloatArray]:
+        """Column means, multipliers (0 for constant columns) and loadings on the basis."""
+        X, scale = self.problem.X[self.train], self.problem.scale
+        mean = X.mean(axis=0, dtype=np.float64)
+        gain = varying(X) / (deviations(X) if scale is None else scale * self.problem.unit)
+        if self.basis.shape[1] == 1:
+            return mean, gain, np.zeros((1, len(mean)))
+        return mean, gain, (self.basis.T @ (X - mean)) * gain
+
+    def standardised(self, rows: IntArray) -> FloatArray:
+        """Standardise any rows as the training rows are."""
+        mean, gain, loadings = self.statistics
+        values = self.problem.X[rows] - mean
+        values *= gain
+        if self.basis.shape[1] > 1:
+            values -= self.basis_at(rows) @ loadings
+        return values
+
+    def design(self, rows: IntArray, dtype: Any = None) -> Array:
+        return self.space.put(self.standardised(rows), dtype)
+
+    def features(self) -> Array:
+        return self.space.cached((self.key, "features"), lambda: self.design(self.train))
+
+    def grams(self, dtype: Any) -> list[Array]:
+        """Return each band's kernel, or the one Gram matrix of all features."""
+
+        def build() -> list[Array]:
+            self.space.counts["gram_matrices"] += 1
+            S = self.features() if dtype == self.space.dtype else self.design(self.train, dtype)
+            if not self.problem.dual:
+                return [S.T @ S]
+            return [S[:, band] @ S[:, band].T for band in self.problem.bands]
+
+        return self.space.cached((self.key, "grams", str(dtype)), build)
+
+    def cross_kernels(self, rows: IntArray, dtype: Any) -> list[Array]:
+        """Return each band's kernel between `rows` and the training rows."""
+
+        def build() -> list[Array]:
+            new, S = self.design(rows, dtype), self.design(self.train, dtype)
+            return [new[:, band] @ S[:, band].T for band in self.problem.bands]
+
+        return self.space.cached((self.key, rows.tobytes(), str(dtype)), build)
+
+    @cached_property
+    def typical(self) -> float:
+        """The mean non-zero eigenvalue under a uniform theta, in the engine's units."""
+        trace = sum(float(self.xp.linalg.trace(gram)) for gram in self.grams(self.space.dtype))
+        rank = min(len(self.train) - 1, self.problem.X.shape[1])
+        return trace / len(self.problem.widths) / max(rank, 1) or 1.0
+
+    def penalty(self, candidate: Candidate) -> float:
+        return candidate.alpha / self.problem.unit**2
+
+    def residualise(self, y: Array) -> Array:
+        """Remove the unpenalised fit from responses on the training rows."""
+        basis = self.space.put(self.basis)
+        return y - (y @ basis) @ basis.T
+
+    def inputs(self, y: Array) -> Array:
+        """Return the right-hand sides of the system, for responses on the training rows."""
+        y = self.residualise(y)
+        return y if self.problem.dual else y @ self.features()
+
+    def root(self, candidate: Candidate, keep: bool) -> Root:
+        """Factor the penalised system, in higher precision or spectrally where that is needed."""
+
+        def build() -> Root:
+            self.space.counts["fits"] += 1
+            if candidate.alpha > 0 and not self.problem.spectral:
+                for dtype in self.space.precisions:
+                    if (root := self.cholesky_root(candidate, dtype)) is not None:
+                        return root
+            return self._spectral_root(candidate)
+
+        return self.space.cached((self.key, candidate), build, keep)
+
+    def cholesky_root(self, candidate: Candidate, dtype: Any) -> Root | None:
+        xp, alpha, grams = self.xp, self.penalty(candidate), self.grams(dtype)
+        self.space.counts["decompositions"] += 1
+        if self.problem.dual:
+            # The kernel is null on the unpenalised basis. Filling that in changes no fit.
+            size = alpha + self.typical
+            basis = self.space.put(self.basis, dtype)
+            matrix = mix(grams, [share / size for share in candidate.theta])
+            if basis.shape[1] == 1:
+                matrix += self.typical / size / len(self.train)
+            else:
+                matrix += (basis * (self.typical / size)) @ basis.T
+            gain, ridge = size**-0.5, alpha / size
+        else:
+            shares = self.space.put(np.repeat(candidate.theta, self.problem.widths), xp.float64)
+            sizes = shares * xp.astype(xp.linalg.diagonal(grams[0]), xp.float64) + alpha
+            gain, ridge = xp.astype(xp.sqrt(shares / sizes), dtype), xp.astype(alpha / sizes, dtype)
+            matrix = grams[0] * gain
+            matrix *= gain[:, None]
+        xp.reshape(matrix, (-1,))[:: matrix.shape[0] + 1] += ridge
+        inverse = inverse_cholesky(xp, matrix)
+        if inverse is None:
+            return None
+        inverse *= gain
+        return Root(xp, inverse, triangular=True)
+
+    def _spectral_root(self, candidate: Candidate) -> Root:
+        xp, theta = self.xp, candidate.theta
+
+        def decompose() -> tuple[Array, Array]:
+            self.space.counts["decompositions"] += 1
+            size = max(len(self.train), self.problem.X.shape[1])
+            floor = float(np.finfo(self.problem.dtype).eps) ** 2 * 100 * size
+            if self.problem.dual:
+                values, vectors = xp.linalg.eigh(mix(self.grams(xp.float64), theta))
+                vectors, floor = vectors.T, max(floor, size * float(np.finfo(np.float64).eps))
+            else:
+                gain = self.space.put(np.repeat(theta, self.problem.widths) ** 0.5, xp.float64)
+                Z = self.design(self.train, xp.float64) * gain
+                _, values, vectors = xp.linalg.svd(Z, full_matrices=False)
+                values, vectors = values**2, vectors * gain
+            return xp.where(values > floor * xp.max(values), values, xp.inf), vectors
+
+        values, vectors = self.space.cached((self.key, theta), decompose)
+        return Root(xp, vectors / xp.sqrt(values + self.penalty(candidate))[:, None], False)
+
+
+def mix(matrices: list[Array], weights: Any) -> Array:
+    """Return a weighted sum of matrices, as a new array."""
+    terms = [(float(w), matrix) for w, matrix in zip(weights, matrices, strict=True) if w]
+    total = terms[0][0] * terms[0][1]
+    for weight, matrix in terms[1:]:
+        total += weight * matrix
+    return total

@@ -1,0 +1,121 @@
+"""Scores of predictions, their split by band, and noise ceilings."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from neurobasis.core.typing import FloatArray
+
+from .engine.splits import varying
+from .responses import zscore_runs
+
+Name = TypeVar("Name")
+_TILE = 512
+
+
+def prediction_scores(observed: ArrayLike, predicted: ArrayLike) -> dict[str, FloatArray]:
+    """Return each response's ``mse``, ``correlation`` and ``r2``, unclipped.
+
+    Both arrays are (samples, responses). A score whose denominator is 0 is NaN.
+
+    Examples
+    --------
+    >>> prediction_scores([1.0, 2.0, 3.0], [1.0, 2.0, 4.0])["r2"]
+    array([0.5])
+    """
+    Y, P = _columns(observed), _columns(predicted)
+    if Y.shape != P.shape:
+        raise ValueError(f"The responses have shape {Y.shape}, but the predictions {P.shape}.")
+    scores = np.empty((3, Y.shape[1]))
+    for start in range(0, Y.shape[1], _TILE):
+        tile = slice(start, start + _TILE)
+        y, p = Y[:, tile].astype(np.float64), P[:, tile].astype(np.float64)
+        errors = _dot(y - p, y - p)
+        y -= y.mean(axis=0)
+        p -= p.mean(axis=0)
+        total = np.where(varying(Y[:, tile]), _dot(y, y), np.nan)
+        spread = np.sqrt(total) * np.sqrt(np.where(varying(P[:, tile]), _dot(p, p), np.nan))
+        scores[:, tile] = errors / len(y), _dot(y, p) / spread, 1 - errors / total
+    return dict(zip(("mse", "correlation", "r2"), scores, strict=True))
+
+
+def split_r2(observed: ArrayLike, by_band: Mapping[Name, ArrayLike]) -> dict[Name, FloatArray]:
+    """Split each response's R² into shares that add up to it: the product measure.
+
+    With centred responses y and band predictions u_g that sum to u, the share of band g is
+    ``u_g . (2 y - u) / (y . y)``. It can be negative. An error in the mean is shared equally.
+
+    Parameters
+    ----------
+    observed : array of shape (n_samples, n_responses)
+    by_band : dict of such arrays
+        Predictions that add up to the whole one, as from ``predict(X, by_band=True)``.
+
+    References
+    ----------
+    Dupré la Tour, Eickenberg, Nunez-Elizalde and Gallant (2022), NeuroImage 264, 119728.
+    """
+    Y, parts = _columns(observed), [_columns(part) for part in by_band.values()]
+    if not parts or any(part.shape != Y.shape for part in parts):
+        raise ValueError(f"by_band must hold one prediction of shape {Y.shape} for each band.")
+    shares = np.empty((len(parts), Y.shape[1]))
+    for start in range(0, Y.shape[1], _TILE):
+        tile = slice(start, start + _TILE)
+        y, u = Y[:, tile].astype(np.float64), np.array([p[:, tile] for p in parts], np.float64)
+        offset = y.mean(axis=0) - u.mean(axis=1).sum(axis=0)
+        y -= y.mean(axis=0)
+        u -= u.mean(axis=1, keepdims=True)
+        gains = np.einsum("gtv,tv->gv", u, 2 * y - u.sum(axis=0)) - len(y) * offset**2 / len(u)
+        shares[:, tile] = gains / np.where(varying(Y[:, tile]), _dot(y, y), np.nan)
+    return dict(zip(by_band, shares, strict=True))
+
+
+def noise_ceiling(
+    repeats: ArrayLike, *, against: str = "repeat", bias_correction: bool = True
+) -> FloatArray:
+    """Return the R² that a perfect model could reach, from repeats of one stimulus.
+
+    Parameters
+    ----------
+    repeats : array of shape (n_repeats, n_samples, n_responses)
+        Each repeat is z-scored in time.
+    against : {"repeat", "mean"}
+        Whether predictions are scored on one repeat (the explainable variance) or on their mean.
+    bias_correction : bool
+        Whether to remove the noise that is left in the mean. The estimate can then be negative.
+
+    References
+    ----------
+    Sahani and Linden (2003), Advances in Neural Information Processing Systems 15.
+    """
+    if against not in ("repeat", "mean"):
+        raise ValueError(f"against must be 'repeat' or 'mean'; found {against!r}.")
+    values = np.asarray(repeats)
+    if values.ndim not in (2, 3) or min(values.shape[:2]) < 2:
+        raise ValueError(
+            f"repeats has shape {values.shape}; give (repeats, samples, responses), with two or "
+            "more repeats and samples."
+        )
+    count, mean, variance = len(values), np.zeros(values.shape[1:]), np.zeros(values.shape[2:])
+    for repeat in map(zscore_runs, values):
+        mean += repeat / count
+        variance += repeat.var(axis=0) / count
+    share = mean.var(axis=0) / np.where(variance > 0, variance, np.nan)
+    if bias_correction:
+        share = share - (1 - share) / (count - 1)
+    if against == "mean":
+        total = 1 + (count - 1) * share
+        share = count * share / np.where(total > 0, total, np.nan)
+    return np.asarray(share)
+
+
+def _columns(value: ArrayLike) -> FloatArray:
+    values = np.asarray(value)
+    values = values if values.dtype == np.float32 else values.astype(np.float64, copy=False)
+    return values.reshape(len(values), -1)
+
+
+def _dot(a: FloatArray, b: FloatArray) -> FloatArray:
+    return np.asarray(np.einsum("tv,tv->v", a, b))

@@ -1,0 +1,108 @@
+"""Responses from arrays, memory maps or images, surveyed once and then read in blocks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from neurobasis.core.images import ImageSpace, MaskedData, clean_runs, is_image, read_images
+from neurobasis.core.typing import FloatArray, IntArray
+
+from .engine.splits import varying
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Responses:
+    """Checked responses. `usable` lists the columns that are neither constant nor all NaN."""
+
+    data: NDArray[Any]
+    usable: IntArray
+    space: ImageSpace | None
+    runs: Any
+    names: list[Any] | None
+    flat: bool
+    zscore: bool
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        narrow = self.data.dtype.kind == "f" and self.data.dtype.itemsize <= 4
+        return np.dtype(np.float32 if narrow else np.float64)
+
+    @property
+    def n_skipped(self) -> int:
+        return int(self.data.shape[1] - len(self.usable))
+
+    def read(self, columns: IntArray) -> FloatArray:
+        """Return some columns, given in ascending order."""
+        consecutive = len(columns) and columns[-1] - columns[0] + 1 == len(columns)
+        block = self.data[:, columns[0] : columns[-1] + 1] if consecutive else self.data[:, columns]
+        block = np.asarray(block, dtype=self.dtype)
+        return zscore_runs(block, self.runs) if self.zscore else block
+
+
+def read_responses(
+    Y: Any,
+    n_samples: int,
+    *,
+    runs: ArrayLike | None = None,
+    mask: Any = None,
+    space: ImageSpace | None = None,
+    zscore: bool = False,
+) -> Responses:
+    """Check responses against the design. Several images are runs, unless `runs` says otherwise."""
+    names = list(Y.columns) if hasattr(Y, "columns") else None
+    if is_image(Y):
+        Y = read_images(Y, mask=mask, space=space, runs=runs, allow_nonfinite=True, name="Y")
+    elif mask is not None and not isinstance(Y, MaskedData):
+        raise ValueError("mask applies to images, but Y is an array. Leave mask out.")
+    if isinstance(Y, MaskedData):
+        runs = Y.runs if runs is None and Y.runs.any() else runs
+        Y, space = Y.data, Y.space
+    data = np.asarray(Y)
+    if data.dtype.kind == "O":
+        data = data.astype(np.float64)
+    if data.dtype.kind not in "biuf":
+        raise ValueError(f"Y must hold real numbers; found dtype {data.dtype}.")
+    flat = data.ndim == 1
+    data = data[:, None] if flat else data
+    if data.ndim != 2 or len(data) != n_samples or not data.size:
+        raise ValueError(
+            f"Y has shape {data.shape}, but the features have {n_samples} rows. "
+            "Give (samples, responses), with one row for each row of the features."
+        )
+    ends = np.stack([data.min(axis=0), data.max(axis=0)])
+    ends = ends if ends.dtype == np.float32 else ends.astype(np.float64)
+    broken = np.flatnonzero(~np.isfinite(ends).all(axis=0))
+    partly = broken[~np.isnan(np.fmax.reduce(data, axis=0)[broken])] if len(broken) else broken
+    if len(partly):
+        row = np.isfinite(data[:, partly[0]]).argmin()
+        raise ValueError(
+            f"Y has NaN or infinity in {len(partly):,} response(s), first in row {row} of response "
+            f"{partly[0]}. Fill or drop them: only responses that are NaN throughout are skipped."
+        )
+    if len(broken) == data.shape[1]:
+        raise ValueError("Every response in Y is NaN. Check the data and the mask.")
+    live = varying(ends)
+    if zscore:  # A response that is constant within each run has nothing left.
+        codes = np.zeros(n_samples) if runs is None else np.asarray(runs, dtype=object)
+        if codes.shape == (n_samples,):
+            live &= np.any([np.ptp(data[codes == run], axis=0) > 0 for run in set(codes)], axis=0)
+    return Responses(data, np.flatnonzero(live), space, runs, names, flat, bool(zscore))
+
+
+def zscore_runs(
+    Y: ArrayLike, runs: ArrayLike | None = None, *, detrend: bool = False
+) -> FloatArray:
+    """Return (samples, responses) data with mean 0 and deviation 1 in each run.
+
+    With `detrend`, each run's linear trend is removed first. A constant stretch becomes 0.
+
+    Examples
+    --------
+    >>> zscore_runs([1.0, 3.0, 10.0, 30.0], runs=[0, 0, 1, 1])
+    array([-1.,  1., -1.,  1.])
+    """
+    values = np.asarray(Y)
+    cleaned = clean_runs(values.reshape(len(values), -1), runs, detrend=detrend, standardize=True)
+    return cleaned.reshape(values.shape)
