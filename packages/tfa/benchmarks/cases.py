@@ -1,5 +1,6 @@
 """The TFA benchmarks: `nox -s bench -- tfa [CASE ...]`."""
 
+from analysis_cases import ANALYSES
 from harness import Call, Case, Peer
 
 RAW = {"standardize": False}
@@ -140,4 +141,4 @@ INTERFACES = [
     ]
 ]
 
-CASES = TARGETS + VARIANTS + INTERFACES
+CASES = TARGETS + VARIANTS + INTERFACES + ANALYSES
