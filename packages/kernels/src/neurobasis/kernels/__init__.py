@@ -5,14 +5,19 @@ from typing import TYPE_CHECKING
 from neurobasis.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from . import plotting
     from .families import BatemanSCR, DoubleGamma, Gamma, Gaussian, Identity, Kernel, SampledKernel
     from .filtering import filter_drive, regressor
     from .known.fitting import fit_response
     from .known.result import ResponseFit
+    from .latent.gp import SharedResponseGP
+    from .latent.srm import SharedResponseModel
+    from .matern import Matern32
     from .priors import KernelPrior, Prior
     from .response import Response
     from .search import BoundWarning
     from .series import Estimate, TimeSeries
+    from .simulate import make_multimodal_data
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
 
@@ -26,12 +31,17 @@ __all__ = [
     "Identity",
     "Kernel",
     "KernelPrior",
+    "Matern32",
     "Prior",
     "Response",
     "ResponseFit",
     "SampledKernel",
+    "SharedResponseGP",
+    "SharedResponseModel",
     "TimeSeries",
     "filter_drive",
     "fit_response",
+    "make_multimodal_data",
+    "plotting",
     "regressor",
 ]

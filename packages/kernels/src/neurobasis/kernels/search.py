@@ -28,14 +28,22 @@ def best_peaks(scores: FloatArray, count: int) -> IntArray:
     return peaks[np.argsort(-scores[peaks], kind="stable")[:count]]
 
 
-def announce(converged: bool, active: Mapping[str, str]) -> None:
-    """Warn the caller of a fit about active bounds and about a search that did not finish."""
+def cautions(converged: bool, active: Mapping[str, str]) -> dict[type[Warning], str]:
+    """Say what should temper the reading of a fit, by the kind of warning."""
+    found: dict[type[Warning], str] = {}
     if not converged:
         from sklearn.exceptions import ConvergenceWarning
 
-        message = "The fit stopped before its gradient vanished, so the estimates may still move."
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        found[ConvergenceWarning] = (
+            "The fit stopped before its gradient vanished, and may still move."
+        )
     if active:
         listed = ", ".join(f"{name} ({side})" for name, side in active.items())
-        message = f"Estimates on a bound: {listed}. Wider bounds may fit better."
-        warnings.warn(message, BoundWarning, stacklevel=3)
+        found[BoundWarning] = f"Estimates on a bound: {listed}. Wider bounds may fit better."
+    return found
+
+
+def announce(converged: bool, active: Mapping[str, str]) -> None:
+    """Warn the caller of a fit."""
+    for category, message in cautions(converged, active).items():
+        warnings.warn(message, category, stacklevel=3)

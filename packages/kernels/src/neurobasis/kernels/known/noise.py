@@ -75,6 +75,8 @@ class Whitener:
     def colour(self, x: FloatArray) -> FloatArray:
         """Map weights on the noise, (channels, k, samples), to weights on its innovations."""
         result = np.zeros_like(x)
+        if not x.size:  # SciPy's dtbtrs corrupts memory when it is given no columns
+            return result
         for channel, (taps, seen) in enumerate(zip(self.filter, self.seen, strict=True)):
             rows = np.where(seen[:, None], taps, np.eye(1, self.order + 1))
             own = self.channel == channel

@@ -71,7 +71,7 @@ class Regression:
         self.total = np.sum(self.target**2, axis=1)
 
     def clean(self, columns: FloatArray) -> FloatArray:
-        """Whiten (..., samples, conditions) and remove drift: (..., channels, conditions, samples)."""
+        """Whiten (samples, conditions) and remove drift: (channels, conditions, samples)."""
         white = self.whiten(columns.swapaxes(-1, -2)[..., None, :])
         return self.drift.remove(white).swapaxes(-2, -3)
 

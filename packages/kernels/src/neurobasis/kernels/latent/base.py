@@ -1,0 +1,297 @@
+"""What the two estimators share: their responses, held-out prediction, tables and figures."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from neurobasis.core.archive import Saveable
+from neurobasis.core.checks import check_choice
+from neurobasis.core.typing import BoolArray, FloatArray, PathLike
+from neurobasis.kernels.checks import finite_vector
+from neurobasis.kernels.families import Identity, Kernel
+from neurobasis.kernels.response import Response, check_response, within
+from neurobasis.kernels.series import Estimate
+from neurobasis.kernels.summary import parameter_table
+
+from .data import (
+    Data,
+    Pair,
+    Stream,
+    Streams,
+    check_features,
+    domains,
+    feature_rows,
+    flatten,
+    nest,
+    require_rows,
+    valid_rows,
+)
+from .slots import Slots, advanced, advanced_response
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Times: TypeAlias = ArrayLike | Mapping[Any, ArrayLike] | None
+#: Maps a participant, a kernel and sorted times to the filtered latent and its covariances.
+Posterior: TypeAlias = Callable[
+    [Hashable, Kernel, FloatArray], tuple[FloatArray, FloatArray | None]
+]
+
+
+class LatentModel(Saveable, BaseEstimator):  # type: ignore[misc]
+    """Base of `SharedResponseModel` and `SharedResponseGP`."""
+
+    responses: Mapping[Any, Response] | None
+    edges: str
+    responses_: dict[Hashable, Response]
+    kernels_: dict[Hashable, Kernel | None]
+    active_bounds_: dict[str, str]
+    _rows: dict[Pair, slice]
+    _kernels: dict[Pair, Kernel]
+    _loadings: FloatArray
+    _step: float
+
+    def _posterior(self, streams: Streams) -> Posterior:
+        """Condition on the streams of one run."""
+        raise NotImplementedError
+
+    def _observe(
+        self, pair: Pair, means: FloatArray, spread: FloatArray | None, noise: bool
+    ) -> tuple[FloatArray, FloatArray | None]:
+        """Turn a filtered latent into a pair's features, with their variances."""
+        raise NotImplementedError
+
+    def _resolve(self, streams: Streams) -> dict[Hashable, Response]:
+        """Give every modality its response."""
+        check_choice("edges", self.edges, ["extend", "drop"])
+        given = {} if self.responses is None else self.responses
+        if not isinstance(given, Mapping):
+            raise TypeError(f"responses must be a dict by modality; found {given!r:.60}.")
+        modalities = list(dict.fromkeys(stream.modality for stream in streams))
+        refuse_unknown("responses", given, modalities)
+        return {
+            m: check_response(f"responses[{m!r}]", given.get(m, Response(Identity())))
+            for m in modalities
+        }
+
+    def _admit(
+        self, streams: Streams, responses: Mapping[Hashable, Response]
+    ) -> tuple[dict[Hashable, tuple[float, float]], dict[Stream, BoolArray], dict[Pair, slice]]:
+        """Return the runs' domains, the valid times and the rows of the loadings."""
+        spans = domains(streams)
+        valid = valid_rows(streams, responses, spans, self.edges)
+        require_rows(valid, responses, spans)
+        return spans, valid, feature_rows(streams)
+
+    def _record(
+        self,
+        streams: Streams,
+        valid: dict[Stream, BoolArray],
+        responses: Mapping[Hashable, Response],
+        slots: Slots,
+        theta: FloatArray,
+    ) -> None:
+        """Keep the responses, with lags relative to their mean if none was fixed."""
+        self.lag_offset_ = offset = slots.mean_lag(theta)
+        self.responses_ = {m: advanced_response(r, offset) for m, r in responses.items()}
+        kernels = [advanced(kernel, offset) for kernel in slots.kernels(theta)]
+        self._kernels = {pair: kernels[slot] for pair, slot in slots.of.items()}
+        self.kernels_ = {}
+        for modality, own in slots.by_modality().items():
+            space, centre = own[0].space, np.mean([theta[slot.part] for slot in own], axis=0)
+            apart = space.names and space.response.pooling == "none"
+            self.kernels_[modality] = None if apart else advanced(space.kernel(centre), offset)
+        self.active_bounds_ = slots.active(theta)
+        self._valid = {tuple(stream): rows for stream, rows in valid.items()}
+        self._seen = {tuple(s): int(streams[s].mask.any(axis=1).sum()) for s in valid}
+
+    def _by_pair(self, values: FloatArray) -> Any:
+        return nest({pair: values[rows] for pair, rows in self._rows.items()})
+
+    @property
+    def loadings_(self) -> Any:
+        """``[participant][modality]``: an array of shape (features, n_factors)."""
+        return self._by_pair(self._loadings)
+
+    @property
+    def participant_kernels_(self) -> Any:
+        """``[participant][modality]``: the kernel."""
+        return nest(self._kernels)
+
+    @property
+    def valid_(self) -> Any:
+        """The mask of the times that were used, nested as the data were."""
+        return nest(self._valid)
+
+    @property
+    def retained_(self) -> float:
+        """The share of the seen times that were used."""
+        return sum(int(rows.sum()) for rows in self._valid.values()) / sum(self._seen.values())
+
+    def _known(self, data: Data) -> Streams:
+        """Check new data against the fitted pairs."""
+        check_is_fitted(self, "kernels_")
+        streams = self._streams(data)
+        for stream, series in streams.items():
+            if stream.pair not in self._rows:
+                raise ValueError(f"{stream} is of a participant and modality that were not fitted.")
+            check_features(stream, series, self._rows[stream.pair])
+        return streams
+
+    def _streams(self, data: Data) -> Streams:
+        return flatten(data)
+
+    def _usable(self, streams: Streams) -> tuple[tuple[float, float], dict[Stream, BoolArray]]:
+        """Return the domain and the valid times of new streams of one run."""
+        spans = domains(streams)
+        valid = valid_rows(streams, self.responses_, spans, self.edges)
+        if not any(rows.any() for rows in valid.values()):
+            require_rows(valid, self.responses_, spans)
+        return next(iter(spans.values())), valid
+
+    def _times(self, times: Times, run: Hashable, domain: tuple[float, float]) -> FloatArray:
+        if isinstance(times, Mapping):
+            if run not in times:
+                raise ValueError(f"times has no entry for the run {run!r}.")
+            times = times[run]
+        if times is None:
+            count = int((domain[1] - domain[0]) / self._step + 1e-9) + 1
+            return domain[0] + self._step * np.arange(count, dtype=float)
+        return finite_vector("times", times)
+
+    def _predict(self, data: Data, targets: Any, source: str, times: Times, noise: bool) -> Any:
+        streams = self._known(data)
+        check_choice("source", source, ["within", "across", "both"])
+        pairs = self._targets(targets, streams, source)
+        left = {stream: series for stream, series in streams.items() if stream.pair not in pairs}
+        results: dict[Stream, Estimate] = {}
+        for run in dict.fromkeys(stream.run for stream in streams):
+            donors: Streams = {}
+            for participant, modality in pairs:
+                target = Stream(participant, run, modality)
+                chosen = {
+                    stream: series
+                    for stream, series in left.items()
+                    if stream.run == run
+                    and source in ("both", "within" if stream[0] == participant else "across")
+                }
+                if not chosen:
+                    raise ValueError(
+                        f"No stream is left from which to predict {target} with source={source!r}. "
+                        "Choose another source, or fewer targets."
+                    )
+                if chosen.keys() != donors.keys():
+                    donors, posterior = chosen, self._posterior(chosen)
+                domain, response = domains(donors)[run], self.responses_[modality]
+                own = streams[target].times if times is None and target in streams else times
+                at = self._times(own, run, domain)
+                valid = response.valid(at, domain) if self.edges == "drop" else within(at, domain)
+                moments = query(posterior, participant, self._kernels[target.pair], at, valid)
+                values, variance = self._observe(target.pair, *moments, noise)
+                results[target] = Estimate(values, at, valid, variance)
+        return nest(results)
+
+    def _targets(self, targets: Any, streams: Streams, source: str) -> list[Pair]:
+        if isinstance(targets, Mapping):
+            pairs = [(p, m) for p, own in targets.items() for m in _listed(own)]
+        else:
+            present, pairs = {stream.participant for stream in streams}, []
+            for item in _listed(targets):
+                if isinstance(item, tuple) and item not in self.responses_:
+                    pairs.append(item)
+                    continue
+                refuse_unknown("targets", [item], self.responses_)
+                own = [pair for pair in self._rows if pair[1] == item]
+                pairs += [pair for pair in own if source != "within" or pair[0] in present]
+        refuse_unknown("targets", pairs, self._rows)
+        if not pairs:
+            raise ValueError("targets names no fitted modality of the participants in data.")
+        return list(dict.fromkeys(pairs))
+
+    def _errors(self, modality: Hashable) -> dict[str, float]:
+        return {}
+
+    def summary(self, level: float = 0.95) -> pd.DataFrame:
+        """Tabulate every response's parameters and peak time, with intervals if there are any."""
+        check_is_fitted(self, "kernels_")
+        tables = []
+        for modality, response in self.responses_.items():
+            free, kernels = response.free_parameters, {None: self.kernels_[modality]}
+            if free and response.pooling != "shared":
+                kernels |= {p: k for (p, m), k in self._kernels.items() if m == modality}
+            for owner, kernel in kernels.items():
+                if kernel is not None:
+                    stem = f"{modality}." if owner is None else f"{owner}.{modality}."
+                    active = {n: s for n in free if (s := self.active_bounds_.get(stem + n))}
+                    table = parameter_table(kernel, free, self._errors(modality), active, level)
+                    table.insert(0, "participant", "all" if owner is None else owner)
+                    table.insert(0, "modality", [modality] * len(table))
+                    tables.append(table)
+        return pd.concat(tables, ignore_index=True)
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draw the responses, with 95% bands or with each participant's own curve."""
+        from neurobasis.kernels.plotting.fits import plot_model
+
+        check_is_fitted(self, "kernels_")
+        return plot_model(self, ax)
+
+    def report(self, path: PathLike) -> None:
+        """Write a self-contained HTML report."""
+        from neurobasis.kernels.reports import model_report
+
+        check_is_fitted(self, "kernels_")
+        model_report(self).save(path)
+
+
+def query(
+    posterior: Posterior, participant: Hashable, kernel: Kernel, times: FloatArray, valid: BoolArray
+) -> tuple[FloatArray, FloatArray | None]:
+    """Evaluate a posterior at the valid times, in any order, and give the others NaN."""
+    if not valid.any():
+        raise ValueError(
+            "None of the times asked for is valid: they lie outside the run, or within a "
+            "response's reach of its ends with edges='drop'."
+        )
+    distinct, index = np.unique(times[valid], return_inverse=True)
+
+    def expand(values: FloatArray) -> FloatArray:
+        full = np.full((len(times), *values.shape[1:]), np.nan)
+        full[valid] = values[index]
+        return full
+
+    means, spread = posterior(participant, kernel, distinct)
+    return expand(means), None if spread is None else expand(spread)
+
+
+def by_run(streams: Streams) -> dict[Hashable, Streams]:
+    """Split streams by their run."""
+    runs: dict[Hashable, Streams] = {}
+    for stream, series in streams.items():
+        runs.setdefault(stream.run, {})[stream] = series
+    return runs
+
+
+def envelope(responses: Mapping[Hashable, Response]) -> tuple[float, float]:
+    """Return the lags that any of the responses can reach, lag 0 among them."""
+    ends = [0.0, *(end for response in responses.values() for end in response.support_envelope())]
+    return min(ends), max(ends)
+
+
+def refuse_unknown(name: str, given: Iterable[Any], known: Iterable[Any]) -> None:
+    """Refuse a key that matches nothing, which is most often a misspelling."""
+    known = list(known)
+    for key in given:
+        if key not in known:
+            raise ValueError(f"{name} names {key!r}, which is not among {known!r:.200}.")
+
+
+def _listed(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]

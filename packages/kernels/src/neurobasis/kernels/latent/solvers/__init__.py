@@ -1,0 +1,1 @@
+"""Ways to eliminate the latent signal of one run."""
