@@ -1,4 +1,4 @@
-"""Data, timed work and quality of the cases in `analysis_cases`."""
+"""Data, timed work and quality of the analyses that follow a fit."""
 
 import os
 from pathlib import Path
