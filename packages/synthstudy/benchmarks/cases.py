@@ -10,7 +10,9 @@ CASES = [
     Case(
         "lasso",
         "Converged lasso, 21 penalties × 50 realisations, against scikit-learn in a loop at its "
-        "default tolerance. Target: 50×, within 1e-6 of scikit-learn at `tol=1e-10`.",
+        "default tolerance. Target: 50×, within 1e-6 of scikit-learn at `tol=1e-10`. At that "
+        "tolerance scikit-learn itself leaves a few coefficients near 1e-5 at zero, so the "
+        "distance at `tol=1e-14` and the violation of the optimality conditions stand too.",
         Call("lasso:worked"),
         LASSO,
         LOOP,
@@ -50,8 +52,8 @@ CASES = [
     ),
     Case(
         "two-workers",
-        "A study of about 20 s of pure Python, with the store, on two workers against one. Starting "
-        "the workers is timed. Target: 1.8×.",
+        "A study of about 20 s of pure Python, with the store, on two workers against one. "
+        "Starting the workers is timed. Target: 1.8×.",
         None,
         Call("studies:cpu_bound", {"n_jobs": 2}),
         Call("studies:cpu_bound", {"n_jobs": 1}, label="one worker"),

@@ -21,9 +21,12 @@ def dense(seed):
 
 
 def with_reference(D, X):
-    """scikit-learn's tight solution; at penalty 0, where its gap is undefined, least squares."""
-    tight = loop(D, X, RHOS[1:], tol=1e-10, max_iter=100_000, precompute=True)
-    return {"D": D, "X": X, "reference": np.concatenate([[np.linalg.pinv(D) @ X], tight])}
+    """scikit-learn's tight solutions; at penalty 0, where its gap is undefined, least squares."""
+    data = {"D": D, "X": X}
+    for name, tol in {"tight": 1e-10, "tighter": 1e-14}.items():
+        maps = loop(D, X, RHOS[1:], tol=tol, max_iter=10_000, precompute=True)
+        data[name] = np.concatenate([[np.linalg.pinv(D) @ X], maps])
+    return data
 
 
 def loop(D, X, rhos, **settings):
@@ -45,5 +48,13 @@ def scikit_learn(stopwatch, D, X):
     return {"maps": maps}
 
 
-def quality(answer, reference):
-    return {"largest difference": np.abs(answer["maps"] - reference).max()}
+def quality(answer, D, X, tight, tighter):
+    maps, rhos = answer["maps"], RHOS[:, None, None, None]
+    slope = (D.T @ X - D.T @ D @ maps) / len(D)
+    violation = np.where(maps == 0, np.abs(slope) - rhos, np.abs(slope - rhos * np.sign(maps)))
+    return {
+        "distance at 1e-10": np.abs(maps - tight).max(),
+        "coefficients over 1e-6": np.sum(np.abs(maps - tight) > 1e-6),
+        "distance at 1e-14": np.abs(maps - tighter).max(),
+        "optimality violation": violation.max(),
+    }

@@ -94,8 +94,8 @@ class Comparison(Reportable):
         if gap.rule != "welch":
             text += (
                 f" d_z = {self.d_z:.3g}. Better ({self.better}) in {self.wins} of {share.n} "
-                f"(Wilson {share.lower:.2f} to {share.upper:.2f}), with {self.ties} ties; "
-                f"sign test p = {self.p_value:.2g}."
+                f"(Wilson {share.lower:.2f} to {share.upper:.2f}), worse in {self.losses}, tied "
+                f"in {self.ties}; sign test p = {self.p_value:.2g}."
             )
         return text + (f" Note: {'; '.join(self.flags)}." if self.flags else "")
 

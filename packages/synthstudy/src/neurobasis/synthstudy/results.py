@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -136,7 +137,7 @@ class Results(Reportable):
         """
         estimands = self.estimands
         if not self.outputs:
-            raise ValueError("No method returned anything. See results.failures.")
+            raise ValueError("No output was kept. See results.failures and results.moments.")
         if estimate is None and len(estimands) != 1:
             raise ValueError(f"Name the estimate: one of {self.outputs}.")
         name = (
@@ -243,9 +244,13 @@ class Results(Reportable):
 
     def _cell_number(self, cell: Mapping[str, Any]) -> int:
         wanted = plain_cell(cell)
-        if wanted not in self.plan.cells:
+        if (number := self._cell_numbers.get(cell_key(wanted))) is None:
             raise ValueError(f"Name a cell, such as {self.plan.cells[0]}; found {wanted}.")
-        return self.plan.cells.index(wanted)
+        return number
+
+    @cached_property
+    def _cell_numbers(self) -> dict[str, int]:
+        return {cell_key(cell): number for number, cell in enumerate(self.plan.cells)}
 
     def _losses(
         self, output: str, method: str, cell: Mapping[str, Any], loss: str | None

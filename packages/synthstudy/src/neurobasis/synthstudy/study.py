@@ -208,9 +208,11 @@ class Study:
         mcse = check_number("mcse", mcse, above=0)
         limit = _count("max_replicates", max_replicates)
         count = min(check_integer("pilot", pilot, minimum=2), limit)
+        rule = f"until the error of {measure} is at most {mcse:g}, up to {limit} replicates"
         with tempfile.TemporaryDirectory() as scratch:
             folder, plan = self._open(scratch if store is None else store, limit, random_state)
             while True:
+                plan = replace(plan, n_replicates=count, stopping=rule)
                 results = self._run(plan, range(count), folder, n_jobs, progress)
                 table = results.performance(**columns)
                 check_choice("measure", measure, table["measure"].unique())

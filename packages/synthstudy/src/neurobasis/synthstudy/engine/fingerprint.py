@@ -7,9 +7,10 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from datetime import date
 from enum import Enum
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,9 @@ import numpy as np
 from .design import digest
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_PLAIN = (str, bytes, int, float, complex, range, slice, np.generic, PurePath, Enum, type(None))
+_PLAIN = (str, bytes, int, float, complex, range, slice, np.generic, PurePath, Enum, date, NoneType)
+_MAX_DEPTH = 40
+_LOADS_ONE = {f"LOAD_{k}" for k in ("FAST", "FAST_BORROW", "CONST", "SMALL_INT", "DEREF", "GLOBAL")}
 _MUTATORS = {"append", "extend", "add", "update", "setdefault", "insert", "pop", "clear"}
 
 
@@ -41,20 +44,23 @@ class _Walk:
         # Holding each value keeps its id from being reused.
         self._seen: dict[int, tuple[object, str]] = {}
 
-    def hash(self, value: Any) -> str:
+    def hash(self, value: Any, depth: int = 0) -> str:
         if isinstance(value, _PLAIN):
             return repr(value)
+        if depth > _MAX_DEPTH:
+            return type(value).__name__
         if id(value) not in self._seen:
             self._seen[id(value)] = value, "cycle"
-            self._seen[id(value)] = value, digest([type(value).__name__, *self._parts(value)])
+            parts = self._parts(value, depth + 1)
+            self._seen[id(value)] = value, digest([type(value).__name__, *parts])
         return self._seen[id(value)][1]
 
-    def _parts(self, value: Any) -> list[str]:
+    def _parts(self, value: Any, depth: int) -> list[str]:
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return [f"{value.dtype}{value.shape}", hashlib.sha256(value.tobytes()).hexdigest()]
         if isinstance(value, set | frozenset):
-            return sorted(map(self.hash, value))
-        return [self.hash(part) for part in _contents(value)]
+            return sorted(self.hash(item, depth) for item in value)
+        return [self.hash(part, depth) for part in _contents(value)]
 
 
 def _contents(value: Any) -> list[Any]:
@@ -80,6 +86,8 @@ def _contents(value: Any) -> list[Any]:
         return [value.__name__, *(m for m in members if callable(m[1]) or m[0][0] != "_")]
     if hasattr(value, "to_numpy"):
         return [value.to_numpy(), [list(axis) for axis in getattr(value, "axes", [])]]
+    if hasattr(type(value), "tolist"):  # Tensors and other arrays.
+        return [value.tolist()]
     if hasattr(value, "get_params"):  # Fitting changes an estimator's other attributes.
         return [type(value), value.get_params(deep=False)]
     library = _is_library(type(value).__module__)
@@ -122,11 +130,11 @@ def _written(steps: list[dis.Instruction]) -> set[str]:
     """Find the outer names in ``x += 1``, ``x.append(v)``, ``x[k] = v`` and ``x[k] += 1``."""
     names = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
     for step, second, third in zip(steps, steps[1:], steps[2:], strict=False):
-        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and (
-            (second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval in _MUTATORS)
-            or third.opname == "STORE_SUBSCR"
-            or (third.opname == "COPY" and third.arg == 2)
-        ):
+        called = second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval in _MUTATORS
+        assigned = second.opname in _LOADS_ONE and (
+            third.opname == "STORE_SUBSCR" or (third.opname == "COPY" and third.arg == 2)
+        )
+        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and (called or assigned):
             names.add(step.argval)
     return names
 

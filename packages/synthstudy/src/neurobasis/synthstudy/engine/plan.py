@@ -33,6 +33,8 @@ class Plan:
         Each method's fingerprint.
     cells : tuple of dict
         The design.
+    stopping : str
+        The rule of a sequential run.
     post_hoc : tuple of str
         The cells, methods and replicates that were added after the first run.
     """
@@ -51,6 +53,7 @@ class Plan:
     comparator: str | None
     interval: str
     moments: tuple[str, ...]
+    stopping: str = ""
     post_hoc: tuple[str, ...] = ()
 
     @property
@@ -83,12 +86,13 @@ class Plan:
             raise ValueError(
                 f"The store {where} belongs to another plan ({earlier.hash}, not {self.hash}): "
                 f"{'; '.join(changes)}. Choose another store, or restore the plan. Cells, methods "
-                "and replicates may be added."
+                "and replicates may be added; for edits that change no result, see Study(version=)."
             )
         known = set(map(cell_key, earlier.cells))
         added = [f"cell {describe(cell)}" for cell in self.cells if cell_key(cell) not in known]
         added += [f"method {name}" for name in self.methods if name not in earlier.methods]
-        if self.n_replicates > earlier.n_replicates:
+        foreseen = self.stopping and self.stopping == earlier.stopping
+        if self.n_replicates > earlier.n_replicates and not foreseen:
             added.append(f"replicates {earlier.n_replicates} to {self.n_replicates - 1}")
         count = max(self.n_replicates, earlier.n_replicates)
         return replace(self, n_replicates=count, post_hoc=(*earlier.post_hoc, *added))

@@ -129,13 +129,12 @@ class Store:
     def _read_plan(self) -> Plan | None:
         file = self.path / "plan.json"
         if not file.exists():
-            if self.path.is_file() or (any(self.path.glob("[!.]*")) and not file.exists()):
+            if self.path.is_file() or any(p != file for p in self.path.glob("[!.]*")):
                 raise ValueError(
                     f"store {self.path} holds other files and no plan.json. Name a new or empty "
                     "folder."
                 )
-            if not file.exists():  # Another shard may just have written it.
-                return None
+            return None
         try:
             content = json.loads(file.read_text(encoding="utf-8"))
             if content["format"] != _FORMAT or content["format_version"] > FORMAT_VERSION:

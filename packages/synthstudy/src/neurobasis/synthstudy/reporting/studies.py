@@ -23,6 +23,7 @@ def study_document(results: Results) -> Document:
             "Generator": plan.generator_name,
             "Cells": len(plan.cells),
             "Replicates in each": replicates.nunique(),
+            "Stopping rule": plan.stopping or "a fixed number",
             "Factors that share random numbers": plan.shared or "none",
         }
     )

@@ -98,7 +98,7 @@ def _follow_paths(
         enters = np.where(rising[which, going] == until[which, going], 1, -1)
         pattern += digits[which] * np.where(was == 0, enters, -was)
 
-    intercept, slope = np.concatenate(intercepts), np.concatenate(slopes)
+    intercept, slope = (np.ascontiguousarray(np.vstack(part)) for part in (intercepts, slopes))
     current = piece[0]
     for row, index in zip(piece, order, strict=False):
         current = np.maximum(current, row)  # Later pieces have higher numbers.

@@ -1,0 +1,210 @@
+import json
+import signal
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pytest
+from toy_study import METHODS, assert_same, generate, mean, toy
+
+from neurobasis.synthstudy import Study, read_store
+from neurobasis.synthstudy.engine.fingerprint import fingerprint
+
+PROGRAM = """
+import os, signal, sys, time
+import numpy as np
+from neurobasis.synthstudy import Study, read_store
+
+calls = []
+def method(x, rng):
+    calls.append(1)
+    time.sleep(0.002)
+    return {"b": x + rng.random(), "v": np.full(50, x)}
+
+if sys.argv[1] == "kill":
+    write, parts = np.savez, []
+    def die_while_writing(file, **arrays):
+        write(file, **arrays)
+        parts.append(file)
+        if len(parts) == 2:
+            os.truncate(file, os.path.getsize(file) // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+    np.savez = die_while_writing
+Study(lambda rng: rng.normal(), {"m": method}).run(900, 0, store=sys.argv[2])
+print(len(calls))
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+def test_a_kill_in_mid_write_resumes_within_the_cell(tmp_path):
+    def run(mode):
+        command = [sys.executable, "-c", PROGRAM, mode, tmp_path / "run"]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    assert run("kill").returncode == -signal.SIGKILL
+    assert len(list(tmp_path.glob("run/parts/.unfinished-*"))) == 1
+    with pytest.raises(ValueError, match=r"to 899 .* are missing"):
+        read_store(tmp_path / "run")
+    assert 0 < int(run("resume").stdout) < 900
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+    method = {"m": lambda x, rng: {"b": x + rng.random(), "v": np.full(50, x)}}
+    unbroken, resumed = (
+        Study(lambda rng: rng.normal(), method).run(900, 0),
+        read_store(tmp_path / "run"),
+    )
+    assert_same(resumed, unbroken)
+    np.testing.assert_array_equal(resumed.array("v", "m"), unbroken.array("v", "m"))
+
+
+def test_ctrl_c_keeps_the_finished_tasks(tmp_path):
+    calls = []
+
+    def method(x):
+        calls.append(1)
+        if len(calls) == 100:
+            raise KeyboardInterrupt
+        return mean(x)
+
+    with pytest.raises(KeyboardInterrupt):
+        toy({"mean": method}, [5]).run(200, 0, store=tmp_path)
+    assert_same(
+        toy({"mean": method}, [5]).run(200, store=tmp_path), toy({"mean": mean}, [5]).run(200, 0)
+    )
+    assert len(calls) < 300
+
+
+def test_only_additions_are_run_and_they_are_marked(tmp_path):
+    calls = []
+
+    def counted(x):
+        calls.append(1)
+        return mean(x)
+
+    first = toy({"mean": counted}, [20]).run(10, 0, store=tmp_path)
+    assert first.plan.post_hoc == ()
+    larger = toy(METHODS | {"mean": counted})
+    found = larger.run(25, 0, store=tmp_path)
+    assert found.plan.post_hoc == ("cell n = 5", "method subsample", "replicates 10 to 24")
+    assert_same(found, toy().run(25, 0))
+    assert_same(larger.run(4, 0, store=tmp_path), toy().run(4, 0))
+    assert_same(read_store(tmp_path), found)
+    assert len(calls) == 50
+
+
+@pytest.mark.parametrize(
+    ("study", "seed", "reason"),
+    [
+        (toy(), 1, "random_state differs"),
+        (toy(levels=[5, 21]), 0, r"lacks the cell \(n = 20\)"),
+        (toy({"mean": mean}), 0, "'subsample' is missing"),
+        (toy(METHODS | {"mean": np.median}), 0, "'mean' has changed"),
+        (toy(truth={"b": 1.0}), 0, "truth differs"),
+        (toy(shared="n"), 0, "shared"),
+        (toy(comparator="mean"), 0, "comparator"),
+        (Study(partial(generate, shift=1), METHODS, {"n": [5, 20]}), 0, "generator"),
+    ],
+)
+def test_another_plans_store_is_refused_untouched(tmp_path, study, seed, reason):
+    toy().run(3, 0, store=tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    with pytest.raises(ValueError, match=f"another plan.*{reason}"):
+        study.run(3, seed, store=tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+SOURCE = """
+SD, OPTIONS, cache = 1.0, {"df": 3}, {}
+class Noise:
+    def __init__(self): self.scale = 2
+    def draw(self, rng): return rng.normal() * self.scale
+noise = Noise()
+def helper(rng): return rng.standard_t(OPTIONS["df"]) * SD
+def generate(rng, shift=0):
+    key = 1
+    cache[key] = rng
+    return helper(rng) + shift + noise.draw(rng) + frame["a"].sum() + law.rvs(random_state=rng)
+frame, law = pd.DataFrame({"a": [1, 5]}), stats.norm(0, 7)
+"""
+
+
+def compiled(source):
+    from scipy import stats
+
+    space = {"__name__": "__main__", "pd": pd, "stats": stats}
+    exec(source, space)
+    return space["generate"]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("1.0", "1.5"),
+        (": 3", ": 4"),
+        ("shift=0", "shift=1"),
+        ("* SD", "/ SD"),
+        ("scale = 2", "scale = 3"),
+        ("normal", "random"),
+        ("[1, 5]", "[1, 6]"),
+        ("(0, 7)", "(0, 8)"),
+        ("stats.norm", "stats.laplace"),
+    ],
+)
+def test_fingerprints_follow_what_a_function_reads(edit):
+    assert fingerprint(compiled(SOURCE)) != fingerprint(compiled(SOURCE.replace(*edit)))
+
+
+def test_fingerprints_ignore_comments_and_caches():
+    used = compiled("# a comment\n\n" + SOURCE)
+    used(np.random.default_rng(0))
+    assert fingerprint(used) == fingerprint(compiled(SOURCE))
+
+
+def test_a_version_stands_in_for_the_code(tmp_path):
+    first = toy({"m": mean}, version="1").run(3, 0, store=tmp_path)
+    assert_same(toy({"m": lambda x: mean(x)}, version="1").run(3, 0, store=tmp_path), first)
+    with pytest.raises(ValueError, match="another plan"):
+        toy({"m": mean}, version="2").run(3, 0, store=tmp_path)
+
+
+def test_shards_merge_and_gaps_and_duplicates_are_found(tmp_path):
+    for name, part in {"a": range(10), "b": range(10, 30), "c": range(8, 30)}.items():
+        toy().run(30, 0, store=tmp_path / name, replicates=part)
+    assert_same(read_store(tmp_path / "b", tmp_path / "a"), toy().run(30, 0))
+    with pytest.raises(ValueError, match=r"0 to 9 .* missing"):
+        read_store(tmp_path / "b")
+    with pytest.raises(ValueError, match=r"8 to 9 .* duplicated"):
+        read_store(tmp_path / "a", tmp_path / "c")
+    toy().run(30, 1, store=tmp_path / "d", replicates=range(10, 30))
+    with pytest.raises(ValueError, match="another plan"):
+        read_store(tmp_path / "a", tmp_path / "d")
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-40], lambda b: b[:190] + b"\xff" + b[191:]])
+def test_a_damaged_part_is_run_again(tmp_path, damage):
+    first = toy().run(20, 0, store=tmp_path)
+    part = next(tmp_path.glob("parts/*.npz"))
+    part.write_bytes(damage(part.read_bytes()))
+    with pytest.raises(ValueError, match="damaged"):
+        read_store(tmp_path)
+    with pytest.warns(UserWarning, match="run again"):
+        assert_same(toy().run(20, 0, store=tmp_path), first)
+
+
+def test_the_format_opens_without_neurobasis(tmp_path):
+    results = toy({"mean": mean}, [5]).run(1, 0, store=tmp_path)
+    assert json.loads((tmp_path / "plan.json").read_text())["hash"] == results.plan.hash
+    with np.load(next(tmp_path.glob("parts/*.npz")), allow_pickle=False) as part:
+        (block,) = json.loads(part["index.json"])["blocks"]
+        assert part[f"0.{block['outputs'].index('b')}"] == results.table["b"][0]
+
+
+def test_a_folder_of_other_files_or_an_edited_plan_is_refused(tmp_path):
+    toy().run(1, 0, store=tmp_path / "run")
+    with pytest.raises(ValueError, match="other files"):
+        toy().run(1, 0, store=tmp_path)
+    plan = tmp_path / "run" / "plan.json"
+    plan.write_text(plan.read_text().replace('"comparator": null', '"comparator": "mean"'))
+    with pytest.raises(ValueError, match="edited"):
+        read_store(tmp_path / "run")
