@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .htfa import HTFA
     from .model.priors import FactorPrior
     from .model.statistics import FitStatistics
+    from .permutation import GroupTest, permutation_test
     from .simulate import TFAData, make_tfa_data
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
@@ -33,6 +34,7 @@ __all__ = [
     "FactorChoice",
     "FactorPrior",
     "FitStatistics",
+    "GroupTest",
     "HTFAData",
     "HeldOutScores",
     "KernelComparison",
@@ -50,6 +52,7 @@ __all__ = [
     "load_development_fmri",
     "make_htfa_data",
     "make_tfa_data",
+    "permutation_test",
     "plotting",
     "static_connectivity",
 ]

@@ -147,8 +147,8 @@ def make_htfa_data(
     check_number("shared", shared, minimum=0, maximum=1)
     labels, lengths = _design(n_subjects, n_samples, groups)
     rng = as_generator(random_state)
-    options = {"noise": noise, "noise_df": noise_df, "dtype": dtype, "random_state": rng}
-    first = make_tfa_data(shape, n_samples=1, n_factors=n_factors, **options, **template)
+    template |= {"noise": noise, "noise_df": noise_df, "dtype": dtype, "random_state": rng}
+    first = make_tfa_data(shape, n_samples=1, n_factors=n_factors, **template)
     base = replace(
         first, data=first.data[:0], weights=rng.standard_normal((max(lengths), n_factors))
     )
@@ -172,7 +172,7 @@ def make_htfa_data(
         n_sources = len(points) if smoother is None else smoother.shape[1]
         data = draw_noise(rng, (length, n_sources), noise, noise_df, np.dtype(dtype))
         data = data if smoother is None else np.ascontiguousarray((smoother @ data.T).T)
-        parts = {"component_centers": centers, "component_widths": widths}
+        parts: dict[str, Any] = {"component_centers": centers, "component_widths": widths}
         subjects.append(add_signal(replace(base, data=data, weights=weights, **parts)))
     return HTFAData(subjects, base, labels)
 
@@ -181,7 +181,7 @@ def _design(
     n_subjects: int | None, n_samples: int | Sequence[int], groups: ArrayLike | None
 ) -> tuple[NDArray[Any] | None, list[int]]:
     labels = None if groups is None else np.array(groups)
-    given = [np.shape(value) for value in (labels, n_samples) if np.ndim(value)]
+    given = [value.shape for value in map(np.asarray, (labels, n_samples)) if value.ndim]
     if n_subjects is None:
         n_subjects = given[0][0] if given else 5
     n = check_integer("n_subjects", n_subjects, minimum=1)

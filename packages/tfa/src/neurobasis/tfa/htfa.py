@@ -1,10 +1,8 @@
 """The HTFA estimator."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from copy import deepcopy
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import numpy as np
@@ -23,6 +21,7 @@ from neurobasis.tfa.hierarchy.template import UPDATES, Hierarchy, Spread, from_t
 from neurobasis.tfa.hierarchy.tree import Tree
 from neurobasis.tfa.inputs import check_coords
 from neurobasis.tfa.model.fields import Factors
+from neurobasis.tfa.model.priors import FactorPrior
 from neurobasis.tfa.model.scaling import Standardize
 from neurobasis.tfa.model.statistics import FitStatistics
 from neurobasis.tfa.settings import check_settings, explicit_start
@@ -198,14 +197,14 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
                 f"free_fits has {len(free_fits)} items; give one for each of {n} subjects."
             )
 
-        with TemporaryDirectory(prefix="neurobasis-") as folder:
-            study.sketch(Path(folder))
+        with study.sketched():
             self._start(study, free_fits)
             # A fit without the labels is kept too: it makes a permutation test exact and quick.
             trees = [tree, Tree.of(None, n)] if tree.n_levels else [tree]
             results = study.last_round([self._sketched_rounds(study, each) for each in trees])
         self._keep(study, *results[0])
         self._unlabelled = [(s.centers_, s.widths_, s.weights_) for s in results[-1][1]]
+        self._fingerprints = np.array(study.fingerprints)
         self.groups_ = None if groups is None else tree.labels.reshape(np.shape(groups))
         self._warn(study)
         return self
@@ -276,7 +275,7 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
         self.component_centers_, self.component_widths_, self.component_proportions_ = parts
         self.subjects_, self.subject_ids_ = subjects, [s.name for s in study.subjects]
         self.group_centers_, self.group_widths_, self.group_center_covariances_ = {}, {}, {}
-        self._priors = {None: hierarchy.prior(0)}
+        self._priors: dict[Hashable, FactorPrior] = {None: hierarchy.prior(0)}
         for node, key in list(enumerate(hierarchy.tree.keys))[1:]:
             group = from_table(hierarchy.nodes[node])
             self.group_centers_[key], self.group_widths_[key] = (

@@ -1,6 +1,6 @@
 """The HTML report of a fitted model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,25 +37,20 @@ def write_report(
     report = Report("Topographic factor analysis", subtitle)
 
     def draw(plot: Callable[..., Any], height: float, caption: str, *arguments: Any) -> None:
-        report.figure(_figure(plot, height, model, *arguments), caption)
+        report.figure(fitted_figure(plot, height, model, *arguments), caption)
 
     report.section("Fit")
     if not model.converged_:
         report.warning(f"The fit stopped before it converged: {model.stop_reason_}.")
-    report.facts(_facts(model))
+    sizes = {"Factors": len(model.centers_), "Samples": len(model.weights_)}
+    sizes |= {"Runs": len(np.unique(model.runs_)), "Voxels": len(model.coords_)}
+    report.facts(statistics_facts(model, sizes | {"Iterations": model.n_iter_}))
     report.text(
         "The measures of fit describe the fitted data. Compare them only between fits with the "
         "same data, mask and scaling."
     )
 
-    report.section("Factors")
-    draw(
-        plotting.plot_factors,
-        6.0,
-        "Each disc has the centroid and spread of a factor's map inside the mask. Factors are "
-        "numbered from 0, like the columns of the weights and the volumes of the maps.",
-    )
-    draw(plotting.plot_factor_maps, 7.0, "The strongest factors, each in its fullest slice.")
+    add_factors(report.section("Factors"), model)
 
     report.section("Time courses")
     draw(
@@ -73,6 +68,23 @@ def write_report(
     report.section("Convergence")
     draw(plotting.plot_convergence, 2.6, "The objective over the fit's final descent.")
 
+    add_parameters(report, model, table, model.get_params(deep=False))
+    report.save(path)
+
+
+def add_factors(report: Report, model: Any) -> None:
+    """Add figures of all factors, and of the strongest ones' maps."""
+    report.figure(
+        fitted_figure(plotting.plot_factors, 6.0, model),
+        "Each disc has the centroid and spread of a factor's map inside the mask. Factors are "
+        "numbered from 0, like the columns of the weights and the volumes of the maps.",
+    )
+    figure = fitted_figure(plotting.plot_factor_maps, 7.0, model)
+    report.figure(figure, "The strongest factors, each in its fullest slice.")
+
+
+def add_parameters(report: Report, model: Any, table: Any, settings: dict[str, Any]) -> None:
+    """Add the sections with a model's factor ``table`` and its ``settings``."""
     report.section("Parameters")
     report.table(
         table.round({name: 2 for name in table if table["width"].min() > 1 and name != "strength"}),
@@ -81,8 +93,7 @@ def write_report(
     )
     if model.component_widths_.shape[1] > 1:
         report.table(component_table(model), "The components of each factor.")
-    report.section("Settings").facts({k: _setting(v) for k, v in model.get_params(False).items()})
-    report.save(path)
+    report.section("Settings").facts({k: _setting(v) for k, v in settings.items()})
 
 
 def _training_data(model: Any, X: Any, confounds: Any) -> Recording:
@@ -99,7 +110,7 @@ def _training_data(model: Any, X: Any, confounds: Any) -> Recording:
     return read_recording(recording, runs=model.runs_, confounds=confounds)
 
 
-def _figure(plot: Callable[..., Any], most_height: float, *arguments: Any) -> Any:
+def fitted_figure(plot: Callable[..., Any], most_height: float, *arguments: Any) -> Any:
     """Draw a plot, on a figure no taller than a drawing of fixed proportions needs."""
     figure = new_figure(_WIDTH, most_height)
     ax = plot(*arguments, ax=figure.add_subplot())
@@ -111,15 +122,12 @@ def _figure(plot: Callable[..., Any], most_height: float, *arguments: Any) -> An
     return figure
 
 
-def _facts(model: Any) -> dict[str, object]:
+def statistics_facts(model: Any, sizes: Mapping[str, object]) -> dict[str, object]:
+    """Return a model's measures of fit, with its ``sizes`` and its grid."""
     statistics = model.statistics_
     facts: dict[str, object] = {
         "R²": statistics.r2,
-        "Factors": len(model.centers_),
-        "Samples": len(model.weights_),
-        "Runs": len(np.unique(model.runs_)),
-        "Voxels": len(model.coords_),
-        "Iterations": model.n_iter_,
+        **sizes,
         "Parameters": statistics.n_parameters,
         "Log likelihood": statistics.log_likelihood,
         "AIC": statistics.aic,

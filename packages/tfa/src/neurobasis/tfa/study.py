@@ -5,10 +5,12 @@ waits in a temporary file, so memory does not grow with the number of subjects.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -75,11 +77,18 @@ class Study:
         self.model, self.subjects, self.n_jobs, self.progress = model, subjects, n_jobs, progress
         self.advice: dict[str, list[Any]] = {}
         self.lengths: list[int] = []
+        self.fingerprints: list[list[float]] = []
         self._sketches: list[tuple[StandIn, Path]] = []
         self._places: list[tuple[FloatArray, ImageSpace | None]] = []
 
-    def sketch(self, folder: Path) -> None:
-        """Read every subject, and leave its stand-in in ``folder``."""
+    @contextmanager
+    def sketched(self) -> Iterator[None]:
+        """Read every subject, and keep its stand-in until the block ends."""
+        with TemporaryDirectory(prefix="neurobasis-") as folder:
+            self._sketch(Path(folder))
+            yield
+
+    def _sketch(self, folder: Path) -> None:
         results = self._map("Reading", partial(_sketch, self.model), self.subjects)
         for subject, (stand_in, place, length, advice) in zip(self.subjects, results, strict=True):
             d = self._places[0][0].shape[1] if self._places else place[0].shape[1]
@@ -93,6 +102,14 @@ class Study:
             self._sketches.append((replace(stand_in, rows=np.empty((0, 0))), path))
             self._shared(*place)
             self.lengths.append(length)
+            parts = np.array_split(stand_in.rows, 4)
+            fingerprint = [float(np.abs(part).sum(dtype=float)) for part in parts]
+            if fingerprint in self.fingerprints:
+                twin = self.subjects[self.fingerprints.index(fingerprint)]
+                raise ValueError(
+                    f"Subjects {twin.name!r} and {subject.name!r} have the same data. Leave one out."
+                )
+            self.fingerprints.append(fingerprint)
             for text in advice:
                 self.advice.setdefault(text, []).append(subject.name)
         self._check_overlap()
@@ -104,7 +121,8 @@ class Study:
         common = pooling.common_cells([stand_in for stand_in, _ in self._sketches])
         settings = check_settings(self.model)
         shape = len(common.coords), max(2 * settings.n_factors + 10, 128)
-        basis = product = np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
+        basis: FloatArray = np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
+        product = basis
         for first in (True, False):
             basis = basis if first else pooling.orthonormal(product)
             task = partial(pooling.covariance_times, common=common, basis=basis)
@@ -117,7 +135,8 @@ class Study:
     def begin(self, template: Factors, given: Sequence[Factors] | None, pooled: bool) -> Beginning:
         """Fit every subject without a prior, unless the fits are ``given``, and match them."""
         n = len(self.subjects)
-        arguments = self._stand_ins(), [template] * n, given or [None] * n
+        fits: Sequence[Factors | None] = [None] * n if given is None else given
+        arguments = self._stand_ins(), [template] * n, fits
         return Beginning.of(template, list(self._map("Free fits", fit_freely, *arguments)), pooled)
 
     def strength_errors(self, beginning: Beginning, spread: Spread) -> FloatArray:
@@ -165,7 +184,7 @@ class Study:
         rows = zip(*columns, strict=True)
         results = parallel_map(partial(_apply, task), rows, n_jobs=self.n_jobs)
         total = len(self.subjects)
-        return iter(progress_bar(results, total=total, description=label, progress=self.progress))
+        yield from progress_bar(results, total=total, description=label, progress=self.progress)
 
     def _stand_ins(self) -> Iterator[StandIn]:
         for stand_in, path in self._sketches:

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,17 @@ import numpy as np
 from neurobasis.core.images import inspect_images
 from neurobasis.tfa.grids import is_grid, list_files
 from neurobasis.tfa.inputs import Recording, check_columns, check_coords, read_recording
+
+
+@contextmanager
+def named(name: Hashable) -> Iterator[None]:
+    """Put a subject's name in front of any complaint about its input."""
+    try:
+        yield
+    except (ValueError, TypeError, OSError) as error:
+        kinds = FileNotFoundError, PermissionError, OSError, TypeError, ValueError
+        kind = next(kind for kind in kinds if isinstance(error, kind))
+        raise kind(f"Subject {name!r}: {error}") from error
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,15 +36,9 @@ class Subject:
     mask: Any
     confounds: Any
 
-    @contextmanager
-    def named(self) -> Iterator[None]:
-        """Put the subject's name in front of any complaint about its input."""
-        try:
-            yield
-        except (ValueError, TypeError, OSError) as error:
-            kinds = FileNotFoundError, PermissionError, OSError, TypeError, ValueError
-            kind = next(kind for kind in kinds if isinstance(error, kind))
-            raise kind(f"Subject {self.name!r}: {error}") from error
+    def named(self) -> AbstractContextManager[None]:
+        """Return :func:`named` for this subject."""
+        return named(self.name)
 
     def read(self) -> Recording:
         """Read the subject's data."""

@@ -18,8 +18,6 @@ from neurobasis.tfa.model.fields import Factors
 from neurobasis.tfa.model.geometry import cubic_cells
 from neurobasis.tfa.model.problem import Settings
 from neurobasis.tfa.model.scaling import Standardized
-from neurobasis.tfa.model.search import Search
-from neurobasis.tfa.model.sketch import Sketch
 from neurobasis.tfa.model.starts import cluster_start
 
 
@@ -31,7 +29,7 @@ def common_cells(subjects: Sequence[StandIn]) -> StandIn:
         points = np.concatenate([subject.coords for subject in subjects])
         shares = np.concatenate([subject.counts for subject in subjects]) / len(subjects)
         labels, edge = cubic_cells(points, len(coords))
-        counts = np.bincount(labels, shares)
+        counts = np.bincount(labels, shares).astype(float)
         coords = np.stack([np.bincount(labels, shares * x) / counts for x in points.T], axis=1)
     corners = np.concatenate([subject.box for subject in subjects])
     ridge = float(np.mean([subject.objective.ridge for subject in subjects]))

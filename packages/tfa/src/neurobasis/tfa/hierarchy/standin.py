@@ -65,8 +65,9 @@ class StandIn:
         rows, most = sketch.rows.astype(np.float32), problem.search.n_samples
         split = n_samples // 2 if n_samples >= FEWEST_SAMPLES else 0
         if split > most:
-            gains = np.sqrt(sketch.counts, dtype=np.float32)[:, None]
-            halves = [h @ leading_components(h * gains, most) for h in np.hsplit(rows, [split])]
+            halves = [
+                h @ leading_components(h, sketch.counts, most) for h in np.hsplit(rows, [split])
+            ]
             rows, split = np.hstack(halves, dtype=np.float32), most
         between = np.trace(np.cov(sketch.coords.T, aweights=sketch.counts, bias=True))
         within = max(float(problem.coords.var(axis=0).sum() - between), 0.0)
@@ -162,7 +163,7 @@ def _slabs(subject: StandIn, template: Factors) -> tuple[BoolArray, BoolArray]:
         gap = np.median(distances) * np.sqrt(np.log(_UNCORRELATED) / np.log(min(correlation, 0.99)))
     along = coords[:, np.ptp(coords, axis=0).argmax()]
     block = cubic_cells(coords, _BLOCKS_PER_FACTOR * len(template))[1]
-    step = min(max(block, 2 * gap, 2 * subject.edge), np.ptp(along) / 4)
+    step = min(max(block, 2 * gap, 2 * subject.edge), float(np.ptp(along)) / 4)
     slab, depth = np.divmod((along - along.min()) / step + 1e-6, 1)
     inside = depth < 1 - np.clip((gap - subject.edge) / step, 0, 0.5)
     even, odd = inside & (slab % 2 == 0), inside & (slab % 2 == 1)

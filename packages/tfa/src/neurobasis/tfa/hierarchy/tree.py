@@ -74,6 +74,18 @@ class Tree:
         """Return the μ that minimise Σ‖value − μ[leaf]‖² + Σ‖μ[node] − μ[parent]‖²."""
         return np.tensordot(self.covariance[:, self.leaves], values, 1)
 
+    def has_siblings(self, level: int) -> bool:
+        """Whether any two groups of a level have the same parent."""
+        return len(set(self.paths[:, level + 1])) > len(set(self.paths[:, level]))
+
+    def contrasts(self, level: int) -> FloatArray:
+        """Return rows (groups, subjects) for √(n_g / n) × (a group's mean − its parent's mean)."""
+        parents, groups = self.paths[:, level], self.paths[:, level + 1]
+        nodes, firsts, sizes = np.unique(groups, return_index=True, return_counts=True)
+        family = parents[firsts, None] == parents
+        rows = (nodes[:, None] == groups) / sizes[:, None] - family / family.sum(1, keepdims=True)
+        return np.asarray(rows * np.sqrt(sizes / len(groups))[:, None])
+
     def shuffled(self, level: int, rng: np.random.Generator) -> Self:
         """Permute one level's labels within each parent. Deeper groups move whole."""
         paths = self.paths.copy()

@@ -4,6 +4,7 @@ Factors are numbered from 0, like the columns of ``weights_``. Brains are seen w
 the left, over MNI anatomy if the data cover it.
 """
 
+from .hierarchy import plot_prior_strength, plot_subject_spread
 from .maps import plot_components, plot_factor_maps, plot_factors, plot_reconstruction
 from .networks import animate_network, plot_network
 from .traces import plot_convergence, plot_time_courses
@@ -16,7 +17,9 @@ __all__ = [
     "plot_factor_maps",
     "plot_factors",
     "plot_network",
+    "plot_prior_strength",
     "plot_reconstruction",
+    "plot_subject_spread",
     "plot_time_courses",
     "view_network",
     "write_brainnet",

@@ -1,52 +1,26 @@
-"""The ``neurobasis tfa`` commands. The library is imported only once one of them runs."""
-
-from __future__ import annotations
+"""The commands for one subject."""
 
 import time
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-app = typer.Typer(
-    help="Topographic factor analysis: explain fMRI with a few spatial factors.",
-    add_completion=False,
-    rich_markup_mode=None,
+from .options import (
+    Components,
+    Device,
+    Factors,
+    Kernel,
+    KernelOption,
+    Loss,
+    LossOption,
+    Out,
+    Seed,
+    Standardize,
+    model_settings,
 )
 
 
-class Kernel(StrEnum):
-    rbf = "rbf"
-    laplace = "laplace"
-    mexican_hat = "mexican_hat"
-
-
-class Loss(StrEnum):
-    linear = "linear"
-    soft_l1 = "soft_l1"
-    huber = "huber"
-    cauchy = "cauchy"
-    arctan = "arctan"
-    linear_soft_l1 = "linear+soft_l1"
-
-
-Out = Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="Folder for the results.")]
-Factors = Annotated[
-    int, typer.Option("--factors", "-k", metavar="K", min=1, help="Number of factors.")
-]
-KernelOption = Annotated[Kernel, typer.Option(case_sensitive=False, help="Shape of a factor.")]
-Components = Annotated[int, typer.Option(metavar="M", min=1, help="Components in each factor.")]
-LossOption = Annotated[
-    Loss, typer.Option(case_sensitive=False, help="All but linear resist outlying values.")
-]
-Seed = Annotated[int, typer.Option(metavar="N", min=0, help="Equal seeds give equal results.")]
-Device = Annotated[
-    str | None, typer.Option(metavar="NAME", help="A PyTorch device such as cuda (gpu extra).")
-]
-
-
-@app.command()
 def fit(
     bold: Annotated[
         list[Path],
@@ -79,7 +53,7 @@ def fit(
             help="The columns to use, such as 'trans_?,rot_?,csf'. Default: all.",
         ),
     ] = None,
-    standardize: Annotated[bool, typer.Option(help="Z-score each voxel in each run.")] = True,
+    standardize: Standardize = True,
     kernel: KernelOption = Kernel.rbf,
     components: Components = 1,
     loss: LossOption = Loss.linear,
@@ -92,22 +66,24 @@ def fit(
     report.html. If anything fails, earlier results stay as they were.
     """
     from neurobasis.core.outputs import staged_directory
+    from neurobasis.tfa.estimator import TFA
     from neurobasis.tfa.inputs import read_recording
+
+    from .confounds import read_confounds
 
     if confound_columns and not confounds:
         raise ValueError("--confound-columns needs a table; give it with --confounds.")
     with staged_directory(out) as stage:
-        tables = _read_confounds(confounds, confound_columns, bold) if confounds else None
+        tables = read_confounds(confounds, confound_columns, bold) if confounds else None
         recording = read_recording(bold, mask=mask, confounds=tables)
-        settings = {"mask": mask, "standardize": "auto" if standardize else False}
-        model = _estimator(factors, kernel, components, loss, seed, device, **settings)
+        settings = model_settings(factors, kernel, components, loss, seed, device)
+        model = TFA(mask=mask, standardize="auto" if standardize else False, **settings)
         seconds = _fit(model, recording)
         more = f" and {len(bold) - 1} more" if len(bold) > 1 else ""
         _write(stage, model, recording, f"{bold[0].name}{more}")
     _announce(model, seconds, out)
 
 
-@app.command()
 def demo(
     out: Out = Path("tfa-demo"),
     factors: Factors = 20,
@@ -128,6 +104,7 @@ def demo(
 
     from neurobasis.core.outputs import staged_directory
     from neurobasis.core.tables import write_table
+    from neurobasis.tfa.estimator import TFA
     from neurobasis.tfa.inputs import Recording
     from neurobasis.tfa.simulate import make_tfa_data
 
@@ -146,7 +123,8 @@ def demo(
         )
         runs = np.zeros(len(truth.data), dtype=np.intp)
         recording = Recording(truth.data, truth.coords, runs, truth.space, owned=False)
-        model = _estimator(factors, kernel, components, loss, seed, device, standardize=False)
+        settings = model_settings(factors, kernel, components, loss, seed, device)
+        model = TFA(standardize=False, **settings)
         seconds = _fit(model, recording)
         distances = np.linalg.norm(model.centers_[:, None] - truth.centers, axis=2)
         found, true = linear_sum_assignment(distances)
@@ -157,64 +135,10 @@ def demo(
     _announce(model, seconds, out, verdict)
 
 
-def _estimator(
-    factors: int,
-    kernel: Kernel,
-    components: int,
-    loss: Loss,
-    seed: int,
-    device: str | None,
-    **settings: Any,
-) -> Any:
-    from neurobasis.tfa.estimator import TFA
-
-    if device is not None:
-        settings["device"] = device
-    return TFA(
-        n_factors=factors,
-        kernel=kernel.value,
-        components_per_factor=components,
-        loss=loss.value,
-        random_state=seed,
-        **settings,
-    )
-
-
 def _fit(model: Any, recording: Any) -> float:
     start = time.perf_counter()
     model.fit(recording)
     return time.perf_counter() - start
-
-
-def _read_confounds(paths: list[Path], columns: str | None, bold: list[Path]) -> list[Any]:
-    from fnmatch import fnmatchcase
-
-    from neurobasis.core.images import expand_paths, natural_key
-    from neurobasis.core.tables import read_table
-
-    files = [file for path in paths for file in expand_paths(path, (".tsv", ".csv", ".txt"))]
-    if len(files) > len(paths) and bold != sorted(bold, key=natural_key):
-        raise ValueError(
-            "--confounds is a pattern, taken in natural order (run2 before run10), but the images "
-            "are in another order. Quote the images' pattern too, or repeat --confounds."
-        )
-    if not columns:
-        return list(files)
-    tables = []
-    for file in files:
-        table = read_table(file)
-        chosen: list[Any] = []
-        for pattern in filter(None, map(str.strip, columns.split(","))):
-            names = [name for name in table if fnmatchcase(str(name).lower(), pattern.lower())]
-            if not names:
-                known = ", ".join(map(str, table.columns[:12]))
-                raise ValueError(
-                    f"--confound-columns {pattern!r} matches no column of {file}, "
-                    f"which begins with: {known}."
-                )
-            chosen += names
-        tables.append(table[list(dict.fromkeys(chosen))])
-    return tables
 
 
 def _write(folder: Path, model: Any, recording: Any, subtitle: str) -> None:

@@ -1,0 +1,17 @@
+"""The ``neurobasis tfa`` commands. The library is imported only once one of them runs."""
+
+import typer
+
+from .group import fit_group
+from .options import Factors, Out, Seed
+from .single import demo, fit
+
+__all__ = ["Factors", "Out", "Seed", "app"]
+
+app = typer.Typer(
+    help="Topographic factor analysis: explain fMRI with a few spatial factors.",
+    add_completion=False,
+    rich_markup_mode=None,
+)
+for command in (fit, fit_group, demo):
+    app.command()(command)

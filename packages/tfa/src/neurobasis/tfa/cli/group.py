@@ -1,0 +1,188 @@
+"""The command for several subjects."""
+
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from neurobasis.core.cli.options import Jobs, Scheduler, workers
+
+from .options import (
+    Components,
+    Device,
+    Factors,
+    Kernel,
+    KernelOption,
+    Loss,
+    LossOption,
+    Out,
+    Seed,
+    Standardize,
+    model_settings,
+)
+
+
+class Update(StrEnum):
+    empirical = "empirical"
+    fixed = "fixed"
+    brainiak = "brainiak"
+
+
+def fit_group(
+    inputs: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="SUBJECTS...",
+            help="One file for each subject, a folder of them, one stack with a map for each "
+            "subject, or an fMRIPrep folder.",
+        ),
+    ],
+    factors: Factors,
+    out: Out,
+    participants: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="TABLE",
+            help="A table with a participant_id column; for a stack, one row for each map in "
+            "order. Default: participants.tsv in the folder.",
+        ),
+    ] = None,
+    groups: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="The participants' column to test. Repeat it for nested groups, outermost first.",
+        ),
+    ] = None,
+    permutations: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Shuffles in the group test.")
+    ] = 1000,
+    select: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ENTITIES",
+            help="In an fMRIPrep folder, the runs to use, such as 'task-rest,space-MNI152Lin'.",
+        ),
+    ] = None,
+    mask: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="A mask image, or mni152. Default: fMRIPrep's masks, or all but the background.",
+        ),
+    ] = None,
+    confounds: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="TABLE",
+            help="A table to regress out with a linear trend. Repeat it for each subject, or give "
+            "a quoted pattern. An fMRIPrep folder has its own.",
+        ),
+    ] = None,
+    confound_columns: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAMES",
+            help="The columns to use, or none. Default: all, or of fMRIPrep's tables "
+            "'trans_?,rot_?,csf,white_matter' and any cosines.",
+        ),
+    ] = None,
+    template_update: Annotated[
+        Update, typer.Option(case_sensitive=False, help="How the subjects' spread is set.")
+    ] = Update.empirical,
+    prior_strength: Annotated[
+        float | None,
+        typer.Option(metavar="X", min=0, help="Default: chosen on held-out data."),
+    ] = None,
+    standardize: Standardize = True,
+    kernel: KernelOption = Kernel.rbf,
+    components: Components = 1,
+    loss: LossOption = Loss.linear,
+    seed: Seed = 0,
+    device: Device = None,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Fit a template and each subject's factors, and compare groups.
+
+    Writes template.nii.gz, mask.nii.gz, centers.tsv, subjects.tsv, subject_centers.tsv,
+    weights.tsv, model.zip and report.html; with time series connectivity.tsv; and with --groups
+    group_centers.tsv and group_test.tsv. If anything fails, earlier results stay as they were.
+    """
+    from neurobasis.core.outputs import staged_directory
+    from neurobasis.tfa.hierarchy.tree import Tree
+    from neurobasis.tfa.htfa import HTFA
+    from neurobasis.tfa.permutation import permutation_test
+
+    from .layouts import find_subjects
+    from .participants import label_subjects
+
+    with staged_directory(out) as stage, workers(jobs, scheduler) as n_jobs:
+        found = find_subjects(inputs, select, mask, confounds, confound_columns)
+        ids, labels = label_subjects(found, participants, groups or [])
+        tree = Tree.of(labels, len(ids))
+        levels = [level for level in range(tree.n_levels) if tree.has_siblings(level)]
+        if groups and not levels:
+            raise ValueError(f"--groups {groups[0]} is the same for all subjects; choose another.")
+        model = HTFA(
+            template_update=template_update.value,
+            prior_strength="auto" if prior_strength is None else prior_strength,
+            mask=found.mask,
+            standardize="auto" if standardize else False,
+            n_jobs=n_jobs,
+            **model_settings(factors, kernel, components, loss, seed, device),
+        )
+        start = time.perf_counter()
+        model.fit(found.images, groups=labels, subject_ids=ids, confounds=found.confounds)
+        seconds = time.perf_counter() - start
+        options: dict[str, Any] = {"n_permutations": permutations, "random_state": seed}
+        tests = [permutation_test(model, level=level, **options) for level in levels]
+        written = _write(stage, model, tests, groups or [], found.description)
+    for name in {"connectivity.tsv", "group_centers.tsv", "group_test.tsv"} - written:
+        if (out / name).exists():
+            print(f"{out / name} is left from an earlier fit.")
+    print(
+        f"Fitted {factors} factors to {found.description} in {seconds:.1f} s: "
+        f"R2 = {model.statistics_.r2:.3f}."
+    )
+    for test in tests:
+        column, count = (groups or [])[test.level], len(test.significant())
+        print(f"Differences by {column} at a corrected 5 %: {count}.")
+    print(f"Open {out / 'report.html'}; the maps, tables and model are beside it.")
+
+
+def _write(
+    folder: Path, model: Any, tests: list[Any], columns: list[str], subtitle: str
+) -> set[str]:
+    import pandas as pd
+
+    from neurobasis.core.tables import write_table
+    from neurobasis.tfa import group_summary
+    from neurobasis.tfa.connectivity import mean_correlation, static_connectivity
+    from neurobasis.tfa.group_report import write_group_report
+    from neurobasis.tfa.plotting.levels import level
+    from neurobasis.tfa.summary import factor_table
+
+    model.factors_img_.to_filename(folder / "template.nii.gz")
+    model.space_.mask_img.to_filename(folder / "mask.nii.gz")
+    tables = {
+        "centers.tsv": factor_table(level(model)),
+        "subjects.tsv": group_summary.subject_table(model),
+        "subject_centers.tsv": group_summary.subject_center_table(model),
+        "weights.tsv": group_summary.subject_weight_table(model),
+    }
+    if min(map(len, model.weights_)) > 2:
+        network = pd.DataFrame(mean_correlation([*map(static_connectivity, model.weights_)]))
+        tables["connectivity.tsv"] = network.add_prefix("factor_").rename_axis("factor")
+    if tests:
+        tables["group_centers.tsv"] = group_summary.group_center_table(model)
+        tables["group_test.tsv"] = pd.concat(
+            [t.table.assign(groups=columns[t.level]) for t in tests]
+        )
+    for name, table in tables.items():
+        write_table(table, folder / name)
+    model.save(folder / "model.zip")
+    write_group_report(model, folder / "report.html", tests, subtitle=subtitle)
+    return set(tables)

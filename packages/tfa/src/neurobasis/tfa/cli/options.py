@@ -1,0 +1,46 @@
+"""Options that the commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+class Kernel(StrEnum):
+    rbf = "rbf"
+    laplace = "laplace"
+    mexican_hat = "mexican_hat"
+
+
+class Loss(StrEnum):
+    linear = "linear"
+    soft_l1 = "soft_l1"
+    huber = "huber"
+    cauchy = "cauchy"
+    arctan = "arctan"
+    linear_soft_l1 = "linear+soft_l1"
+
+
+Out = Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="Folder for the results.")]
+Factors = Annotated[
+    int, typer.Option("--factors", "-k", metavar="K", min=1, help="Number of factors.")
+]
+KernelOption = Annotated[Kernel, typer.Option(case_sensitive=False, help="Shape of a factor.")]
+Components = Annotated[int, typer.Option(metavar="M", min=1, help="Components in each factor.")]
+LossOption = Annotated[
+    Loss, typer.Option(case_sensitive=False, help="All but linear resist outlying values.")
+]
+Seed = Annotated[int, typer.Option(metavar="N", min=0, help="Equal seeds give equal results.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A PyTorch device such as cuda (gpu extra).")
+]
+Standardize = Annotated[bool, typer.Option(help="Z-score each voxel in each run.")]
+
+
+def model_settings(
+    factors: int, kernel: Kernel, components: int, loss: Loss, seed: int, device: str | None
+) -> dict[str, Any]:
+    """Return these options as arguments of an estimator."""
+    shape = {"n_factors": factors, "kernel": kernel.value, "components_per_factor": components}
+    return shape | {"loss": loss.value, "random_state": seed, "device": device}
