@@ -122,7 +122,8 @@ def test_without_axes_a_figure_is_made_and_bad_requests_are_refused(fitted):
     from matplotlib import pyplot
 
     model, _ = fitted
-    for name in (name for name in plotting.__all__ if name.startswith("plot_")):
+    needs_htfa = {"plot_prior_strength", "plot_subject_spread"}
+    for name in sorted({n for n in plotting.__all__ if n.startswith("plot_")} - needs_htfa):
         assert getattr(plotting, name)(model).figure is pyplot.gcf()
         pyplot.close()
         with pytest.raises(NotFittedError):

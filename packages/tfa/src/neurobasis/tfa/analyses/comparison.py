@@ -20,6 +20,7 @@ from neurobasis.core.typing import FloatArray, PathLike
 from neurobasis.tfa.model.profiles import PROFILES
 from neurobasis.tfa.plotting.maps import draw_frames, standardized_sample, typical_sample
 from neurobasis.tfa.plotting.scene import Scene
+from neurobasis.tfa.subjects import named
 
 from .bars import plot_bars
 from .segments import is_group_model, list_inputs
@@ -125,7 +126,7 @@ def compare_kernels(
         base.random_state = spawn_seeds(base.random_state, 1)[0]
     reading = {"coords": coords, "runs": runs, "confounds": confounds}
     subject = list_inputs(model, X, **reading)[0]
-    with subject.named() if group else nullcontext():
+    with named(subject.name) if group else nullcontext():
         first = subject.read()
     if not group:
         X, reading = first, {}

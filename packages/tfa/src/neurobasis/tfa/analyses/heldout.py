@@ -141,7 +141,8 @@ def held_out_reconstruction(
     Parameters
     ----------
     model : TFA or HTFA
-        Only its settings are used. Unless it has ``standardize=False``, each run is scaled by the
+        Only its settings are used; an ``init`` or ``prior`` must not come from these data.
+        Unless it has ``standardize=False``, each run is scaled by the
         mean and SD of its training samples, or by its own if it is held out whole.
     X, coords, runs
         As for the model's ``fit``. All subjects are held in memory.

@@ -15,7 +15,7 @@ from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.tfa.estimator import TFA
 from neurobasis.tfa.inputs import Recording
 from neurobasis.tfa.model.scaling import Standardized
-from neurobasis.tfa.subjects import Subject, list_subjects
+from neurobasis.tfa.subjects import Subject, list_subjects, named
 
 from .checkerboard import checkerboard
 
@@ -59,7 +59,7 @@ def split_subjects(
     block_size = check_number("block_size", block_size, above=0)
     read = []
     for subject in list_inputs(model, X, coords=coords, runs=runs, confounds=confounds):
-        with subject.named() if is_group_model(model) else nullcontext():
+        with named(subject.name) if is_group_model(model) else nullcontext():
             recording, table = replace(subject, confounds=None).read(), subject.confounds
             nuisance = None if table is None else confound_matrix(table, recording.runs)
             black = _colour(recording.coords, block_size)

@@ -18,7 +18,7 @@ from neurobasis.core.memory import require_memory
 from neurobasis.core.plotting import get_axes, new_figure
 from neurobasis.core.seeds import as_generator
 from neurobasis.core.typing import FloatArray, IntArray, PathLike, RandomStateLike
-from neurobasis.tfa.subjects import Subject, list_subjects
+from neurobasis.tfa.subjects import Subject, list_subjects, named
 
 from .word_maps import ALPHAS, N_FOLDS, Brains, WordMaps, measures
 
@@ -252,7 +252,7 @@ def _summarise(fits: list[Any], X: list[Subject], codes: list[IntArray]) -> Brai
     for s, (fit, subject, labels) in enumerate(zip(fits, X, codes, strict=True)):
         trials = labels == np.arange(labels.max() + 1)[:, None]
         means = trials / trials.sum(axis=1, keepdims=True)
-        with subject.named():
+        with named(subject.name):
             images = means @ fit.standardized(
                 subject.X, runs=fit.runs_, confounds=subject.confounds
             )

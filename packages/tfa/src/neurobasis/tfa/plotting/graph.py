@@ -79,6 +79,8 @@ class Graph:
 
         n, k = self.matrices.shape[:2]
         given = [factor_color(i) for i in range(k)] if node_color is None else node_color
+        if isinstance(given, list) and len({isinstance(item, str) for item in given}) > 1:
+            given = to_rgba_array(given)  # names among RGB tuples
         values, scale = np.asarray(given), None
         numeric = values.dtype.kind in "biuf"
         if isinstance(given, tuple) and numeric and values.shape in ((3,), (4,)):

@@ -192,10 +192,13 @@ class _Drawing:
                     sheet.ax.annotate(names[i], places[i], (0, lift), **_LABEL)
             self._panels.append((places, visible, lines, dots))
         self.show(0)
-        joined = not np.isnan(graph.matrices).all()
-        self.ax = sheet.finish(lines if joined else None, "Correlation" if correlations else "Edge")
-        if scale is not None:
-            sheet.color_bar(scale, "Node", side="left")
+        bars = [] if scale is None else [(scale, "Node")]
+        if not np.isnan(graph.matrices).all():
+            bars.append((lines, "Correlation" if correlations else "Edge"))
+        self.ax = sheet.finish()
+        slots = [(0.1, 0.35), (0.55, 0.35)] if len(bars) == 2 else [(0.25, 0.5)]
+        for bar, slot in zip(bars, slots, strict=False):
+            sheet.color_bar(*bar, *slot)
         if legend:
             _legend(self.ax, legend)
 

@@ -99,12 +99,12 @@ class Sheet:
             self.color_bar(image, label)
         return self.ax
 
-    def color_bar(self, scale: Any, label: str, side: str = "right") -> None:
+    def color_bar(self, scale: Any, label: str, bottom: float = 0.25, height: float = 0.5) -> None:
         from matplotlib.cm import ScalarMappable
 
-        place = self.ax.inset_axes((1.01 if side == "right" else -0.025, 0.25, 0.015, 0.5))
+        place = self.ax.inset_axes((1.01, bottom, 0.015, height))
         colors = ScalarMappable(scale.norm, scale.cmap)
-        bar = self.ax.figure.colorbar(colors, cax=place, ticklocation=side)
+        bar = self.ax.figure.colorbar(colors, cax=place)
         bar.set_label(label, fontsize=8)
         bar.ax.tick_params(labelsize=8)
         bar.ax.locator_params(nbins=4)

@@ -1,6 +1,5 @@
 """Networks for 3-D viewers: an interactive page, and the files of BrainNet Viewer."""
 
-import html
 import re
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -15,6 +14,9 @@ from neurobasis.core.typing import PathLike
 from .graph import EDGE_COLORS, Graph, static_matrix
 from .levels import level, members
 from .scene import Scene
+
+# nilearn writes labels into a script as they are, and its viewer shows no escapes or tags.
+_BRACKETS = str.maketrans("<>", "‹›")
 
 
 def view_network(
@@ -59,8 +61,7 @@ def view_network(
         edge_cmap=EDGE_COLORS,
         node_color=graph.colors(node_color, node_cmap)[0][0],
         node_size=np.sqrt(graph.sizes(node_size)[0]),
-        # nilearn writes the labels into a script as they are.
-        node_labels=[html.escape(name, quote=False) for name in graph.names(labels)],
+        node_labels=[name.translate(_BRACKETS) for name in graph.names(labels)],
         colorbar=bool(adjacency.any()),
         colorbar_fontsize=14,
     )
