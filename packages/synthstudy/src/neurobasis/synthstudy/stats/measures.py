@@ -118,7 +118,8 @@ class Estimator:
         if not len(hits):
             return Measure(note=_needs(0, 1))
         found = wilson_interval(int(hits.sum()), len(hits), self.level)
-        note = "at a bound: see the Wilson interval" if found.degenerate else ""
+        limits = f"{found.lower:.4g} to {found.upper:.4g}"
+        note = f"at a bound: Wilson {limits}" if found.degenerate else ""
         return Measure(found.value, found.mcse, found.n, found.lower, found.upper, "wilson", note)
 
     def coverage(self, lower: FloatArray, upper: FloatArray, target: FloatArray) -> Measure:
