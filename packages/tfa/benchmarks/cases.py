@@ -184,4 +184,103 @@ ANALYSES = [
     ),
 ]
 
-CASES = TARGETS + VARIANTS + INTERFACES + ANALYSES
+STUDY_QUALITY = Call("studies:quality")
+TWELVE = Call("studies:simulated", {"brain": True, "n_subjects": 12, "n_factors": 50})
+
+HIERARCHY = [
+    Case(
+        "htfa-grid",
+        "5 subjects on a 20³ grid, 100 samples, 10 factors, `standardize=False`. Target: 100×, and "
+        "the template within 0.1 voxel of the subjects' mean true centres.",
+        Call("studies:simulated"),
+        Call("groups:fit", RAW),
+        Peer("peer:fit_group", label="BrainIAK 0.12"),
+        STUDY_QUALITY,
+        rounds=1,
+        timeout_ratio=100,
+    ),
+    Case(
+        "htfa-grid-seeds",
+        "The same problem on ten seeds.",
+        Call("studies:simulated"),
+        Call("groups:fit", RAW),
+        quality=STUDY_QUALITY,
+        rounds=10,
+    ),
+    Case(
+        "htfa-brain",
+        "12 subjects in the MNI152 mask at 4 mm, 168 samples, 50 factors, default settings. "
+        "Target: the time of 3 × the single fits (0.33×).",
+        TWELVE,
+        Call("groups:fit"),
+        Call("groups:fit_apart", label="12 single fits"),
+        STUDY_QUALITY,
+    ),
+    Case(
+        "htfa-workers",
+        "The same with two workers, which are already running. Target, on one thread each: 1.7×.",
+        TWELVE,
+        Call("groups:fit", {"n_jobs": 2}),
+        Call("groups:fit", label="one worker"),
+        STUDY_QUALITY,
+    ),
+    Case(
+        "htfa-permutations",
+        "1000 permutations of 20 subjects with 30 factors at 4 mm. Target: the time of one fit.",
+        Call("studies:simulated", {"brain": True, "n_subjects": 20, "n_factors": 30}),
+        Call("groups:permute"),
+        Call("groups:fit", label="one HTFA fit"),
+        rounds=1,
+    ),
+    Case(
+        "htfa-memory",
+        "100 subjects from `.nii.gz` files (4 mm, 60 samples, 20 factors) on two workers. "
+        "Target: 1.5 × the peak memory of 10.",
+        Call("studies:on_disk", {"n_subjects": 100}),
+        Call("groups:fit_files", {"count": 100, "n_jobs": 2}),
+        Call("groups:fit_files", {"count": 10, "n_jobs": 2}, label="10 subjects"),
+        STUDY_QUALITY,
+        rounds=1,
+    ),
+    Case(
+        "htfa-wager",
+        "The 30 subjects of Wager et al. (2008), one contrast map each, 50 factors.",
+        None,
+        Call("groups:fit_wager"),
+        quality=STUDY_QUALITY,
+        rounds=1,
+        needs="fmri/wager2008",
+    ),
+]
+HIERARCHY += [
+    Case(
+        f"htfa-{name}",
+        f"{n_studies} studies of 10 + 10 subjects (centres with SD 0.5) in smooth noise. {what}",
+        None,
+        Call("groups:calibrate", {"n_studies": n_studies, "shift": shift}),
+        quality=STUDY_QUALITY,
+        rounds=1,
+    )
+    for name, n_studies, shift, what in [
+        ("null", 200, 0.0, "The groups are alike. Target: a family-wise error of 5 %."),
+        ("power", 50, 1.0, "One group has one of the 4 factors moved by 1."),
+    ]
+] + [
+    Case(
+        f"htfa-helps-{name}",
+        f"10 subjects with smooth noise and a shared time course; {options}. Target: subjects' "
+        "fits match or beat both the template alone and separate fits.",
+        None,
+        Call("groups:compare", options),
+        quality=STUDY_QUALITY,
+        rounds=5,
+    )
+    for name, options in {
+        "small": {"center_sd": 0.1},
+        "medium": {"center_sd": 0.4},
+        "large": {"center_sd": 1.2},
+        "maps": {"center_sd": 1.0, "n_samples": 1, "noise": 0.2},
+    }.items()
+]
+
+CASES = TARGETS + HIERARCHY + VARIANTS + INTERFACES + ANALYSES

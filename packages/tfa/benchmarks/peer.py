@@ -12,3 +12,14 @@ def fit(stopwatch, X, coords, n_factors, n_voxels=5000, n_samples=16):
         model.fit(X, coords)
     centers = model.get_centers(model.local_posterior_)
     return {"centers": centers, "factors": model.F_.T, "weights": model.W_.T}
+
+
+def fit_group(stopwatch, X, coords, n_factors):
+    """Default settings, in one MPI process."""
+    from brainiak.factoranalysis.htfa import HTFA
+
+    data = [np.ascontiguousarray(x.T) for x in X]
+    model = HTFA(K=n_factors, n_subj=len(data))
+    with stopwatch:
+        model.fit(data, [coords] * len(data))
+    return {"centers": model.get_centers(model.global_posterior_)}

@@ -17,6 +17,7 @@ from neurobasis.core.checks import check_choice, check_integer, check_number
 from neurobasis.core.seeds import as_generator, spawn_seeds
 from neurobasis.core.typing import FloatArray, PathLike, RandomStateLike
 from neurobasis.tfa.estimator import TFA
+from neurobasis.tfa.hierarchy.rounds import Rounds
 from neurobasis.tfa.hierarchy.template import UPDATES, Hierarchy, Spread, from_table
 from neurobasis.tfa.hierarchy.tree import Tree
 from neurobasis.tfa.inputs import check_coords
@@ -25,7 +26,7 @@ from neurobasis.tfa.model.priors import FactorPrior
 from neurobasis.tfa.model.scaling import Standardize
 from neurobasis.tfa.model.statistics import FitStatistics
 from neurobasis.tfa.settings import check_settings, explicit_start
-from neurobasis.tfa.study import Rounds, Study
+from neurobasis.tfa.study import Study
 from neurobasis.tfa.subjects import list_subjects
 
 
@@ -109,7 +110,7 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
         template_update: str = "empirical",
         prior_strength: float | str = "auto",
         init: Any = "pooled",
-        max_rounds: int = 10,
+        max_rounds: int = 20,
         kernel: str = "rbf",
         components_per_factor: int = 1,
         loss: str = "linear",

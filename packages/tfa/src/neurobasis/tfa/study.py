@@ -7,7 +7,7 @@ waits in a temporary file, so memory does not grow with the number of subjects.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,8 +22,9 @@ from neurobasis.core.typing import FloatArray
 from neurobasis.tfa.estimator import TFA
 from neurobasis.tfa.hierarchy import pooling
 from neurobasis.tfa.hierarchy.beginning import Beginning, fit_freely
+from neurobasis.tfa.hierarchy.rounds import Rounds
 from neurobasis.tfa.hierarchy.standin import StandIn, fit_under, held_out_errors
-from neurobasis.tfa.hierarchy.template import Hierarchy, Spread, matching, reorder, stop_reason
+from neurobasis.tfa.hierarchy.template import Hierarchy, Spread, matching, reorder
 from neurobasis.tfa.model.backend import open_backend
 from neurobasis.tfa.model.fields import Factors
 from neurobasis.tfa.model.geometry import squared_scale
@@ -37,7 +38,7 @@ from neurobasis.tfa.settings import (
     ridge_penalty,
     scaling_advice,
 )
-from neurobasis.tfa.subjects import Subject
+from neurobasis.tfa.subjects import Subject, named
 
 #: Candidate strengths, over the one at which prior and data weigh about equally.
 _RELATIVE_STRENGTHS = 10.0 ** np.array([2, 1, 0.3, -0.3, -1, -1.8, -2.8, -4])
@@ -45,27 +46,6 @@ _ENOUGH_FACTORS = 300  # over all subjects, for one held-out half to settle the 
 
 #: A prior, or None, and the start or starts of a fit under it.
 Request = tuple[FactorPrior | None, Any]
-
-
-@dataclass(frozen=True, eq=False)
-class Rounds:
-    """The state after some rounds: the templates, the subjects' fits, and their histories."""
-
-    hierarchy: Hierarchy
-    fits: list[Factors]
-    templates: tuple[Factors, ...] = ()
-    objectives: tuple[float, ...] = ()
-    changes: tuple[float, ...] = ()
-    reason: str | None = None
-
-    def after(self, fits: Sequence[Factors], objective: float, length: float) -> "Rounds":
-        """Return the state after one more round."""
-        hierarchy = self.hierarchy.updated(fits)
-        objectives = (*self.objectives, objective)
-        changes = (*self.changes, hierarchy.change(self.hierarchy, length))
-        reason = self.reason or stop_reason(changes, objectives)
-        templates = (*self.templates, hierarchy.template)
-        return Rounds(hierarchy, list(fits), templates, objectives, changes, reason)
 
 
 class Study:
@@ -107,7 +87,7 @@ class Study:
             if fingerprint in self.fingerprints:
                 twin = self.subjects[self.fingerprints.index(fingerprint)]
                 raise ValueError(
-                    f"Subjects {twin.name!r} and {subject.name!r} have the same data. Leave one out."
+                    f"Subjects {twin.name!r} and {subject.name!r} have the same data; drop one."
                 )
             self.fingerprints.append(fingerprint)
             for text in advice:
@@ -149,7 +129,7 @@ class Study:
 
     def sketched_rounds(self, hierarchy: Hierarchy, free: list[Factors], most: int) -> Rounds:
         """Alternate between the stand-ins and the templates, for at most ``most`` rounds."""
-        state = Rounds(hierarchy, free, (hierarchy.template,))
+        state = Rounds(hierarchy, free, self.length, (hierarchy.template,))
         while state.reason is None and state.hierarchy.n_rounds < most:
             others = [] if state.changes else [hierarchy.template]
             starts = [[*others, fit] for fit in state.fits]
@@ -157,7 +137,7 @@ class Study:
                 "Round", fit_under, self._stand_ins(), state.hierarchy.priors(), starts
             )
             fits, objectives = zip(*results, strict=True)
-            state = state.after(fits, sum(objectives), self.length)
+            state = state.after(fits, sum(objectives)).hastened()
         return state
 
     def last_round(self, states: Sequence[Rounds]) -> list[tuple[Rounds, list[TFA]]]:
@@ -168,7 +148,7 @@ class Study:
         for state, models in zip(states, zip(*fitted, strict=True), strict=True):
             objective = sum(model.objective_ for model in models)
             fits = [model._factors for model in models]
-            results.append((state.after(fits, objective, self.length), list(models)))
+            results.append((state.after(fits, objective), list(models)))
         return results
 
     def fit_subjects(self, requests: Sequence[Sequence[Request]]) -> list[list[TFA]]:
@@ -218,7 +198,7 @@ def _apply(task: Callable[..., Any], arguments: Sequence[Any]) -> Any:
 
 
 def _sketch(model: TFA, subject: Subject) -> tuple[StandIn, tuple[Any, Any], int, list[str]]:
-    with subject.named(), open_backend(None, exact=False) as backend:
+    with named(subject.name), open_backend(None, exact=False) as backend:
         recording = subject.read()
         check_locations(recording.coords, model.n_factors)
         data = Standardized.of(recording.data, recording.runs, model.standardize)
@@ -232,7 +212,7 @@ def _sketch(model: TFA, subject: Subject) -> tuple[StandIn, tuple[Any, Any], int
 
 def _fit(model: TFA, subject: Subject, requests: Sequence[Request]) -> list[TFA]:
     fitted = []
-    with subject.named():
+    with named(subject.name):
         recording = subject.read()
         data = Standardized.of(recording.data, recording.runs, model.standardize)
         for prior, start in requests:

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,10 +35,6 @@ class Subject:
     runs: Any
     mask: Any
     confounds: Any
-
-    def named(self) -> AbstractContextManager[None]:
-        """Return :func:`named` for this subject."""
-        return named(self.name)
 
     def read(self) -> Recording:
         """Read the subject's data."""
@@ -89,7 +85,7 @@ def list_subjects(
     )
     subjects = [Subject(*row) for row in zip(*columns, strict=True)]
     for subject in subjects:
-        with subject.named():
+        with named(subject.name):
             subject.inspect()
     return subjects
 

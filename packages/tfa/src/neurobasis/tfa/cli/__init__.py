@@ -3,10 +3,7 @@
 import typer
 
 from .group import fit_group
-from .options import Factors, Out, Seed
 from .single import demo, fit
-
-__all__ = ["Factors", "Out", "Seed", "app"]
 
 app = typer.Typer(
     help="Topographic factor analysis: explain fMRI with a few spatial factors.",

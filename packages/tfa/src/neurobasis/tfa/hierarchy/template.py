@@ -169,21 +169,3 @@ class Hierarchy:
         if self.accumulates:
             nodes = (self._count * self.nodes + len(fits) * nodes) / (self._count + len(fits))
         return replace(self, nodes=nodes, n_rounds=self.n_rounds + 1)
-
-    def change(self, earlier: Self, length: float) -> float:
-        """Return the largest move of a centre over ``length``, a relative width or a logit."""
-        moves = np.abs(self.nodes - earlier.nodes)
-        moves[..., :-2] /= length
-        moves[..., -2] /= earlier.nodes[..., -2]
-        return float(moves.max())
-
-
-def stop_reason(changes: Sequence[float], objectives: Sequence[float]) -> str | None:
-    """Say why the rounds should end, given each one's template change and summed objective."""
-    if changes[-1] <= 1e-3:
-        return "converged"
-    if len(changes) > 3 and min(changes[-3:]) >= 0.9 * min(changes[:-3]):
-        return "stalled"
-    if len(objectives) > 2 and np.abs(np.diff(objectives[-3:])).max() < 1e-5 * objectives[-1]:
-        return "objective"
-    return None

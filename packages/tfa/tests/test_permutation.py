@@ -1,0 +1,112 @@
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from neurobasis.core import load
+from neurobasis.core.linalg import match_components
+from neurobasis.tfa import HTFA, make_htfa_data, permutation_test
+
+GROUPS = np.array(list("aaaaabbbbb"))
+
+
+@pytest.fixture(scope="module")
+def study():
+    shift = [[1.5, 0], [0, 0], [0, 0]]
+    options = {"n_factors": 3, "n_samples": 30, "center_sd": 0.3, "random_state": 0}
+    return make_htfa_data((18, 16), groups=GROUPS, group_shifts={"b": shift}, **options)
+
+
+@pytest.fixture(scope="module")
+def plain(study):
+    return HTFA(3, standardize=False).fit(study.data, coords=study.coords)
+
+
+@pytest.fixture(scope="module")
+def grouped(study):
+    return HTFA(3, standardize=False).fit(study.data, coords=study.coords, groups=GROUPS)
+
+
+def by_definition(model, labels, parents):
+    fits, rows = model.subjects_, []
+    for k in range(3):
+        row = []
+        for y in (
+            np.array([fit.centers_[k] for fit in fits]),
+            np.log([fit.widths_[k] for fit in fits]),
+            np.arctanh([np.delete(np.corrcoef(fit.weights_.T)[k], k) for fit in fits]),
+        ):
+            pairs = zip(labels, parents, strict=True)
+            gaps = [y[labels == g].mean(axis=0) - y[parents == p].mean(axis=0) for g, p in pairs]
+            row.append(np.sqrt(np.sum(np.square(gaps)) / len(fits)))
+        rows.append(row)
+    return np.transpose(rows)
+
+
+@pytest.mark.parametrize("level", [0, 1])
+def test_statistics_and_p_values_follow_their_definitions(plain, level):
+    nested = np.column_stack([list("xxxxyyyyyy"), list("aabbccddde")])
+    test = permutation_test(plain, groups=nested, level=level, n_permutations=19, random_state=0)
+    parents = nested[:, 0] if level else np.zeros(10)
+    observed = by_definition(plain, nested[:, level], parents)
+    null = np.array([by_definition(plain, labels, parents) for labels in test.labels])
+    assert_allclose(test.table["value"], observed.ravel())
+    assert_allclose(np.stack(list(test.null.values()), axis=1), null)
+    for column, draws in ("p", null), ("p_corrected", null.max(axis=2, keepdims=True)):
+        expected = (1 + (draws >= observed - 1e-12).sum(axis=0)) / 20
+        assert_allclose(test.table[column], expected.ravel())
+
+
+def test_shifted_factor_is_found_whether_or_not_the_fit_saw_the_labels(study, plain, grouped):
+    test = permutation_test(grouped, random_state=0)
+    found = test.significant().query("statistic == 'centers'")
+    assert found["factor"].tolist() == [match_components(study.centers, plain.centers_)[0]]
+    other = permutation_test(plain, groups=GROUPS, random_state=0)
+    pd.testing.assert_frame_equal(test.table, other.table)
+
+
+def test_family_wise_error_over_all_relabellings_is_nominal(plain):
+    rejected = []
+    for seed, chosen in enumerate(combinations(range(10), 5)):
+        labels = np.isin(np.arange(10), chosen).astype(int)
+        test = permutation_test(plain, groups=labels, n_permutations=19, random_state=seed)
+        rejected.append(test.table.groupby("statistic")["p_corrected"].min() <= 0.05)
+    assert 0.02 < np.mean(rejected) < 0.075
+
+
+def test_refit_compares_the_templates_of_a_fit_to_the_shuffled_labels(study, grouped):
+    options = {"coords": study.coords, "method": "refit", "n_permutations": 4, "random_state": 0}
+    test = permutation_test(grouped, study.data, **options)
+    again = HTFA(3, standardize=False).fit(study.data, coords=study.coords, groups=test.labels[0])
+    for model, values in (grouped, test.table["value"][:3]), (again, test.null["centers"][0]):
+        first, second = model.group_centers_.values()
+        assert_allclose(values, np.linalg.norm(first - second, axis=1) / 2, atol=1e-4)
+    assert_array_equal(test.reference, again.center_history_[0])
+    with pytest.raises(ValueError, match="same order"):
+        permutation_test(grouped, study.data[::-1], **options)
+
+
+def test_result_is_saved_drawn_and_reported(grouped, tmp_path):
+    test = permutation_test(
+        grouped, groups=np.where(GROUPS == "a", "<script>", "b"), random_state=0
+    )
+    test.save(tmp_path / "test.zip")
+    copy = load(tmp_path / "test.zip")
+    pd.testing.assert_frame_equal(copy.table, test.table)
+    assert_array_equal(copy.null["widths"], test.null["widths"])
+    copy.report(tmp_path / "test.html")
+    assert "&lt;script&gt;" in (tmp_path / "test.html").read_text()
+
+
+def test_bad_requests_are_refused(plain, study):
+    for options, message in [
+        ({}, "without groups"),
+        ({"groups": ["a"] * 10}, "none can be compared"),
+        ({"groups": GROUPS, "level": 1}, "level"),
+        ({"groups": GROUPS, "method": "refit"}, "Give X"),
+        ({"groups": GROUPS, "X": study.data}, "only then"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            permutation_test(plain, **options)
