@@ -187,6 +187,8 @@ class Curves(Saveable):
             raise ValueError(f"ids must be {n} distinct labels; found {index.nunique()}.")
         if index.names == [None]:
             index = index.rename("curve")
+        if len({own.dtype.kind for own, _ in filled}) > 1:
+            raise ValueError("The curves mix numbers, dates and durations as times. Use one kind.")
         raw = np.concatenate([own for own, _ in filled])
         axis = TimeAxis.of(raw, "time")
         codes = np.repeat(np.arange(n), [len(own) for own, _ in parts])
@@ -290,7 +292,7 @@ def _arrange(
 ) -> tuple[FloatArray, FloatArray, IntArray]:
     """Drop empty rows, sort, and join the rows that hold different channels of one visit."""
     order = np.lexsort((times, codes))
-    order = order[~np.isnan(values).all(axis=1)[order]]
+    order = order[~np.isnan(values[order]).all(axis=1)]
     codes, times, values = codes[order], times[order], values[order]
     opens = np.concatenate([[True], (np.diff(codes) != 0) | (np.diff(times) != 0)])
     if not opens.all():

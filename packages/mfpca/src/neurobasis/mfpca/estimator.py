@@ -24,7 +24,7 @@ from neurobasis.mfpca.model.prediction import predicted
 _SMOOTHER_SHARE = 0.99  # of the variance, which the smoother's default components explain
 _LIKELIHOOD_MARGIN = 0.05  # of the range, by which splines continue beyond a default grid
 _EMPTY = 1e-6  # The share of variance below which the prior has removed a component.
-_ONLY_FOR = {
+_ONLY_FOR: dict[str, dict[str, Any]] = {
     "smoother": {
         "mean_bandwidth": None,
         "covariance_bandwidth": None,
@@ -99,8 +99,9 @@ class SparseMFPCA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[mi
     curves_ : Curves
         The training curves, which plots, the bootstrap and saved fits keep.
     selection_ : DataFrame
-        Likelihood: the held-out loss of each rank and basis tried, and its paired difference from
-        the choice. See also ``rank_``, ``n_basis_``, ``folds_``, ``objective_`` and ``converged_``.
+        Likelihood: the held-out loss (with the covariance at its best scale) of each rank and basis
+        tried, and its paired difference from the choice. See also ``rank_``, ``n_basis_``,
+        ``folds_``, ``objective_`` and ``converged_``.
     psd_repair_ : dict
         Smoother: what the projection removed. See also ``covariance_smoothed_``, ``added_noise_``
         and the window counts ``mean_counts_`` and ``pair_counts_``.
@@ -161,7 +162,7 @@ class SparseMFPCA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[mi
         fit = fitting.fit_likelihood if method == "likelihood" else fitting.fit_smoother
         model, provenance, attributes = fit(self, curves, sample, grid)
         shares = model.eigenvalues / model.eigenvalues.sum()
-        count = self._count(method, shares, model.n_available)
+        count = self._count(shares, model.n_available, attributes.get("rank_"))
         scores = scoring.scores(model, scoring.posterior(model, sample, curves.ids), count)
 
         for name in [name for name in vars(self) if name.endswith("_")]:
@@ -184,7 +185,8 @@ class SparseMFPCA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[mi
             "n_observations": int(sample.sizes.sum()),
             "n_observations_outside_grid": self.n_outside_,
         }
-        vars(self).update(attributes)
+        for name, value in attributes.items():
+            setattr(self, name, value)
         return self
 
     def fit_transform(self, curves: Curves, y: object = None, **options: Any) -> FloatArray:
@@ -345,18 +347,18 @@ class SparseMFPCA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[mi
                 )
         return method
 
-    def _count(self, method: str, shares: FloatArray, available: int) -> int:
+    def _count(self, shares: FloatArray, available: int, rank: int | None) -> int:
         count = self.n_components
-        if count is None and method == "smoother":
+        if count is None and rank is None:
             count = int(np.searchsorted(np.cumsum(shares), _SMOOTHER_SHARE)) + 1
-        supported = max(1, int(np.sum(shares > _EMPTY)))
+        supported = max(1, int(np.sum(shares[:rank] > _EMPTY)))
         count = int(count or self.rank or supported)
         if count > available:
             raise ValueError(
                 f"n_components={count}, but the covariance has only {available} positive "
                 f"eigenvalue(s) on this grid. Ask for {available} or fewer, or use a finer grid."
             )
-        if method == "likelihood" and count > supported:
+        if rank and count > supported:
             warnings.warn(
                 f"The curves support only {supported} component(s); the other {count - supported} "
                 f"carry no variance. Ask for {supported}, or leave the number out.",

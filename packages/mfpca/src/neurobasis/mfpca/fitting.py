@@ -20,6 +20,7 @@ from neurobasis.mfpca.inputs import check_error, check_smoother, check_weights, 
 from neurobasis.mfpca.model.conditioning import is_definite
 from neurobasis.mfpca.model.factors import FactorModel
 from neurobasis.mfpca.model.likelihood import RANKS, SIZES, Candidate, Likelihood, LikelihoodFit
+from neurobasis.mfpca.model.remainder import Remainder
 from neurobasis.mfpca.model.sample import Sample
 from neurobasis.mfpca.model.smoother import (
     Smoother,
@@ -62,16 +63,18 @@ def fit_likelihood(settings: Any, curves: Curves, sample: Sample, grid: FloatArr
         found = Likelihood(sample, grid, error).fit(
             ranks, sizes, folds, weights, settings.n_jobs, bar.update
         )
-    chosen = Candidate(len(found.model.eigenvalues), found.model.basis.size)
+    chosen, remainder = found.chosen, found.remainder and found.remainder._asdict()
     notes = _cautions(found, chosen, ranks if settings.rank is None else [], sizes)
     for note in notes:
         warnings.warn(note, UserWarning if found.converged else ConvergenceWarning, stacklevel=4)
-    how = f"held-out loss on {len(folds)} fold(s) of {'curves' if curves.groups is None else 'groups'}"
+    units = "curves" if curves.groups is None else "groups"
+    how = f"held-out loss on {len(folds)} fold(s) of {units}"
     provenance = {
         "rank": chosen.rank,
         "rank_chosen_by": how if len(ranks) > 1 else "the settings or the size of the data",
         "n_basis_functions": chosen.size,
         "basis_chosen_by": how if len(sizes) > 1 else "the settings",
+        "remainder": remainder,
         "roughness_penalties_chosen_by": "marginal likelihood (variational)",
         "measurement_error": "estimated by likelihood" if error is None else "declared",
         "channel_weights": _weight_rule(weights),
@@ -149,8 +152,8 @@ def _cautions(
         notes.append("The likelihood fit stopped before it converged. Try a smaller rank.")
     if ranks and chosen.rank == ranks[-1]:
         notes.append(
-            f"The chosen rank, {chosen.rank}, is the largest that was tried. Further components "
-            "count as error, and bands may be too narrow. Give a larger rank, or more curves."
+            f"The chosen rank, {chosen.rank}, is the largest that was tried, so the curves may "
+            "have further components. To see them, give a larger rank or more curves."
         )
     if len(sizes) > 1 and chosen.size == sizes[-1]:
         notes.append(
@@ -264,10 +267,13 @@ def refit(fit: Any, sample: Sample, *, afresh: bool = False) -> FactorModel:
             raise FitFailure(f"Channel {name!r} varies in too few curves to hold some out.")
     if fit.method_ == "likelihood":
         error = None if fit.provenance_["measurement_error"] != "declared" else model.error
-        problem = Likelihood(sample, fit.grid_, error)
-        if afresh:
-            return problem.fit([fit.rank_], [fit.n_basis_], [], model.weights).model
-        return problem.refit(model)
+        remainder = fit.provenance_["remainder"]
+        return Likelihood(sample, fit.grid_, error).refit(
+            model,
+            Candidate(fit.rank_, fit.n_basis_),
+            Remainder(**remainder) if remainder else None,
+            afresh=afresh,
+        )
     record = fit.provenance_
     smoother = check_smoother(fit.curves_, fit.grid_, model.weights, record["weighting"], "project")
     bandwidths = (record["mean_bandwidth"], record["covariance_bandwidth"])

@@ -65,7 +65,8 @@ def check_error(error: Any, n_channels: int) -> FloatArray:
             "measurement_error must be symmetric, with no negative variance or eigenvalue; "
             f"found {found.tolist()}."
         )
-    return (found + found.T) / 2
+    symmetric: FloatArray = (found + found.T) / 2
+    return symmetric
 
 
 def check_weights(weights: Any, n_channels: int, auto: str) -> FloatArray | None:

@@ -45,7 +45,7 @@ def plot_design(curves: Curves, *, ax: Axes | None = None) -> Axes:
     counts = np.bincount(cells, minlength=len(curves) * _DESIGN_BINS).reshape(len(curves), -1) * 1.0
     pairs = counts.T @ counts - np.diag(counts.sum(axis=0))
     limits = {"norm": "log", "vmin": 1, "vmax": max(pairs.max(), 10)}
-    mesh = ax.pcolormesh(edges, edges, np.ma.masked_equal(pairs, 0), **limits)  # type: ignore[arg-type]
+    mesh = ax.pcolormesh(edges, edges, np.ma.masked_equal(pairs, 0), **limits)
     ax.figure.colorbar(mesh, ax=ax, label="pairs within a curve")
     _time_labels(ax, curves.axis, both=True)
     return ax
@@ -156,7 +156,8 @@ def plot_planar_paths(
     for i, path in enumerate(fit.predict(curves)[..., pair]):
         colour = f"C{i}"
         ax.plot(*path.T, color=colour, marker="s", markevery=[0], label=_label(ids[i]))
-        ax.scatter(*sample.values[sample.curve == i][:, pair].T, s=14, color=colour, linewidths=0)
+        x, y = sample.values[sample.curve == i][:, pair].T
+        ax.scatter(x, y, s=14, color=colour, linewidths=0)
         values, vectors = np.linalg.eigh(loadings @ posterior.covariance[i] @ loadings.mT)
         diameters = 2 * np.sqrt(-2 * np.log1p(-level) * values.clip(0))
         for centre, (width, height), axes in zip(path[nodes], diameters, vectors, strict=True):
@@ -178,8 +179,10 @@ def plot_covariance(
     surface = fit.covariance_[a * n : (a + 1) * n, b * n : (b + 1) * n]
     limit = np.abs(surface).max()
     mesh = ax.pcolormesh(fit.grid_, fit.grid_, surface, cmap="RdBu_r", vmin=-limit, vmax=limit)
-    ax.figure.colorbar(mesh, ax=ax)
-    ax.set_title(_plain(names[a] if a == b else f"{names[a]} (up) with {names[b]}"))
+    ax.figure.colorbar(mesh, ax=ax, shrink=0.7)
+    ax.set_title(
+        _plain(names[a] if a == b else f"{names[a]} (up)\nwith {names[b]}"), fontsize="medium"
+    )
     _time_labels(ax, fit.curves_.axis, both=True)
     return ax
 
@@ -208,7 +211,7 @@ def plot_selection(result: BandwidthSelection | SparseMFPCA, *, ax: Axes | None 
     ax.margins(y=0.08)
     if x == "rank":
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.legend(frameon=False, fontsize="small", title=lines.replace("_", " "))
+    ax.legend(frameon=False, fontsize="small", title=lines)
     return ax
 
 

@@ -69,9 +69,9 @@ def posterior(
         failed |= smoother and audit(conditioner, model).condition > CONDITION_LIMIT
     if failed.any():
         raise ValueError(
-            f"The covariance of curve {ids[failed.argmax()]} at its own times is singular or nearly "
-            f"so ({failed.sum()} such curves). Give a larger measurement_error, added_noise='auto', "
-            "or channel_weights='variance' if the channels' units differ widely."
+            f"The covariance of curve {ids[failed.argmax()]} at its own times is singular or "
+            f"nearly so ({failed.sum()} such curves). Give a larger measurement_error, "
+            "added_noise='auto', or channel_weights='variance' if the units differ widely."
         )
     return found
 

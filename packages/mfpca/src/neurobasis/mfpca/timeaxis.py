@@ -36,7 +36,7 @@ class TimeAxis:
         found = read_times(times, name)
         kind = found.dtype.kind
         if kind == "f":
-            return found
+            return np.asarray(found)
         if not self.unit or (kind == "M") != self.calendar:
             given = "dates" if kind == "M" else "durations"
             raise TypeError(f"{name} holds {given}, but the curves' times are {self}. Give those.")

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import linear_sum_assignment
 from scipy.special import ndtri
 
 from neurobasis.core import Saveable
 from neurobasis.core.checks import check_integer, check_number
-from neurobasis.core.linalg import match_components
 from neurobasis.core.memory import require_memory
 from neurobasis.core.parallel import parallel_map
 from neurobasis.core.seeds import spawn_seeds
@@ -167,7 +167,7 @@ def _resample(fit: Any, sample: Sample, units: IntArray, seed: int) -> FloatArra
     functions = model.eigenfunctions_at(fit.grid_, count)
     roots = np.sqrt(np.outer(trapezoid_weights(fit.grid_), model.weights))
     fitted, found = ((each * roots).reshape(count, -1) for each in (fit.eigenfunctions_, functions))
-    order = match_components(fitted, found, metric=lambda u, v: -abs(u @ v))  # type: ignore[arg-type]
+    _, order = linear_sum_assignment(np.abs(fitted @ found.T), maximize=True)
     flipped = np.sum(fitted * found[order], axis=1) < 0
     return functions[order] * np.where(flipped, -1, 1)[:, None, None]
 

@@ -50,7 +50,7 @@ class Basis:
         """
         coefficients = np.eye(self.size)
         while self.degree == 1 and derivative:
-            coefficients = np.gradient(coefficients, self.breaks, axis=0, edge_order=2)
+            coefficients = np.array(np.gradient(coefficients, self.breaks, axis=0, edge_order=2))
             derivative -= 1
         values: FloatArray = BSpline(self._knots, coefficients, self.degree)(times, derivative)
         return values
@@ -85,4 +85,5 @@ class Basis:
 def trapezoid_weights(grid: FloatArray) -> FloatArray:
     """Return the quadrature weights of an increasing grid."""
     gaps = np.concatenate([[0], np.diff(grid), [0]])
-    return (gaps[1:] + gaps[:-1]) / 2
+    weights: FloatArray = (gaps[1:] + gaps[:-1]) / 2
+    return weights

@@ -5,6 +5,7 @@ through its sufficient statistics, at a cost that is linear in its length.
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +35,7 @@ class Conditioner:
     """The layout of some curves in a basis, to be used with any number of models."""
 
     def __init__(self, sample: Sample, basis: Basis) -> None:
-        self.sample = sample
+        self.sample, self.basis = sample, basis
         self.row, self.channel = np.nonzero(sample.observed)
         self.values = sample.values[self.row, self.channel]
         first, local = basis.local(sample.times)
@@ -55,7 +56,6 @@ class Conditioner:
         result = Posterior(
             np.zeros((n, rank)), np.tile(np.eye(kept), (n, 1, 1)), np.zeros(n), np.zeros(n)
         )
-        residuals = self.values - self._evaluate(model.mean[..., None], slice(None))[:, 0]
         long = sizes > _LONG
         if long.any() and not is_definite(model.error):
             long[:] = False
@@ -65,9 +65,9 @@ class Conditioner:
                 "Give a positive definite measurement_error.",
             )
         for batch in self._batches(np.flatnonzero((sizes > 0) & ~long), rank):
-            self._solve_short(model, batch, residuals, result, extremes)
+            self._solve_short(model, batch, result, extremes)
         if long.any():
-            self._solve_long(model, np.flatnonzero(long), residuals, result, extremes)
+            self._solve_long(model, np.flatnonzero(long), result, extremes)
         return result
 
     def left_out_residuals(self, model: FactorModel, posterior: Posterior) -> FloatArray:
@@ -90,7 +90,7 @@ class Conditioner:
             standardised[rows] = pull / np.sqrt(np.where(own > 0, own, np.nan))
         return standardised
 
-    def _evaluate(self, coefficients: FloatArray, entries: IntArray | slice) -> FloatArray:
+    def _evaluate(self, coefficients: FloatArray, entries: IntArray) -> FloatArray:
         flat = coefficients.reshape(coefficients.shape[0] * coefficients.shape[1], -1)
         nearby = flat[self.first[entries][..., None] + np.arange(self.local.shape[1])]
         return (self.local[entries][..., None, :] @ nearby)[..., 0, :]
@@ -110,7 +110,6 @@ class Conditioner:
         self,
         model: FactorModel,
         batch: _Batch,
-        residuals: FloatArray,
         result: Posterior,
         extremes: FloatArray | None,
     ) -> None:
@@ -132,7 +131,8 @@ class Conditioner:
             extremes[curves] = np.linalg.eigvalsh(weighted)[:, [0, -1]]
 
         factors = BatchedCholesky(sigma)
-        own = (residuals[entries] * real)[..., None]
+        own = self.values[entries, None] - self._evaluate(model.mean[..., None], entries)
+        own *= real[..., None]
         solved = factors.solve(own)
         result.mean[curves] = (solved.mT @ loadings)[:, 0]
         result.distance[curves] = np.sum(solved * own, axis=(1, 2))
@@ -142,22 +142,26 @@ class Conditioner:
             whitened = factors.whiten(loadings)
             result.covariance[curves] -= whitened.mT @ whitened
 
+    @cached_property
+    def _long_statistics(self) -> tuple[FloatArray, Statistics]:
+        """The channels' levels, and the long curves' sums about them, which then do not cancel."""
+        long = self.sample.take(np.flatnonzero(self.sample.sizes > _LONG))
+        level = np.nansum(long.values, axis=0) / np.maximum(long.counts.sum(axis=0), 1)
+        return level, Statistics.of(long.with_values(long.values - level), self.basis)
+
     def _solve_long(
         self,
         model: FactorModel,
         curves: IntArray,
-        residuals: FloatArray,
         result: Posterior,
         extremes: FloatArray | None,
     ) -> None:
-        values = np.full_like(self.sample.values, np.nan)
-        values[self.row, self.channel] = residuals
-        centred = self.sample.with_values(values)
-        coefficients = np.dstack([np.zeros_like(model.mean), model.loadings])
+        level, statistics = self._long_statistics
+        coefficients = np.dstack([model.mean - level[:, None], model.loadings])
         step = max(1, 16 * _BATCH_ENTRIES // coefficients.shape[2] ** 2)
         for start in range(0, len(curves), step):
             part = curves[start : start + step]
-            data = Statistics.of(centred.take(part), model.basis)
+            data = statistics.take(np.arange(start, start + len(part)))
             found = infer(data, coefficients, model.error)
             for whole, piece in zip(result, found, strict=True):
                 if whole.size:

@@ -24,8 +24,10 @@ class FactorModel:
     error: FloatArray  # (channels, channels)
     eigenvalues: FloatArray  # (rank,)
     weights: FloatArray  # (channels,): of the channels in the inner product
-    #: Covariance of each channel's [mean, loadings], (channels, size, 1 + rank, size, 1 + rank).
+    #: Of a likelihood fit: the covariance of each channel's mean and K fitted loadings, with shape
+    #: (channels, size, 1 + K, size, 1 + K), and the map (K, rank) from z to their factors.
     uncertainty: FloatArray | None = None
+    mixing: FloatArray | None = None
 
     @property
     def n_available(self) -> int:
@@ -56,20 +58,21 @@ class FactorModel:
         # The sign is settled in weighted units, so that a change of units cannot flip it.
         rotated = np.repeat(np.sqrt(self.weights), len(grid))[:, None] * functions @ rotation.T
         largest = rotated[np.abs(rotated).argmax(axis=0), np.arange(rank)]
-        turn = np.eye(1 + rank)
-        turn[1:, 1:] = rotation.T * np.where(largest < 0, -1, 1)
-        uncertainty = self.uncertainty
-        if uncertainty is not None:
-            uncertainty = np.einsum("aqkrl,km,ln->aqmrn", uncertainty, turn, turn, optimize=True)
+        turn = rotation.T * np.where(largest < 0, -1, 1)
         return replace(
             self,
-            loadings=self.loadings @ turn[1:, 1:],
+            loadings=self.loadings @ turn,
             eigenvalues=np.pad(values**2, (0, rank - len(values))),
-            uncertainty=uncertainty,
+            mixing=None if self.uncertainty is None else turn[: self.uncertainty.shape[2] - 1],
         )
 
 
 def balancing_weights(variances: FloatArray) -> FloatArray:
     """Return weights inverse to the channels' variances, with a geometric mean of one."""
-    weights: FloatArray = np.exp(np.log(variances).mean()) / variances
+    weights: FloatArray = geometric_mean(variances) / variances
     return weights
+
+
+def geometric_mean(values: FloatArray) -> float:
+    """Return the geometric mean of all entries (``scipy.stats`` is slow to import)."""
+    return float(np.exp(np.log(values).mean()))

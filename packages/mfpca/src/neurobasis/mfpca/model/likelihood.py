@@ -1,7 +1,7 @@
 """The likelihood fit, with its rank and basis size chosen by held-out loss."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,19 +10,20 @@ from neurobasis.core.folds import Fold
 from neurobasis.core.memory import require_memory
 from neurobasis.core.parallel import parallel_map
 from neurobasis.core.threads import single_threaded
-from neurobasis.core.typing import FloatArray
+from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.mfpca.model.basis import Basis
-from neurobasis.mfpca.model.factors import FactorModel, balancing_weights
+from neurobasis.mfpca.model.factors import FactorModel, balancing_weights, geometric_mean
+from neurobasis.mfpca.model.remainder import Remainder, choose_remainder, with_remainder
 from neurobasis.mfpca.model.sample import Sample
 from neurobasis.mfpca.model.starts import with_rank
-from neurobasis.mfpca.model.statistics import MOST_PATTERNS, Statistics, infer
+from neurobasis.mfpca.model.statistics import MOST_PATTERNS, Posterior, Statistics, infer
 from neurobasis.mfpca.model.variational import Problem, Solution, State
 
 RANKS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20)
 SIZES = (4, 5, 6, 8, 11, 15, 21, 30, 42)
 _FIRST_SIZE = 8
 _PATIENCE = 2
-_PRICE = 2e-4  # The fall in held-out loss that each step up in rank or size must earn.
+_PRICE = 1e-4  # The fall in held-out loss that each step up in rank must earn.
 # Gains in the bound, per observation, at which to stop.
 _SEARCH_TOLERANCE = 1e-4
 _FINAL_TOLERANCE = 2e-6
@@ -48,6 +49,8 @@ class LikelihoodFit:
     """The model, and how it was reached."""
 
     model: FactorModel
+    chosen: Candidate
+    remainder: Remainder | None
     trace: list[float]
     converged: bool
     losses: dict[Candidate, FloatArray]  # of the held-out curves, fold after fold
@@ -83,20 +86,35 @@ class Likelihood:
     ) -> LikelihoodFit:
         """Choose among the ranks and sizes on the folds, and fit all curves."""
         if len(ranks) == len(sizes) == 1:
-            best, start = Candidate(ranks[0], sizes[0]), None
+            best, start, remainder = Candidate(ranks[0], sizes[0]), None, None
+            data = self._data(best)
         else:
             best = self._search(ranks, sizes, folds, n_jobs, tick)
-            start = self.states[best][0]
-        data = self._data(best)
-        return self._finish(data, _reach(data, start, best.rank, self.error), weights)
+            data, start = self._data(best), self.states[best][0]
+            remainder = choose_remainder(
+                [_as_model(data.basis, state) for state in self.states[best]],
+                [self.sample.take(fold.test) for fold in folds],
+                fixed_error=self.error is not None,
+            )
+            if remainder and remainder.error_level:
+                level = remainder.error_level * geometric_mean(self.scale**2)
+                remainder = remainder._replace(error_level=level)
+        return self._finish(data, _reach(data, start, best.rank, self.error), remainder, weights)
 
     @single_threaded()
-    def refit(self, model: FactorModel) -> FactorModel:
-        """Fit these curves in another model's basis, starting from it."""
-        stacked = np.dstack([model.mean - self.centre[:, None], model.loadings])
-        error = model.error / np.outer(self.scale, self.scale)
-        start = State(stacked / self.scale[:, None, None], error)
-        return self._finish(Statistics.of(self.sample, model.basis), start, model.weights).model
+    def refit(
+        self, model: FactorModel, chosen: Candidate, remainder: Remainder | None, *, afresh: bool
+    ) -> FactorModel:
+        """Fit these curves with another model's choices, starting from it unless ``afresh``."""
+        data, start = self._data(chosen), None
+        if not afresh and model.mixing is not None:
+            stacked = np.dstack(
+                [model.mean - self.centre[:, None], model.loadings @ model.mixing.T]
+            )
+            coefficients = model.basis.convert(stacked / self.scale[:, None, None], data.basis)
+            start = State(coefficients, model.error / np.outer(self.scale, self.scale))
+        start = _reach(data, start, chosen.rank, self.error)
+        return self._finish(data, start, remainder, model.weights, slack=20 if afresh else 1).model
 
     def _search(
         self,
@@ -108,8 +126,9 @@ class Likelihood:
     ) -> Candidate:
         """Walk along ranks and sizes in turn, until neither lowers the held-out loss."""
         n_channels = len(self.scale)
-        shift = (self.sample.counts @ np.log(self.scale)) / np.maximum(self.sample.sizes, 1)
-        shift = np.concatenate([shift[fold.test] for fold in folds])
+        held_out = np.concatenate([fold.test for fold in folds])
+        lengths = self.sample.sizes[held_out]
+        shift = self.sample.counts[held_out] @ np.log(self.scale) / lengths
 
         def cost(candidate: Candidate, neighbour: Candidate | None = None) -> float:
             if candidate not in self.losses:
@@ -120,12 +139,13 @@ class Likelihood:
                     _Task(data, fold, start, candidate.rank, self.error)
                     for fold, start in zip(folds, starts, strict=True)
                 ]
-                states, losses = zip(*parallel_map(_validate, tasks, n_jobs=n_jobs), strict=True)
+                states, parts = zip(*parallel_map(_validate, tasks, n_jobs=n_jobs), strict=True)
                 self.states[candidate] = list(states)
-                self.losses[candidate] = np.concatenate(losses) + shift
+                self.losses[candidate] = _rescaled_losses(parts, lengths) + shift
                 tick()
             steps = ranks.index(candidate.rank) + sizes.index(candidate.size)
-            return float(np.nanmean(self.losses[candidate])) + _PRICE * steps
+            price = _PRICE * ranks.index(candidate.rank) + steps / lengths.sum()
+            return float(self.losses[candidate].mean() + price)
 
         def walk(best: Candidate, line: Iterable[Candidate], patience: int) -> Candidate:
             previous, misses = best, 0
@@ -170,35 +190,48 @@ class Likelihood:
             return states
         return [State(basis.convert(each.coefficients, data.basis), each.error) for each in states]
 
-    def _finish(self, data: Statistics, start: State, weights: FloatArray | None) -> LikelihoodFit:
+    def _finish(
+        self,
+        data: Statistics,
+        start: State,
+        remainder: Remainder | None,
+        weights: FloatArray | None,
+        slack: float = 1,
+    ) -> LikelihoodFit:
         """Converge on all curves, and return to the original units."""
         data = data.take(np.flatnonzero(data.sizes))
         problem = Problem(data, start, fixed_error=self.error is not None)
-        state, trace, converged = problem.solve(_FINAL_TOLERANCE * data.sizes.sum())
-        scale = self.scale[:, None, None]
-        loadings = _keep_directions(state.coefficients[..., 1:]) * scale
-        error = state.error * np.outer(self.scale, self.scale)
+        state, trace, converged = problem.solve(
+            slack * min(_FINAL_TOLERANCE * data.sizes.sum(), 0.1)
+        )
+        scale, model = self.scale[:, None, None], _as_model(data.basis, state)
+        chosen = Candidate(model.loadings.shape[2], data.basis.size)
+        model = replace(
+            model,
+            mean=model.mean * self.scale[:, None] + self.centre[:, None],
+            loadings=_keep_directions(model.loadings) * scale,
+            error=model.error * np.outer(self.scale, self.scale),
+            uncertainty=problem.uncertainty(state) * scale[..., None, None] ** 2,
+        )
+        model = with_remainder(model, remainder)
         if weights is None:
-            on_grid = data.basis.matrix(self.grid) @ loadings
+            on_grid = model.basis.matrix(self.grid) @ model.loadings
             latent = np.trapezoid(np.square(on_grid).sum(axis=2), self.grid) / np.ptp(self.grid)
-            weights = balancing_weights(latent + error.diagonal())
-        model = FactorModel(
-            data.basis,
-            state.coefficients[..., 0] * self.scale[:, None] + self.centre[:, None],
-            loadings,
-            error,
-            np.empty(0),
-            weights,
-            problem.uncertainty(state) * scale[..., None, None] ** 2,
-        )
+            weights = balancing_weights(latent + model.error.diagonal())
+        model = replace(model, weights=weights).diagonalised(self.grid)
         return LikelihoodFit(
-            model.diagonalised(self.grid), trace, converged, self.losses, self.independent_errors
+            model, chosen, remainder, trace, converged, self.losses, self.independent_errors
         )
+
+
+def _as_model(basis: Basis, state: State) -> FactorModel:
+    mean, loadings = state.coefficients[..., 0], state.coefficients[..., 1:]
+    return FactorModel(basis, mean, loadings, state.error, np.empty(0), np.ones(len(mean)))
 
 
 def _solve(data: Statistics, start: State, error: FloatArray | None) -> Solution:
     problem = Problem(data, start, fixed_error=error is not None)
-    return problem.solve(_SEARCH_TOLERANCE * data.sizes.sum())
+    return problem.solve(min(_SEARCH_TOLERANCE * data.sizes.sum(), 2.0))
 
 
 def _reach(data: Statistics, state: State | None, rank: int, error: FloatArray | None) -> State:
@@ -207,18 +240,30 @@ def _reach(data: Statistics, state: State | None, rank: int, error: FloatArray |
         n_channels = data.patterns.shape[1]
         flat = State(np.zeros((n_channels, data.basis.size, 1)), np.eye(n_channels))
         state = _solve(data, flat, None).state
-        for lower in (k for k in RANKS if k < rank):
+        for lower in (k for k in (1, 2, 4, 8, 16) if k < rank):
             state = _solve(data, with_rank(data, state, lower), None).state
     state = with_rank(data, state, rank)
     return state if error is None else State(state.coefficients, error)
 
 
 @single_threaded()
-def _validate(task: _Task) -> tuple[State, FloatArray]:
+def _validate(task: _Task) -> tuple[State, Posterior]:
     train, test = task.data.take(task.fold.train), task.data.take(task.fold.test)
     state = _solve(train, _reach(train, task.start, task.rank, task.error), task.error).state
-    losses = infer(test, state.coefficients, state.error).loss(test.sizes)
-    return State(state.coefficients, state.error), losses
+    return State(state.coefficients, state.error), infer(test, state.coefficients, state.error)
+
+
+def _rescaled_losses(folds: Sequence[Posterior], lengths: IntArray) -> FloatArray:
+    """Return the held-out losses, with all covariances scaled by the one best factor.
+
+    With few long curves, every further component makes the error of new curves smaller but that
+    of the training curves smaller still. The plain loss would punish this, and stop far too early.
+    """
+    whole = Posterior(*map(np.concatenate, zip(*folds, strict=True)))
+    factor = max(float(np.mean(whole.distance / lengths)), 1e-12)
+    scaled = whole._replace(distance=whole.distance / factor)
+    losses: FloatArray = scaled.loss(lengths) + np.log(factor) / 2
+    return losses
 
 
 def _keep_directions(loadings: FloatArray) -> FloatArray:

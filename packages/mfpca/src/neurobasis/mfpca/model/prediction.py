@@ -19,17 +19,25 @@ def predicted(model: FactorModel, design: FloatArray, factors: FloatArray) -> Fl
 def variances(model: FactorModel, design: FloatArray, posterior: Posterior) -> FloatArray:
     """Return the variance of the predictions, with the model's own uncertainty if it is known."""
     loadings = design @ model.loadings
-    variance = np.stack(
-        [np.sum(each @ posterior.covariance * each, axis=2) for each in loadings], 2
-    )
-    if model.uncertainty is not None:
-        factors = np.column_stack([np.ones(len(variance)), posterior.mean])
+    variance = _latent_variances(loadings, posterior.covariance)
+    if model.uncertainty is not None and model.mixing is not None:
+        factors = np.column_stack([np.ones(len(variance)), posterior.mean @ model.mixing.T])
         seconds = factors[:, :, None] * factors[:, None, :]
-        seconds[:, 1:, 1:] += posterior.covariance
+        seconds[:, 1:, 1:] += model.mixing @ posterior.covariance @ model.mixing.T
         half = np.tensordot(design, model.uncertainty, (1, 1))
-        variance += np.tensordot(seconds, np.einsum("takrl,tr->klta", half, design), 2)
+        doubt = np.tensordot(seconds, np.einsum("takrl,tr->klta", half, design), 2)
+        if len(model.mixing) < model.mixing.shape[1]:
+            # As far as a curve's data resolve its remainder, they also correct the model's errors.
+            rest = loadings - loadings @ model.mixing.T @ model.mixing
+            prior = np.square(rest).sum(axis=2).T
+            doubt *= _latent_variances(rest, posterior.covariance) / np.where(prior > 0, prior, 1)
+        variance += doubt
     clipped: FloatArray = np.maximum(variance, 0)
     return clipped
+
+
+def _latent_variances(loadings: FloatArray, covariances: FloatArray) -> FloatArray:
+    return np.stack([np.sum(each @ covariances * each, axis=2) for each in loadings], axis=2)
 
 
 def simultaneous_factor(

@@ -65,7 +65,7 @@ def _local_line(
     counts = np.maximum(high - low, 0)
     if counts.min() < LEAST_POINTS:
         return np.where(counts < LEAST_POINTS, np.nan, 0.0), counts
-    unit, origin, level = min(bandwidth, np.ptp(at)), at.min(), values.mean()
+    unit, origin, level = min(bandwidth, float(np.ptp(at))), at.min(), values.mean()
     x = ((times - origin) / unit - np.arange(3)[:, None] + 1) % 3 - 1.5
     terms = np.empty((5, 2, 3, len(times)))
     terms[0, 0], terms[0, 1] = weights, weights * (values - level)
@@ -75,8 +75,8 @@ def _local_line(
     np.cumsum(terms, axis=3, out=running[..., 1:])
     cell, within = np.divmod((at - origin) / unit, 1)
     frame = (cell % 3).astype(np.intp) * (len(times) + 1)
-    running = running.reshape(5, 2, -1)
-    sums = running.take(frame + high, axis=2) - running.take(frame + low, axis=2)
+    flat = running.reshape(5, 2, -1)
+    sums = flat.take(frame + high, axis=2) - flat.take(frame + low, axis=2)
     for p in range(1, 5):  # Move the origin to each target: the binomial theorem, in place.
         sums[p:] -= (within - 0.5) * sums[p - 1 : 4]
     (s0, t0), (s1, t1), (s2, _) = sums[:3] - (unit / bandwidth) ** 2 * sums[2:]
@@ -111,7 +111,7 @@ def smooth_covariances(
         m = np.maximum(sample.counts, 2)[sample.curve]
         weights = present / np.sqrt(m * (m - 1))
     designs = 1 if sample.observed.all() else n_channels
-    unit = min(bandwidth, np.ptp(grid))
+    unit = min(bandwidth, float(np.ptp(grid)))
     design = _PairSums(len(sample), weights[None, :, :designs], n_nodes, powers=3)
     number = _PairSums(len(sample), present[None, :, :designs], n_nodes, powers=1)
     product = _PairSums(len(sample), np.nan_to_num(residuals) * weights, n_nodes, powers=2)
@@ -194,7 +194,9 @@ class _PairSums:
     def moment(self, a: int, b: int, p: int, q: int) -> FloatArray:
         own = self.own[a, b][self.orders.index((max(p, q), min(p, q)))]
         left, right = self.totals[:, :, a, p], self.totals[:, :, b, q]
-        return left.transpose(1, 2, 0) @ right.swapaxes(0, 1) - (own if p >= q else own.mT)
+        every: FloatArray = left.transpose(1, 2, 0) @ right.swapaxes(0, 1)
+        every -= own if p >= q else own.mT
+        return every
 
 
 def _chunks(times: FloatArray, grid: FloatArray, h: float) -> Iterator[tuple[IntArray, slice]]:

@@ -1,5 +1,7 @@
 """Starting points for the likelihood fit: a neighbouring solution at another rank."""
 
+from typing import Any
+
 import numpy as np
 import scipy.linalg
 from scipy import sparse
@@ -53,6 +55,6 @@ def _steepest(data: Statistics, state: State, count: int) -> FloatArray:
     return directions.reshape(n_channels, size, count)
 
 
-def _columns(matrix: FloatArray, block: int, width: int) -> FloatArray:
+def _columns(matrix: Any, block: int, width: int) -> FloatArray:
     part = matrix[:, block * width : (block + 1) * width]
-    return part.toarray() if sparse.issparse(part) else part  # type: ignore[attr-defined,no-any-return]
+    return np.array(part.toarray() if sparse.issparse(part) else part)

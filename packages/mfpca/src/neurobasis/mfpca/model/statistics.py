@@ -21,6 +21,7 @@ from neurobasis.mfpca.model.sample import Sample
 #: Beyond this many patterns, independent errors are much cheaper.
 MOST_PATTERNS = 128
 _DENSE_ABOVE = 0.12
+_HIGH_RANK = 24
 
 
 class Posterior(NamedTuple):
@@ -86,7 +87,7 @@ class Statistics:
     def __len__(self) -> int:
         return int(self.gram.shape[0])
 
-    def take(self, curves: IntArray) -> "Statistics":
+    def take(self, curves: IntArray | slice) -> "Statistics":
         """Return the statistics of some curves."""
         parts = (self.counts, self.gram, self.cross, self.squares)
         return Statistics(self.basis, self.patterns, *(part[curves] for part in parts))
@@ -121,39 +122,77 @@ def error_precisions(error: FloatArray, patterns: BoolArray) -> tuple[FloatArray
     return np.linalg.inv(correlations) * both / scales, logdets
 
 
-def infer(
-    data: Statistics, coefficients: FloatArray, error: FloatArray, spread: FloatArray | None = None
-) -> Posterior:
-    """Condition the factors on each curve.
+class Conditional:
+    """What conditioning shares between curves, for given coefficients and error.
 
     ``coefficients`` has shape (channels, size, 1 + rank), with the mean first. ``spread`` is their
     covariance within the band, (channels, pairs, 1 + rank, 1 + rank), to average over.
     """
-    precisions, logdets = error_precisions(error, data.patterns)
-    n_channels, size, k = coefficients.shape
-    q, r = data.band
-    weighted = (precisions @ coefficients.reshape(n_channels, -1)).reshape(-1, n_channels, size, k)
-    terms = coefficients[:, q].transpose(1, 2, 0) @ weighted[:, :, r].swapaxes(1, 2)
-    if spread is not None:
-        own = precisions.diagonal(axis1=1, axis2=2)
-        terms += (own @ spread.reshape(n_channels, -1)).reshape(terms.shape)
-    terms = (terms + terms.swapaxes(2, 3)) / 2
-    quadratic = (data.gram @ terms.reshape(-1, k * k)).reshape(-1, k, k)
-    linear = data.cross @ weighted.reshape(-1, k)
 
-    precision = quadratic[:, 1:, 1:] + np.eye(k - 1)
-    pull = linear[:, 1:] - quadratic[:, 1:, 0]
-    covariance, logdet = _invert_stack(precision)
-    mean = np.einsum("nkl,nl->nk", covariance, pull)
-    distance = data.squares @ precisions.ravel() + quadratic[:, 0, 0] - 2 * linear[:, 0]
-    distance -= np.einsum("nk,nk->n", mean, pull)
-    return Posterior(mean, covariance, logdet + data.counts @ logdets, distance)
+    def __init__(
+        self,
+        data: Statistics,
+        coefficients: FloatArray,
+        error: FloatArray,
+        spread: FloatArray | None = None,
+    ) -> None:
+        self.coefficients = coefficients
+        self.precisions, self.logdets = error_precisions(error, data.patterns)
+        n_channels, size, k = coefficients.shape
+        q, r = data.band
+        weighted = self.precisions @ coefficients.reshape(n_channels, -1)
+        self.weighted = weighted = weighted.reshape(-1, n_channels, size, k)
+        self.terms = None
+        if spread is not None or k <= _HIGH_RANK or len(data) > len(weighted) * len(q):
+            terms = coefficients[:, q].transpose(1, 2, 0) @ weighted[:, :, r].swapaxes(1, 2)
+            if spread is not None:
+                own = self.precisions.diagonal(axis1=1, axis2=2)
+                terms += (own @ spread.reshape(n_channels, -1)).reshape(terms.shape)
+            self.terms = (terms + terms.swapaxes(2, 3)).reshape(-1, k * k) / 2
+
+    def posterior(self, data: Statistics) -> Posterior:
+        """Condition the factors on each curve."""
+        k = self.coefficients.shape[2]
+        if self.terms is None:
+            quadratic = _quadratic_by_curve(data, self.coefficients, self.precisions)
+        else:
+            quadratic = (data.gram @ self.terms).reshape(-1, k, k)
+        linear = data.cross @ self.weighted.reshape(-1, k)
+        quadratic.reshape(len(data), -1)[:, k + 1 :: k + 1] += 1  # the factors' prior
+        pull = linear[:, 1:] - quadratic[:, 1:, 0]
+        covariance, logdet = _invert_stack(quadratic[:, 1:, 1:])
+        mean = np.einsum("nkl,nl->nk", covariance, pull)
+        distance = data.squares @ self.precisions.ravel() + quadratic[:, 0, 0] - 2 * linear[:, 0]
+        distance -= np.einsum("nk,nk->n", mean, pull)
+        return Posterior(mean, covariance, logdet + data.counts @ self.logdets, distance)
+
+
+def infer(data: Statistics, coefficients: FloatArray, error: FloatArray) -> Posterior:
+    """Condition the factors on each curve, given coefficients with the mean first."""
+    return Conditional(data, coefficients, error).posterior(data)
+
+
+def _quadratic_by_curve(
+    data: Statistics, coefficients: FloatArray, precisions: FloatArray
+) -> FloatArray:
+    """Return each curve's ``W' B' inv(R) B W``, which is cheaper so for few curves of high rank."""
+    n_channels, size, k = coefficients.shape
+    flat = coefficients.reshape(-1, k)
+    quadratic = np.empty((len(data), k, k))
+    for i in range(len(data)):
+        gram = data.gram[[i]].toarray() if sparse.issparse(data.gram) else data.gram[i]
+        banded = np.tensordot(gram.reshape(len(precisions), -1), precisions, (0, 0))
+        full = data.unfold(banded[None]).reshape(size, n_channels, size, n_channels)
+        quadratic[i] = flat.T @ full.transpose(1, 0, 3, 2).reshape(len(flat), -1) @ flat
+    return quadratic
 
 
 def _invert_stack(matrices: FloatArray) -> tuple[FloatArray, FloatArray]:
     """Return inverses and log determinants of matrices that are known to be positive definite."""
     lower = np.linalg.cholesky(matrices)
     pivots = lower.diagonal(axis1=1, axis2=2)
+    if pivots.shape[1] > _HIGH_RANK:
+        return np.linalg.inv(matrices), 2 * np.log(pivots).sum(axis=1)
     # With the stack as the last axis, each step of the substitution is one long vector operation.
     rows = np.ascontiguousarray(lower.transpose(1, 2, 0))
     root = np.zeros_like(rows)
@@ -161,4 +200,4 @@ def _invert_stack(matrices: FloatArray) -> tuple[FloatArray, FloatArray]:
         root[i, i] = 1 / rows[i, i]
         root[i, :i] = np.einsum("jn,jkn->kn", rows[i, :i], root[:i, :i]) * -root[i, i]
     stack = np.ascontiguousarray(root.transpose(2, 0, 1))
-    return np.ascontiguousarray(stack.swapaxes(1, 2)) @ stack, 2 * np.log(pivots).sum(axis=1)
+    return stack.copy().mT @ stack, 2 * np.log(pivots).sum(axis=1)

@@ -15,10 +15,11 @@ import numpy as np
 from scipy.linalg import lapack
 
 from neurobasis.core.typing import FloatArray
-from neurobasis.mfpca.model.statistics import Statistics, error_precisions, infer
+from neurobasis.mfpca.model.statistics import Conditional, Statistics, error_precisions
 
 _FLOOR = 1e-9
 _MOST_CYCLES = 200
+_BLOCK_ENTRIES = 2**16  # Curves are taken in blocks whose small matrices stay in the cache.
 # The posterior ignores that the sample mean strays along the components. Unless the prior leaves
 # room for this many times that variance, it would shrink a real mean along them.
 _MEAN_ROOM = 4
@@ -47,7 +48,7 @@ class _Moments(NamedTuple):
     """What the M step needs. Coefficients are flattened to (channels, size × (1 + rank))."""
 
     bound: float
-    gram: FloatArray  # (patterns, flat, flat)
+    gram: FloatArray  # (patterns, pairs in the band, 1 + rank, 1 + rank)
     cross: FloatArray  # (patterns, channels, flat)
     prior: FloatArray  # (channels, 1 + rank, 1 + rank): the precision is penalty ⊗ this
     start: FloatArray
@@ -62,7 +63,9 @@ class Problem:
         self.penalty = data.basis.penalty()
         q, r = data.band
         self.banded_penalty = self.penalty[q, r] * np.where(q == r, 1, 2)
-        n_channels, size, _ = start.coefficients.shape
+        n_channels, size, k = start.coefficients.shape
+        step = max(_BLOCK_ENTRIES // k**2, 8 * len(data.patterns), 64)
+        self.blocks = [data.take(slice(i, i + step)) for i in range(0, len(data), step)]
         self.counts = np.asarray(data.counts.sum(axis=0))
         self.squares = np.asarray(data.squares.sum(axis=0)).reshape(-1, n_channels, n_channels)
         self.coupled = bool((data.patterns.sum(axis=1) > 1).any())
@@ -99,12 +102,16 @@ class Problem:
         precisions, _ = error_precisions(state.error, self.data.patterns)
         covariances, entropy = self._covariances(moments, precisions.diagonal(axis1=1, axis2=2))
 
+        gram = self.data.unfold(moments.gram)
+        q, r = self.data.band
+        spread = covariances.reshape(n_channels, size, k, size, k)[:, q, :, r].swapaxes(0, 1).copy()
+
         def precondition(x: FloatArray) -> FloatArray:
             return (covariances @ x[..., None])[..., 0]
 
         def multiply(x: FloatArray) -> FloatArray:
             shrink = self.penalty @ x.reshape(n_channels, size, k) @ moments.prior
-            product: FloatArray = (precisions @ (x @ moments.gram)).sum(axis=0)
+            product: FloatArray = (precisions @ (x @ gram)).sum(axis=0)
             return product + shrink.reshape(x.shape)
 
         target = (precisions @ moments.cross).sum(axis=0)
@@ -115,14 +122,11 @@ class Problem:
 
         error = state.error
         if not self.fixed_error:
-            mixed = (flat @ moments.gram - 2 * moments.cross) @ flat.T
+            mixed = (flat @ gram - 2 * moments.cross) @ flat.T
             scatter = self.squares + (mixed + mixed.swapaxes(1, 2)) / 2
-            doubt = moments.gram.reshape(len(scatter), -1) @ covariances.reshape(n_channels, -1).T
+            doubt = moments.gram.reshape(len(scatter), -1) @ spread.reshape(n_channels, -1).T
             error = self._update_error(error, scatter + doubt[..., None] * np.eye(n_channels))
-        q, r = self.data.band
-        spread = covariances.reshape(n_channels, size, k, size, k)[:, q, :, r].swapaxes(0, 1)
         coefficients = flat.reshape(n_channels, size, k)
-        spread = np.ascontiguousarray(spread)
         return State(coefficients, error, spread, entropy, moments.stiffness), moments.bound
 
     def uncertainty(self, state: State) -> FloatArray:
@@ -144,17 +148,21 @@ class Problem:
         if state.spread is None:  # A bare starting point understates the prior's variance.
             prior /= 10
 
-        posterior = infer(data, state.coefficients, state.error, state.spread)
+        conditional = Conditional(data, state.coefficients, state.error, state.spread)
         bound = state.entropy + size * np.linalg.slogdet(prior)[1].sum() - np.vdot(prior, roughness)
-        bound = (bound - posterior.logdet.sum() - posterior.distance.sum()) / 2
-        factors = np.column_stack([np.ones(n), posterior.mean])
-        seconds = factors[:, :, None] * factors[:, None, :]
-        seconds[:, 1:, 1:] += posterior.covariance
-        gram = (data.gram.T @ seconds.reshape(n, -1)).reshape(len(data.patterns), -1, k, k)
-        cross = data.cross.T @ factors
+        gram, cross = np.zeros((data.gram.shape[1], k * k)), np.zeros((data.cross.shape[1], k))
+        total = np.zeros((k, k))
+        for block in self.blocks:
+            posterior = conditional.posterior(block)
+            bound -= posterior.logdet.sum() + posterior.distance.sum()
+            factors = np.column_stack([np.ones(len(block)), posterior.mean])
+            seconds = np.einsum("nk,nl->nkl", factors, factors)
+            seconds[:, 1:, 1:] += posterior.covariance
+            gram += block.gram.T @ seconds.reshape(len(block), -1)
+            cross += block.cross.T @ factors
+            total += seconds.sum(axis=0)
 
         # Parameter expansion: the shift and whitening of the factors that raise the bound most.
-        total = seconds.sum(axis=0)
         pull = np.einsum("a,akl->kl", prior[:, 0, 0], roughness)
         forward, back = np.eye(k), np.eye(k)
         shift = np.linalg.solve(n * np.eye(k - 1) + pull[1:, 1:], total[1:, 0] - pull[1:, 0])
@@ -165,9 +173,9 @@ class Problem:
         back[1:, 0], back[1:, 1:] = shift, vectors * np.sqrt(values) @ vectors.T
         prior[:, 1:, 1:] = whiten @ prior[:, 1:, 1:] @ whiten
         return _Moments(
-            float(bound),
-            data.unfold(forward @ gram @ forward.T),
-            (cross @ forward.T).reshape(len(gram), n_channels, -1),
+            float(bound) / 2,
+            forward @ gram.reshape(len(data.patterns), -1, k, k) @ forward.T,
+            (cross @ forward.T).reshape(len(data.patterns), n_channels, -1),
             prior,
             (state.coefficients @ back).reshape(n_channels, -1),
             stiffness,
@@ -175,11 +183,8 @@ class Problem:
 
     def _covariances(self, moments: _Moments, precisions: FloatArray) -> tuple[FloatArray, float]:
         """Invert each channel's precision of coefficients; also return the summed log det."""
-        side = moments.gram.shape[1]
-        blocks = (precisions.T @ moments.gram.reshape(len(precisions), -1)).reshape(-1, side, side)
-        k = moments.prior.shape[1]
-        shrink = self.penalty[:, None, :, None] * moments.prior[:, None, :, None, :]
-        blocks += shrink.reshape(-1, len(self.penalty) * k, side)
+        shrink = self.banded_penalty[:, None, None] * moments.prior[:, None]
+        blocks = self.data.unfold(np.tensordot(precisions, moments.gram, (0, 0)) + shrink)
         entropy = 0.0
         for block in blocks:
             lower, failed = lapack.dpotrf(block.T, lower=True)

@@ -1,0 +1,113 @@
+"""The mfpca benchmarks: `nox -s bench -- mfpca [CASE ...]`."""
+
+from harness import Call, Case, Peer
+
+PEER = "eyetrajectoriespy 1.2.0"
+CANDIDATES = {"bandwidths": [0.1, 0.15, 0.2, 0.3, 0.4]}
+CHECKSUM, RECOVERY = Call("problems:checksum"), Call("problems:recovery")
+LOSS = Call("problems:held_out_loss")
+SMOOTHER = Call("ours:fit", {"bandwidth": 0.15}, label="smoother, h = 0.15")
+ASYNCHRONOUS = {"n_times": [20, 34], "n_channels": 6, "rank": 8, "asynchronous": True}
+
+
+def default_fit(name, description, design, baseline=None, rounds=1):
+    data = Call("problems:simulated", design)
+    return Case(name, description, data, Call("ours:fit"), baseline, RECOVERY, rounds=rounds)
+
+
+def command(name, description, table, options):
+    call = Call("ours:command", {"table": table, "options": options})
+    return Case(name, description, None, call, rounds=1, needs="mfpca")
+
+
+CASES = [
+    Case(
+        "smoother",
+        "The smoother and scores for 1000 curves of 20 times on 51 nodes, h = 0.15. Target: 150×.",
+        Call("problems:planar", {"n_curves": 1000, "n_times": 20}),
+        Call("ours:smoother", {"bandwidth": 0.15}),
+        Peer("peer:smoother", {"bandwidth": 0.15}, label=PEER),
+        CHECKSUM,
+        rounds=1,
+    ),
+    Case(
+        "selection",
+        "48 curves of 10-14 times, 5 × 5 bandwidths, 5 folds, 51 nodes. Target: 200×.",
+        Call("problems:planar", {"n_curves": 48, "n_times": [10, 14]}),
+        Call("ours:selection", CANDIDATES),
+        Peer("peer:selection", CANDIDATES, label=PEER),
+        CHECKSUM,
+        rounds=1,
+    ),
+    *(
+        Case(
+            f"scenario-{name}",
+            f"Default fits on the three folds of reference scenario {name.upper()}. The best "
+            f"smoother has a loss of {smoother}, the true model {truth}. Target: at most −0.85.",
+            Call("problems:scenario", {"name": name}),
+            Call("ours:cross_validate"),
+            quality=LOSS,
+            rounds=1,
+        )
+        for name, smoother, truth in [("a", "2.37", "−1.03"), ("b", "0.19", "−1.06")]
+    ),
+    default_fit(
+        "recovery",
+        "200 curves of 8-12 times, rank 2, and 95% bands on 100 more. Targets: half the smoother's "
+        "covariance error, and pointwise coverage of 93-97%.",
+        {"n_curves": 200, "n_times": [8, 12]},
+        SMOOTHER,
+        rounds=10,
+    ),
+    default_fit(
+        "recovery-full-rank",
+        "The same with 40 components of variance 0.8 / k² and Student t₅ scores. Target: no worse "
+        "than the smoother.",
+        {"n_curves": 200, "n_times": [8, 12], "rank": 40, "degrees_of_freedom": 5},
+        SMOOTHER,
+        rounds=10,
+    ),
+    Case(
+        "real-pbc",
+        "Default fits on five folds of 312 PBC patients: ln(bilirubin) and albumin over ten years. "
+        "The best smoother has a loss of 0.760. Target: at most 0.725.",
+        Call("problems:pbc"),
+        Call("ours:cross_validate"),
+        quality=LOSS,
+        rounds=1,
+        needs="mfpca",
+    ),
+    default_fit(
+        "large",
+        "15,000 curves with 405,000 observations of 6 asynchronous channels, rank 8. Target: about "
+        "a minute, and under 2 GB.",
+        ASYNCHRONOUS | {"n_curves": 15000},
+    ),
+    default_fit(
+        "large-third",
+        "A third of those curves. Target: time that grows no faster than the observations.",
+        ASYNCHRONOUS | {"n_curves": 5000},
+    ),
+    default_fit(
+        "large-full-rank",
+        "15,000 such curves with 40 components, so that every rank is tried.",
+        ASYNCHRONOUS | {"n_curves": 15000, "rank": 40},
+    ),
+    default_fit(
+        "long",
+        "20 curves of 3000 times, rank 2. Target: about a minute, and under 2 GB.",
+        {"n_curves": 20, "n_times": 3000},
+    ),
+    command(
+        "command-pbc",
+        "`neurobasis mfpca fit` on the PBC table, two channels, with imports and the report.",
+        "pbcseq.csv",
+        "--curve id --time day --channels bili,albumin --log bili --range 0,3652",
+    ),
+    command(
+        "command-gaze",
+        "The same on 19,975 fixations in 2040 curves, with participants as groups.",
+        "gaze_fixations.csv",
+        "--curve participant,image --time onset_ms --channels x,y --groups participant",
+    ),
+]

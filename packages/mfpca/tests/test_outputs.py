@@ -1,0 +1,106 @@
+"""Plots, reports, archives and the command."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from mfpca_reference import DATA, real
+from numpy.testing import assert_allclose, assert_array_equal
+
+from neurobasis.core import load
+from neurobasis.core.cli.dispatch import main
+from neurobasis.core.plotting import new_figure
+from neurobasis.core.tables import read_table
+from neurobasis.mfpca import plotting, select_sparse_mfpca_bandwidths
+
+
+def axes():
+    return new_figure().add_subplot()
+
+
+def test_plots_show_the_fit(likelihood_fit):
+    fit, curves = likelihood_fit, likelihood_fit.curves_
+    pairs = plotting.plot_design(curves, ax=axes()).collections[0].get_array().sum()
+    assert pairs == np.sum(curves.sample.n_rows * (curves.sample.n_rows - 1))
+    assert plotting.plot_scree(fit, ax=axes()).lines[0].get_ydata()[-1] == pytest.approx(100)
+    high = plotting.plot_modes(fit, 2, "y", ax=axes()).lines[0].get_ydata()
+    assert_allclose(high, fit.inverse_transform([[0, 2 * fit.eigenvalues_[1] ** 0.5]])[0, :, 1])
+    path = plotting.plot_planar_paths(fit, curves[3], ax=axes()).lines[0].get_xydata()
+    assert_allclose(path, fit.predict(curves[3])[0])
+    assert_allclose(
+        plotting.plot_paths(fit, curves[3], 1, ax=axes()).lines[0].get_ydata(), path[:, 1]
+    )
+    surface = plotting.plot_covariance(fit, ("x", "y"), ax=axes()).collections[0].get_array()
+    assert_array_equal(surface, fit.covariance_[:51, 51:])
+
+
+def test_every_result_saves_and_reports(smoother_fit, planted, tmp_path):
+    curves = smoother_fit.curves_
+    selections = [
+        select_sparse_mfpca_bandwidths(
+            curves, mean_bandwidths=[h], covariance_bandwidths=[0.2], measurement_error=0.003
+        )
+        for h in (0.3, 1e-6)
+    ]
+    others = [smoother_fit.predict_bands(curves[:3]), smoother_fit.calibration(), smoother_fit]
+    for result in [*selections, *others]:
+        result.save(tmp_path / "result.zip")
+        load(tmp_path / "result.zip").report(tmp_path / "page.html")
+        assert "<img" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    planted.save(tmp_path / "truth.zip")
+    assert_array_equal(load(tmp_path / "truth.zip").curves.values, planted.curves.values)
+
+
+def run(table, out, options):
+    return main(["mfpca", "fit", str(table), "--out", str(out), *options.split()])
+
+
+def test_fit_command_keeps_names_as_text(planted, tmp_path, capsys):
+    table = planted.curves[:40].to_table().rename(columns={"x": "<script>", "y": r"$\b$"})
+    table["curve"] = table["curve"].replace("P001-T01", "=SUM(A1)")
+    table["time"] = pd.Timestamp("2024-01-01") + pd.to_timedelta((365 * table["time"]).round(), "D")
+    table.to_csv(tmp_path / "visits.csv", index=False)
+    out, options = tmp_path / "out", r"--curve CURVE --time time --channels <script>,$\b$"
+    assert run(tmp_path / "visits.csv", out, f"{options} --range 2024-02-01,2024-12-01") == 0
+    fit = load(out / "model.zip")
+    assert f"{fit.n_outside_} more lie outside" in capsys.readouterr().out
+    assert_allclose(read_table(out / "scores.tsv")[["score_1", "score_2"]], fit.scores_)
+    components = read_table(out / "components.tsv")
+    assert_allclose(components["component_1"][51:], fit.eigenfunctions_[0, :, 1])
+    assert components["time"].iloc[0].startswith("2024-02-01")
+    assert "'=SUM(A1)" in (out / "scores.tsv").read_text(encoding="utf-8")
+    assert "<script>" not in (out / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--channels x,z", "no column 'z'"),
+        ("--channels participant", "column 'participant', line 2"),
+        ("--channels x --log x", "no logarithm"),
+        ("--channels x --range 1,0", "--range must be"),
+        ("--channels x --range 4,5", "Too few curves"),
+    ],
+)
+def test_bad_commands_leave_earlier_results(options, message, tmp_path, capsys):
+    (tmp_path / "scores.tsv").write_text("earlier")
+    assert run(DATA / "scenario_a.csv", tmp_path, f"--curve curve --time t {options}") == 2
+    assert message in capsys.readouterr().err
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_fit_command_on_real_patients(tmp_path):
+    options = "--curve id --time day --channels bili,albumin,chol --log bili,chol"
+    assert run(real("pbcseq.csv"), tmp_path, options) == 0
+    fit, status = (
+        load(tmp_path / "model.zip"),
+        pd.read_csv(real("pbcseq.csv")).groupby("id")["status"],
+    )
+    died = (status.first() == 2).to_numpy()
+    assert abs(np.corrcoef(fit.scores_[:, 0], died)[0, 1]) > 0.5
+
+
+def test_qualify_command(tmp_path):
+    assert main(["mfpca", "qualify", "--out", str(tmp_path / "evidence.json")]) == 0
+    assert json.loads((tmp_path / "evidence.json").read_text())["passed"] is True
