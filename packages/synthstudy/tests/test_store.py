@@ -168,6 +168,17 @@ def test_a_version_stands_in_for_the_code(tmp_path):
         toy({"m": mean}, version="2").run(3, 0, store=tmp_path)
 
 
+def test_overlapping_parts_in_any_order_give_each_row_once(tmp_path):
+    study = toy({"m": lambda x: {"b": x[0], "v": x}}, moments="v")
+    for name, part in {"a": range(20, 30), "b": range(5, 25), "c": range(8)}.items():
+        study.run(30, 0, store=tmp_path / name, replicates=part)
+    for file in list(tmp_path.glob("[bc]/parts/*.npz")):
+        file.rename(tmp_path / "a" / "parts" / file.name)
+    found, expected = read_store(tmp_path / "a"), study.run(30, 0)
+    assert_same(found, expected)
+    np.testing.assert_equal(*(vars(each.moments("v", "m", n=5)) for each in (found, expected)))
+
+
 def test_shards_merge_and_gaps_and_duplicates_are_found(tmp_path):
     for name, part in {"a": range(10), "b": range(10, 30), "c": range(8, 30)}.items():
         toy().run(30, 0, store=tmp_path / name, replicates=part)
@@ -197,7 +208,8 @@ def test_the_format_opens_without_neurobasis(tmp_path):
     assert json.loads((tmp_path / "plan.json").read_text())["hash"] == results.plan.hash
     with np.load(next(tmp_path.glob("parts/*.npz")), allow_pickle=False) as part:
         (block,) = json.loads(part["index.json"])["blocks"]
-        assert part[f"0.{block['outputs'].index('b')}"] == results.table["b"][0]
+        assert list(block["outputs"]) == ["b", "se", "true_b"]
+        assert part["values"][block["offset"] + 1] == results.table["b"][0]
 
 
 def test_a_folder_of_other_files_or_an_edited_plan_is_refused(tmp_path):

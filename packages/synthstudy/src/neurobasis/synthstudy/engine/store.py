@@ -1,20 +1,23 @@
 """The store: a folder with ``plan.json`` and finished blocks in ``parts/*.npz``."""
 
+import heapq
+import io
 import json
+import math
 import secrets
 import warnings
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
-from time import monotonic
+from time import monotonic, time_ns
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from neurobasis.core.outputs import atomic_file
-from neurobasis.core.typing import PathLike
+from neurobasis.core.typing import FloatArray, PathLike
 from neurobasis.core.versions import software_versions
 
 from .blocks import Block, Note
@@ -35,8 +38,8 @@ class Entry(NamedTuple):
     stop: int
     method: str
     file: Path
-    number: int
-    outputs: list[str]
+    offset: int
+    outputs: dict[str, list[int]]
     notes: dict[str, list[str]]
 
 
@@ -95,25 +98,24 @@ class Store:
                 self._write_part(waiting)
 
     def _write_part(self, blocks: list[Block]) -> None:
-        arrays: dict[str, Any] = {}
-        index = []
-        for number, block in enumerate(blocks):
-            arrays[f"{number}.seconds"] = block.seconds
-            arrays |= {f"{number}.{k}": v for k, v in enumerate(block.columns.values())}
-            index.append(
-                {
-                    name: getattr(block, name)
-                    for name in ("cell", "method", "start", "stop", "notes")
-                }
-                | {"outputs": list(block.columns)}
-            )
-        with atomic_file(self.path / "parts" / f"{secrets.token_hex(8)}.npz") as temporary:
-            np.savez(temporary, allow_pickle=False, **arrays)
+        pieces, index, offset = [], [], 0
+        for block in blocks:
+            entry = {
+                key: getattr(block, key) for key in ("cell", "method", "start", "stop", "notes")
+            }
+            shapes = {name: values.shape[1:] for name, values in block.columns.items()}
+            index.append(entry | {"offset": offset, "outputs": shapes})
+            for values in (block.seconds, *block.columns.values()):
+                pieces.append(values.ravel())
+                offset += values.size
+        name = f"{time_ns():020d}-{secrets.token_hex(4)}.npz"
+        with atomic_file(self.path / "parts" / name) as temporary:
+            np.savez(temporary, values=np.concatenate(pieces))
             with zipfile.ZipFile(temporary, "a") as part:
-                part.writestr("index.json", json.dumps({"seed": self._seed, "blocks": index}))
+                part.writestr("index.json", json.dumps({"study": self._identity, "blocks": index}))
 
     @property
-    def _seed(self) -> list[object]:
+    def _identity(self) -> list[object]:
         """What marks a part as this study's, whatever is added to the plan later."""
         return [self.plan.seed, self.plan.generator] if self.plan else []
 
@@ -122,9 +124,9 @@ class Store:
             if verify and (member := part.testzip()):
                 raise zipfile.BadZipFile(f"{member} fails its checksum")
             index = json.loads(part.read("index.json"))
-        if index["seed"] != self._seed:
+        if index["study"] != self._identity:
             raise ValueError(f"The part {file} belongs to another plan. Move it out of the store.")
-        return [Entry(file=file, number=k, **entry) for k, entry in enumerate(index["blocks"])]
+        return [Entry(file=file, **entry) for entry in index["blocks"]]
 
     def _read_plan(self) -> Plan | None:
         file = self.path / "plan.json"
@@ -160,25 +162,41 @@ def coverage(entries: Iterable[Entry]) -> dict[tuple[str, str], list[tuple[int, 
 
 
 def read_blocks(entries: Iterable[Entry], wanted: range) -> Iterator[Block]:
-    """Yield each wanted row once, in the order of the replicates within a cell and method."""
-    reached: dict[tuple[str, str], int] = {}
-    with ExitStack() as opened:
-        file = None
-        for entry in sorted(entries, key=lambda each: each[:4]):
-            start = max(entry.start, reached.get((entry.cell, entry.method), wanted.start))
-            if start >= min(entry.stop, wanted.stop):
-                continue
-            try:
-                if entry.file != file:
-                    opened.close()
-                    file, part = entry.file, opened.enter_context(np.load(entry.file))
-                columns = {n: part[f"{entry.number}.{k}"] for k, n in enumerate(entry.outputs)}
-                seconds = part[f"{entry.number}.seconds"]
-            except (zipfile.BadZipFile, KeyError) as error:
-                raise ValueError(
-                    f"The part {entry.file} is damaged. Run the study again to replace it."
-                ) from error
-            notes = {int(number): Note(*note) for number, note in entry.notes.items()}
-            block = Block(entry.cell, entry.method, entry.start, seconds, columns, notes)
-            reached[entry.cell, entry.method] = entry.stop
-            yield block.within(start, wanted.stop)
+    """Yield each wanted row once, in the order of the replicates within a cell and method.
+
+    Parts are taken oldest first, so that each is usually read once.
+    """
+    queues: dict[tuple[str, str], list[Entry]] = defaultdict(list)
+    for entry in sorted(entries, key=lambda each: each.start, reverse=True):
+        queues[entry.cell, entry.method].append(entry)
+    heads = [(queue[-1].file.name, key, wanted.start) for key, queue in queues.items()]
+    heapq.heapify(heads)
+    read = lru_cache(maxsize=1)(_values)
+    while heads:
+        _, key, reached = heapq.heappop(heads)
+        entry = queues[key].pop()
+        if max(entry.start, reached) < min(entry.stop, wanted.stop):
+            yield _block(entry, read(entry.file)).within(reached, wanted.stop)
+        if queues[key]:
+            heapq.heappush(heads, (queues[key][-1].file.name, key, max(reached, entry.stop)))
+
+
+def _values(file: Path) -> FloatArray:
+    try:
+        with zipfile.ZipFile(file) as part:
+            return np.asarray(np.load(io.BytesIO(part.read("values.npy"))))
+    except (zipfile.BadZipFile, KeyError) as error:
+        raise ValueError(
+            f"The part {file} is damaged. Run the study again to replace it."
+        ) from error
+
+
+def _block(entry: Entry, values: FloatArray) -> Block:
+    count, start, arrays = entry.stop - entry.start, entry.offset, []
+    for shape in ([], *entry.outputs.values()):
+        stop = start + count * math.prod(shape)
+        arrays.append(values[start:stop].reshape(count, *shape))
+        start = stop
+    columns = dict(zip(entry.outputs, arrays[1:], strict=True))
+    notes = {int(number): Note(*note) for number, note in entry.notes.items()}
+    return Block(entry.cell, entry.method, entry.start, arrays[0], columns, notes)
