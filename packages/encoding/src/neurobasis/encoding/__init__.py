@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .diagnostics import SelectionWarning
     from .estimator import BandedRidgeCV
     from .evaluation.model import BandedRidgeModel, banded_ridge_model
-    from .evaluation.result import BandedRidgeResult
+    from .evaluation.result import BandedRidgeResult, FoldWeights
     from .evaluation.running import run_banded_ridge
     from .events import event_features
     from .inference import PermutationResult, permutation_test, refit_permutation_test
@@ -24,6 +24,7 @@ __all__ = [
     "BandedRidgeModel",
     "BandedRidgeResult",
     "FeatureSetsDesign",
+    "FoldWeights",
     "PermutationResult",
     "SelectionWarning",
     "add_delays",

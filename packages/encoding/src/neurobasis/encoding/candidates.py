@@ -48,7 +48,9 @@ def theta_rows(theta: Any, bands: Sequence[str], name: str = "theta") -> FloatAr
     if hasattr(theta, "keys"):
         given = {str(key): value for key, value in theta.items()}
         if set(given) != set(bands):
-            raise ValueError(f"{name} names {list(given)}; give one share for each of {list(bands)}.")
+            raise ValueError(
+                f"{name} names {list(given)}; give one share for each of {list(bands)}."
+            )
         rows = np.atleast_2d(_numbers(name, [given[band] for band in bands]).T)
     else:
         rows = np.atleast_2d(_numbers(name, theta))

@@ -105,7 +105,9 @@ def build_design(
     if nuisance is not None:
         nuisance = matrix("nuisance", nuisance).astype(np.float64)
         if len(nuisance) != n:
-            raise ValueError(f"nuisance has {len(nuisance)} rows; give one for each of {n} samples.")
+            raise ValueError(
+                f"nuisance has {len(nuisance)} rows; give one for each of {n} samples."
+            )
     labels = None if runs is None else np.asarray(runs)
     time_series = time_series or delays is not None
     return FeatureSetsDesign(X, widths, labels, time_series, lags, nuisance, precomputed)

@@ -17,7 +17,7 @@ from neurobasis.core.typing import FloatArray, PathLike, RandomStateLike
 from .design import build_design, delay_major
 from .engine.fitting import band_predictions, standardised_coefficients
 from .metrics import prediction_scores, split_r2
-from .responses import Responses, read_responses
+from .responses import Responses, read_responses, to_image
 from .training import fit_design, read_features
 
 
@@ -219,9 +219,7 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
     def to_image(self, values: ArrayLike) -> Any:
         """Put (n_responses,) or (n_maps, n_responses) values back in the fitted images' space."""
         check_is_fitted(self)
-        if self.space_ is None:
-            raise ValueError("This model was fitted to an array. Fit it to images to get maps.")
-        return self.space_.to_image(values)
+        return to_image(self.space_, values)
 
     def report(self, path: PathLike) -> None:
         """Write a self-contained HTML report."""
@@ -241,7 +239,7 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
             "coef_",
             "Fit fewer responses at a time; predict does not need it.",
         )
-        coef = standardised_coefficients(self._weights, self.theta_, self._train, self._widths)
+        coef = self._scaled_coefficients(slice(None))
         coef = (coef * self._gain.astype(coef.dtype)).astype(self._means.dtype, copy=False)
         if len(self.delays_) > 1:
             coef = coef[:, delay_major(self._widths, len(self.delays_))]
@@ -252,7 +250,9 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         """(n_responses,) predictions where all features are 0 and the nuisance at its mean."""
         check_is_fitted(self)
         origin = -(self._center * self._gain)[None]
-        parts = band_predictions(self._weights, self.theta_, origin, self._train, self._widths, None)
+        parts = band_predictions(
+            self._weights, self.theta_, origin, self._train, self._widths, None
+        )
         return np.asarray(self._shaped(self._means + sum(parts))[0], dtype=self._means.dtype)
 
     @property
@@ -261,6 +261,10 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         coef = self.coef_.reshape(len(self.alpha_), len(self.delays_), -1).transpose(1, 2, 0)
         ends = np.cumsum(list(self.bands_.values()))[:-1]
         return dict(zip(self.bands_, np.split(coef, ends, axis=1), strict=True))
+
+    def _scaled_coefficients(self, responses: Any) -> FloatArray:
+        weights, theta = self._weights[responses], self.theta_[responses]
+        return standardised_coefficients(weights, theta, self._train, self._widths)
 
     def _predictions(
         self, bands: dict[str, FloatArray], runs: ArrayLike | None, nuisance: ArrayLike | None

@@ -106,3 +106,9 @@ def zscore_runs(
     values = np.asarray(Y)
     cleaned = clean_runs(values.reshape(len(values), -1), runs, detrend=detrend, standardize=True)
     return cleaned.reshape(values.shape)
+
+
+def to_image(space: ImageSpace | None, values: ArrayLike) -> Any:
+    if space is None:
+        raise ValueError("The responses were an array. Give them as images to get maps back.")
+    return space.to_image(values)

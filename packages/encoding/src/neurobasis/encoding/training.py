@@ -143,7 +143,9 @@ def fit_design(ridge: Any, design: FeatureSetsDesign, responses: Responses) -> d
         "space_": responses.space,
         "solver_": f"{plan.solver} ({plan.reason})",
         "_weights": weights,
-        "_train": whole.standardised(whole.train).astype(weights.dtype) if plan.problem.dual else None,
+        "_train": whole.standardised(whole.train).astype(weights.dtype)
+        if plan.problem.dual
+        else None,
         "_widths": design.widths,
         "_center": center,
         "_gain": gain,

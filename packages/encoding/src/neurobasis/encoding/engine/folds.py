@@ -1,6 +1,7 @@
 """Held-out residuals of a candidate: fold by fold, or for all folds from one factor."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -94,49 +95,69 @@ def observed(split: Split, y_train: Array, y: Array, held: Array, test: Array) -
     return values - (y_train @ space.put(split.basis)) @ space.put(centred).T
 
 
-class KernelFolds:
-    """All folds from one factor of the whole kernel.
+class Factors(NamedTuple):
+    """The whole's root F, the whitened design S F' if it is primal, and each fold's block."""
 
-    With W the inverse of the penalised kernel and b the rows that a fold does not train on, its
-    residuals there are ``inv(W[b, b]) (W y)[b]`` (An, Liu and Venkatesh, 2007).
+    root: Root
+    whitened: Array | None
+    blocks: list[Array]
+
+
+class OneFactor:
+    """All folds from one factor of the whole, where the folds share one scaling.
+
+    With H the hat matrix of the whole and b the rows that a fold does not train on, its residuals
+    there are ``inv(I - H[b, b]) (y - H y)[b]``. In the dual form, I - H is alpha times the inverse
+    of the penalised kernel.
     """
 
     def __init__(self, whole: Split, systems: list[FoldSystem]) -> None:
         self.whole, self.systems, self.space = whole, systems, whole.space
         self._key = tuple((system.split.key, system.test.tobytes()) for system in systems)
 
-    def factors(self, candidate: Candidate, keep: bool) -> tuple[Root, list[Array]] | None:
-        """Return the whole's root and each fold's rows of ``inv(W[b, b])``, if they exist."""
-        root = self.whole.root(candidate, keep)
-        if not root.triangular:
-            return None
+    def factors(self, candidate: Candidate, keep: bool) -> Factors | None:
+        """Return what the residuals need, or None if the folds must be solved one by one."""
         key = (self.whole.key, candidate, self._key)
-        blocks = self.space.cached(key, lambda: self._blocks(candidate, root), keep)
-        return None if blocks is None else (root, blocks)
+        root = self.whole.root(candidate, keep)
+        parts = self.space.cached(key, lambda: self._parts(candidate, root), keep)
+        return None if parts is None else Factors(root, *parts)
 
-    def _blocks(self, candidate: Candidate, root: Root) -> list[Array] | None:
-        space, xp, blocks = self.space, self.space.xp, []
-        size = self.whole.penalty(candidate) + self.whole.typical
+    def _parts(self, candidate: Candidate, root: Root) -> tuple[Array | None, list[Array]] | None:
+        whole, space, xp, dtype = self.whole, self.space, self.space.xp, root.matrix.dtype
+        # A fold may lack a nuisance column that the whole has.
+        if not root.triangular or any(
+            system.split.basis.shape[1] < whole.basis.shape[1] for system in self.systems
+        ):
+            return None
+        whitened, size = None, whole.penalty(candidate) + whole.typical
+        if not whole.problem.dual:
+            whitened, size = root.whiten(whole.features()), 1.0
+        blocks = []
         for system in self.systems:
-            if system.split.basis.shape[1] < self.whole.basis.shape[1]:
-                return None  # A nuisance column exists only in the held-out rows.
-            columns = space.take(root.matrix[int(system.outside[0]) :, :], system.outside, 1)
-            basis = space.put(self.whole.basis[system.outside], columns.dtype)
-            half = inverse_cholesky(xp, (columns.T @ columns) * size - basis @ basis.T)
-            if half is None:
-                return None
-            held = np.searchsorted(system.outside, system.held)
-            blocks.append((space.take(half, held, 1).T @ half) * size)
-        return blocks
+            basis = space.put(whole.basis[system.outside], dtype)
+            if whitened is None:
+                columns = space.take(root.matrix[int(system.outside[0]) :, :], system.outside, 1)
+                block = (columns.T @ columns) * size
+            else:
+                rows = space.take(whitened, system.outside)
+                block = xp.eye(rows.shape[0], dtype=dtype, device=space.device) - rows @ rows.T
+            half = inverse_cholesky(xp, block - basis @ basis.T)
+            if half is None or float(xp.max(xp.abs(half))) ** 2 * xp.finfo(dtype).eps > 1e-4:
+                return None  # The subtraction has cancelled too many digits.
+            held = space.take(half, np.searchsorted(system.outside, system.held), 1)
+            blocks.append((held.T @ half) * size)
+        return whitened, blocks
 
-    def residuals(self, factors: tuple[Root, list[Array]], y: Array) -> list[Array]:
+    def residuals(self, factors: Factors, y: Array, inputs: Array) -> list[Array]:
         """Return each fold's residuals, for responses without their unpenalised fit."""
-        return self._spread(factors[0].solve(y), factors[1])
+        if factors.whitened is None:
+            return self._spread(factors.root.solve(y), factors.blocks)
+        return self._spread(y - factors.root.whiten(inputs) @ factors.whitened.T, factors.blocks)
 
-    def quadratic(self, factors: tuple[Root, list[Array]]) -> list[Array]:
-        """Return the pooled squared error as a quadratic form, which halves a response's cost."""
+    def quadratic(self, factors: Factors) -> list[Array]:
+        """Return a dual system's squared error as a quadratic form, at half the cost a response."""
         xp = self.space.xp
-        maps = xp.concat(self._spread(lower_gram(xp, factors[0].matrix), factors[1]), axis=1)
+        maps = xp.concat(self._spread(lower_gram(xp, factors.root.matrix), factors.blocks), axis=1)
         return fold_symmetric(xp, xp.astype(maps @ maps.T, self.space.dtype, copy=False))
 
     def _spread(self, weights: Array, blocks: list[Array]) -> list[Array]:

@@ -8,8 +8,8 @@ import numpy as np
 from neurobasis.core.folds import Fold
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
-from .algebra import Root, quadratic_form
-from .folds import FoldSystem, KernelFolds, on_host
+from .algebra import quadratic_form
+from .folds import Factors, FoldSystem, OneFactor, on_host
 from .splits import Candidate, Split
 
 #: How far a bound must exceed the best loss before it is believed, by bytes of precision.
@@ -25,18 +25,24 @@ class Scorer:
     """
 
     def __init__(
-        self, whole: Split, folds: list[Fold], y: Array, correlation: bool, revisit: bool, keep: bool
+        self,
+        whole: Split,
+        folds: list[Fold],
+        y: Array,
+        correlation: bool,
+        revisit: bool,
+        keep: bool,
     ) -> None:
         self.whole, self.space, self.xp = whole, whole.space, whole.xp
         self.y, self.correlation, self.revisit, self.keep = y, correlation, revisit, keep
         self._token = object()
         self.n_responses = int(y.shape[0])
-        self.systems = [FoldSystem(whole, fold, not correlation) for fold in folds]
+        joint = _one_factor_pays(whole, folds, revisit)
+        self.systems = [FoldSystem(whole, fold, not correlation and not joint) for fold in folds]
         self.n_scored = sum(len(fold.test) for fold in folds)
         problem = whole.problem
         one_scaling = problem.scale is not None
-        one_factor = one_scaling and problem.dual and not problem.spectral
-        self.kernel = KernelFolds(whole, self.systems) if one_factor else None
+        self.joint = OneFactor(whole, self.systems) if joint else None
         held = np.sort(np.concatenate([fold.test for fold in folds]))
         unpurged = all(len(fold.train) + len(fold.test) == len(whole.train) for fold in folds)
         self._bounded = one_scaling and unpurged and np.array_equal(held, whole.train)
@@ -67,16 +73,17 @@ class Scorer:
             return losses
         self.space.tick()
         factors = self._factors(candidate)
-        if self.kernel and factors and not self.correlation and len(todo) > 2 * self.y.shape[1]:
-            panels = self.kernel.quadratic(factors)
+        many = self.whole.problem.dual and len(todo) > 2 * self.y.shape[1]
+        if self.joint and factors and many and not self.correlation:
+            panels = self.joint.quadratic(factors)
             losses[todo] = self._each(
                 lambda rows: quadratic_form(self.xp, self.space.take(self.inputs, rows), panels),
                 index[todo],
             )
             # The form cancels where the fit is nearly perfect. Residuals do not.
-            todo = todo[losses[todo] < 1e-2 * self._energies[index[todo], 0]]
+            todo = todo[losses[todo] < 1e-2 * self._totals[index[todo]]]
         residuals = self._residuals(candidate, factors)
-        if best is not None and not self.kernel and len(todo) > 4 * _PILOT:
+        if best is not None and not self.joint and len(todo) > 4 * _PILOT:
             todo = todo[self._survive(residuals, index[todo], best[todo] * self._margin)]
         if len(todo):
             losses[todo] = self._each(lambda rows: self._loss(residuals(rows), rows), index[todo])
@@ -91,8 +98,8 @@ class Scorer:
         )
         return np.asarray((errors + self._floors) / [len(s.test) for s in self.systems])
 
-    def _factors(self, candidate: Candidate) -> tuple[Root, list[Array]] | None:
-        return self.kernel.factors(candidate, self.keep or self.revisit) if self.kernel else None
+    def _factors(self, candidate: Candidate) -> Factors | None:
+        return self.joint.factors(candidate, self.keep or self.revisit) if self.joint else None
 
     @cached_property
     def _prepared(self) -> list[tuple[Array, Array, Array]]:
@@ -106,12 +113,14 @@ class Scorer:
         return np.column_stack([on_host(floor) for _, _, floor in self._prepared])
 
     def _residuals(
-        self, candidate: Candidate, factors: tuple[Root, list[Array]] | None
+        self, candidate: Candidate, factors: Factors | None
     ) -> Callable[..., list[Array]]:
         """Return a function from responses to each fold's residuals, or their leading share."""
-        take, kernel = self.space.take, self.kernel
-        if kernel and factors:
-            return lambda rows: kernel.residuals(factors, take(self.inputs, rows))
+        take, joint = self.space.take, self.joint
+        if joint and factors:
+            return lambda rows: joint.residuals(
+                factors, take(self._centred, rows), take(self.inputs, rows)
+            )
         operators = self.space.cached(
             (self._token, candidate),
             lambda: [system.operator(candidate, self.keep) for system in self.systems],
@@ -121,7 +130,7 @@ class Scorer:
         def residuals(rows: IntArray, share: float = 1.0) -> list[Array]:
             parts = []
             for k, operator in enumerate(operators):
-                if kernel:  # A rare fallback, for which no memory was set aside.
+                if joint:  # A rare fallback, for which no memory was set aside.
                     inputs, targets, _ = self.systems[k].prepare(take(self.y, rows), None)
                 else:
                     inputs, targets = (take(part, rows) for part in self._prepared[k][:2])
@@ -163,17 +172,26 @@ class Scorer:
         return np.flatnonzero(bounds <= best)
 
     @cached_property
+    def _centred(self) -> Array:
+        """The responses without their unpenalised fit."""
+        return self.inputs if self.whole.problem.dual else self.whole.residualise(self.y)
+
+    @cached_property
+    def _totals(self) -> FloatArray:
+        return on_host(self.xp.vecdot(self._centred, self._centred))
+
+    @cached_property
     def _energies(self) -> FloatArray:
-        """|y|², then y'K y for each band's kernel, with the unpenalised fit removed."""
+        """y'K y for each band's kernel."""
         xp, whole = self.xp, self.whole
 
         def energies(rows: IntArray) -> Array:
-            y, c = whole.residualise(self.space.take(self.y, rows)), self.space.take(self.inputs, rows)
+            c = self.space.take(self.inputs, rows)
             if whole.problem.dual:
-                bands = [xp.vecdot(y @ kernel, y) for kernel in whole.grams(self.space.dtype)]
+                bands = [xp.vecdot(c @ kernel, c) for kernel in whole.grams(self.space.dtype)]
             else:
                 bands = [xp.vecdot(c[:, band], c[:, band]) for band in whole.problem.bands]
-            return xp.stack([xp.vecdot(y, y), *bands], axis=1)
+            return xp.stack(bands, axis=1)
 
         return self._each(energies, np.arange(self.n_responses))
 
@@ -183,10 +201,22 @@ class Scorer:
         Held-out errors are at least the training errors r = (I + K / alpha)^-1 y, and by Jensen's
         inequality |r|² >= |y|² / (1 + y'K y / (alpha |y|²))².
         """
-        energies, alpha = self._energies[index], self.whole.penalty(candidate)
-        total = alpha * energies[:, 0]
-        whole = total + np.maximum(energies[:, 1:] @ candidate.theta, 0)
-        return np.asarray(energies[:, 0] * (total / np.where(whole > 0, whole, 1)) ** 2)
+        penalised = self.whole.penalty(candidate) * self._totals[index]
+        both = penalised + np.maximum(self._energies[index] @ candidate.theta, 0)
+        return np.asarray(self._totals[index] * (penalised / np.where(both > 0, both, 1)) ** 2)
 
     def _each(self, function: Callable[[IntArray], Array], index: IntArray) -> FloatArray:
         return np.concatenate([on_host(function(rows)) for rows in self.space.batches(index)])
+
+
+def _one_factor_pays(whole: Split, folds: list[Fold], sparse: bool) -> bool:
+    """Whether to derive the folds from one factor.
+
+    In the primal form that makes a candidate cheaper and a response dearer, so it suits a
+    `sparse` search, and only while the folds' blocks are smaller than the system.
+    """
+    problem = whole.problem
+    if problem.scale is None or problem.spectral:
+        return False
+    largest = len(whole.train) - min(len(fold.train) for fold in folds)
+    return problem.dual or (sparse and largest < 0.7 * problem.X.shape[1])

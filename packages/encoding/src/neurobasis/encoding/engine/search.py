@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from neurobasis.core.typing import BoolArray, FloatArray, IntArray
+from neurobasis.core.typing import FloatArray, IntArray
 
 from .scoring import Scorer
-from .shortlist import Shortlister
-from .splits import Candidate
+from .shortlist import guess
+from .splits import Candidate, mix
 
-_SHORTLIST = 4
+_SHORTLIST = 3
+_NEGLIGIBLE_R2 = 4e-4
 #: With no more candidates than this, the adaptive search would save nothing.
 _FEW = 12
 
@@ -19,7 +20,6 @@ class Search:
     def __init__(self, scorer: Scorer) -> None:
         self.scorer, self.everyone = scorer, np.arange(scorer.n_responses)
         self._columns: dict[Candidate, FloatArray] = {}
-        self._shortlister: Shortlister | None = None
         self._start = 3 * scorer.whole.typical * scorer.whole.problem.unit**2
 
     def table(self, candidates: list[Candidate]) -> FloatArray:
@@ -42,32 +42,46 @@ class Search:
             best[owners] = np.minimum(best[owners], self._columns[candidate])
 
     def adaptive(self, model: list[Candidate]) -> None:
-        """Tune alpha under a uniform theta, score a shortlist near it, and tune alpha again."""
-        alphas = sorted({candidate.alpha for candidate in model})
-        thetas = sorted({candidate.theta for candidate in model})
-        used = np.any(thetas, axis=0)
-        uniform = tuple((used / used.sum()).tolist())
-        uniform = next((t for t in thetas if np.allclose(t, uniform, rtol=1e-9, atol=0)), uniform)
-        start = int(np.argmin([self._distance(alpha) for alpha in alphas]))
-        spine = [Candidate(alpha, uniform) for alpha in alphas]
-        level = self._descend(spine, self.everyone, np.full(len(self.everyone), start))
+        """Score each response's most promising candidates, then the neighbours of its best."""
+        thetas = np.array(sorted({candidate.theta for candidate in model}))
+        n_thetas, used = len(thetas), thetas.any(axis=0)
+        uniform = used / used.sum()
+        scores = guess(self.scorer, Candidate(self._start, tuple(uniform.tolist())), model)
+        # The model lists its thetas within each alpha. Where alpha leaves next to nothing to
+        # gain, the most even theta stands for them all.
+        alphas = np.array([candidate.alpha for candidate in model[::n_thetas]])
+        stand_in = np.arange(len(model)).reshape(-1, n_thetas)
+        flat = alphas > self._negligible(uniform)
+        stand_in[flat] = stand_in[flat][:, [np.square(thetas - uniform).sum(axis=1).argmin()]]
+        model = [model[position] for position in stand_in.ravel()]
 
-        self._shortlister = self._shortlister or Shortlister(self.scorer)
-        wanted: BoolArray = np.zeros((len(model), len(self.everyone)), dtype=bool)
-        for j in np.unique(level):  # The model lists its thetas within each alpha.
-            index = np.flatnonzero(level == j)
-            first, last = max(j - 1, 0) * len(thetas), min(j + 2, len(alphas)) * len(thetas)
-            reference = Candidate(max(alphas[j], 1e-4 * self._start), uniform)
-            scores = self._shortlister.scores(reference, index, model[first:last])
-            ranks = np.argsort(scores, axis=1, kind="stable")
-            wanted[first + ranks[:, :_SHORTLIST], index[:, None]] = True
-        for candidate, chosen in zip(model, wanted, strict=True):
-            self._score(candidate, np.flatnonzero(chosen))
+        count = _SHORTLIST + max(int(used.sum()) - 3, 0) // 2
+        shortlist = np.argpartition(scores, min(count, len(model) - 1), axis=1)[:, :count]
+        for _ in range(2):
+            for position in np.unique(shortlist):
+                self._score(model[position], np.flatnonzero((shortlist == position).any(axis=1)))
+            level, winner = np.divmod(self.table(model).argmin(axis=1), n_thetas)
+            for t in np.unique(winner):
+                index = np.flatnonzero(winner == t)
+                level[index] = self._descend(model[t::n_thetas], index, level[index])
+            # Where that moved alpha, other thetas may suit it better.
+            nearby = scores.reshape(len(scores), -1, n_thetas)[self.everyone, level]
+            shortlist = level[:, None] * n_thetas + np.argsort(nearby, axis=1)[:, : count - 1]
 
-        level, winner = np.divmod(self.table(model).argmin(axis=1), len(thetas))
-        for t in np.unique(winner):
-            index = np.flatnonzero(winner == t)
-            self._descend(model[t :: len(thetas)], index, level[index])
+    def _negligible(self, theta: FloatArray) -> float:
+        """Return the alpha past which a response that it suits gains next to no R².
+
+        The gain is at most trace(K²) / (n alpha²).
+        """
+        whole, xp = self.scorer.whole, self.scorer.xp
+        grams = whole.grams(whole.space.dtype)
+        if whole.problem.dual:
+            gram = mix(grams, theta)
+        else:
+            gain = whole.space.put(np.repeat(theta, whole.problem.widths) ** 0.5)
+            gram = grams[0] * gain * gain[:, None]
+        size = float(xp.linalg.matrix_norm(gram)) * whole.problem.unit**2
+        return float(size / np.sqrt(_NEGLIGIBLE_R2 * len(whole.train)))
 
     def _descend(self, path: list[Candidate], index: IntArray, level: IntArray) -> IntArray:
         """Move each response along `path` until neither neighbour is better."""

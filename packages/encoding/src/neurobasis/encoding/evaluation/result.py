@@ -1,0 +1,141 @@
+"""The outcome of a nested evaluation."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from neurobasis.core.archive import Saveable
+from neurobasis.core.checks import check_choice
+from neurobasis.core.folds import Fold
+from neurobasis.core.images import ImageSpace
+from neurobasis.core.typing import FloatArray, IntArray, PathLike
+from neurobasis.encoding.responses import to_image
+
+
+class FoldWeights(NamedTuple):
+    """The full model's weights in one outer fold."""
+
+    #: The training rows.
+    train: IntArray
+    #: Primal: (n_delays * n_features, n_responses), delay after delay, in the features' units.
+    #: Dual: (len(train), n_responses), for the kernel of the standardised design.
+    weights: FloatArray
+    #: (n_responses,). With dual weights, the mean of the training responses.
+    intercept: FloatArray
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BandedRidgeResult(Saveable):
+    """Out-of-fold scores and selections, from :func:`run_banded_ridge`.
+
+    Models are called ``"full"`` and ``"without_<band>"``.
+
+    Attributes
+    ----------
+    metrics : DataFrame
+        One row for each response: n_obs, mse, correlation and r2 of the pooled predictions.
+    split_r2 : DataFrame
+        Each band's share of r2. The shares add up to it.
+    leave_one_band_out : DataFrame or None
+        delta_cv_r2_<band>: the R² lost by a retuned model without the band. It can be negative.
+    reduced_metrics, reduced_predictions : dict
+        As `metrics` and `predictions`, for each reduced model.
+    selection_diagnostics : DataFrame
+        One row for each model: where the selected alphas lie in their grid, and a summary of R².
+    candidates : dict of DataFrame
+        Each model's alpha and theta_<band>, in the order that breaks ties.
+    chosen, inner_scores : dict of arrays of shape (n_outer_folds, n_responses)
+        Each model's selected candidates (-1 for none) and their scores in the tuning metric.
+    predictions : ndarray of shape (n_samples, n_responses) or None
+    weights : list of FoldWeights or None
+    diagnostics : dict or None
+        For each model, ``candidate_scores`` of shape (outer folds, candidates, responses), and
+        ``fold_mse``: an array of shape (inner folds, candidates, responses) for each outer fold.
+    outer_folds, inner_folds : list
+    delays : tuple of int
+    n_skipped : int
+        Responses that are constant, all NaN or have no usable candidate. Their results are NaN.
+    space : ImageSpace or None
+    provenance : dict
+        The settings, the solver and why, counts of work, the cache's use and any notices.
+    """
+
+    metrics: pd.DataFrame
+    split_r2: pd.DataFrame
+    leave_one_band_out: pd.DataFrame | None
+    reduced_metrics: dict[str, pd.DataFrame]
+    selection_diagnostics: pd.DataFrame
+    candidates: dict[str, pd.DataFrame]
+    chosen: dict[str, IntArray]
+    inner_scores: dict[str, FloatArray]
+    predictions: FloatArray | None
+    reduced_predictions: dict[str, FloatArray]
+    weights: list[FoldWeights] | None
+    diagnostics: dict[str, dict[str, Any]] | None
+    outer_folds: list[Fold]
+    inner_folds: list[list[Fold]]
+    delays: tuple[int, ...]
+    n_skipped: int
+    space: ImageSpace | None
+    provenance: dict[str, Any]
+
+    def __repr__(self) -> str:
+        return (
+            f"BandedRidgeResult({len(self.metrics):,} responses, {list(self.split_r2)}, "
+            f"median R² {self.selection_diagnostics['median_r2'].iloc[0]:.3f})"
+        )
+
+    @cached_property
+    def selections(self) -> pd.DataFrame:
+        """The full model's :meth:`selection_table`."""
+        return self.selection_table()
+
+    def selection_table(self, model: str = "full") -> pd.DataFrame:
+        """List each response's choice in each outer fold.
+
+        The columns are response, fold, candidate, alpha, theta_<band>, penalty_<band> (alpha /
+        theta) and inner_score.
+        """
+        chosen = self.chosen[check_choice("model", model, self.chosen)]
+        table = self.candidates[model].copy()
+        for band in self.split_r2:
+            share = table[f"theta_{band}"]
+            table[f"penalty_{band}"] = (table["alpha"] / share).where(share > 0, np.inf)
+        table = table.reindex(chosen.T.ravel()).reset_index()
+        table.insert(0, "fold", np.tile(np.arange(len(chosen)), chosen.shape[1]))
+        table.insert(0, "response", self.metrics.index.repeat(len(chosen)))
+        return table.assign(inner_score=self.inner_scores[model].T.ravel())
+
+    def summary(self) -> pd.DataFrame:
+        """Return all that is known of each response, with alpha and theta averaged over folds."""
+        values = self.candidates["full"].to_numpy()
+        values = np.vstack([values, np.full(values.shape[1], np.nan)])[self.chosen["full"]]
+        means = pd.DataFrame(
+            values.mean(axis=0), self.metrics.index, self.candidates["full"].columns
+        )
+        parts = [
+            self.metrics,
+            self.split_r2.add_prefix("split_r2_"),
+            self.leave_one_band_out,
+            means,
+        ]
+        return pd.concat([part for part in parts if part is not None], axis=1)
+
+    def maps(self) -> dict[str, Any]:
+        """Return the columns of :meth:`summary` as images, with NaN outside the mask."""
+        table = self.summary().drop(columns="n_obs")
+        return {name: self.to_image(values) for name, values in table.items()}
+
+    def to_image(self, values: ArrayLike) -> Any:
+        """Put (n_responses,) or (n_maps, n_responses) values back in the images' space."""
+        return to_image(self.space, values)
+
+    def report(self, path: PathLike) -> None:
+        """Write a self-contained HTML report."""
+        from neurobasis.encoding.reporting import build_report
+
+        build_report(self).save(path)

@@ -1,0 +1,215 @@
+"""Running a nested evaluation, block of responses by block."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from neurobasis.core.folds import Fold
+from neurobasis.core.typing import FloatArray
+from neurobasis.encoding.candidates import chosen_values
+from neurobasis.encoding.design import delay_major
+from neurobasis.encoding.diagnostics import summarise_selection, warn_of_selection
+from neurobasis.encoding.engine.driver import Block, Fit, Nest, Work, solve
+from neurobasis.encoding.engine.fitting import (
+    Tuning,
+    band_predictions,
+    refit,
+    standardised_coefficients,
+)
+from neurobasis.encoding.engine.folds import observed, on_host
+from neurobasis.encoding.engine.planning import MIB
+from neurobasis.encoding.engine.problem import Workspace
+from neurobasis.encoding.engine.splits import Split
+from neurobasis.encoding.metrics import prediction_scores, split_r2
+
+from .model import BandedRidgeModel, Retention
+from .result import BandedRidgeResult, FoldWeights
+
+#: Arrays with one row for each response, by what they hold, the model and perhaps the fold.
+Arrays = dict[tuple[Any, ...], Any]
+
+
+def run_banded_ridge(
+    model: BandedRidgeModel, *, n_jobs: int | None = None, progress: bool = True
+) -> BandedRidgeResult:
+    """Tune, fit and predict in every outer fold, and score the pooled predictions.
+
+    Parameters
+    ----------
+    model : BandedRidgeModel
+    n_jobs : int, optional
+        Workers that share the responses. ``joblib.parallel_config`` can send them to Dask.
+    progress : bool
+
+    Warns
+    -----
+    SelectionWarning
+        If the selected alphas pile up at the ends of their grid, or the median R² is below -0.05.
+    """
+    work = Work()
+    arrays = evaluate(model, work, n_jobs, progress)
+    bands, names, n_folds = list(model.design.bands), model.model_names, len(model.outer_folds)
+    labels = model.responses.names or range(model.responses.data.shape[1])
+    index = pd.Index(labels, name="response")
+    sign, shift = {"mse": (1, 0), "r2": (-1, 1), "correlation": (-1, 0)}[model.tuning.metric]
+
+    metrics, candidates, chosen, inner, summaries, diagnostics = {}, {}, {}, {}, {}, {}
+    for m, (name, listed) in enumerate(zip(names, model.tuning.models, strict=True)):
+        scores = {key: arrays[key, m] for key in ("mse", "correlation", "r2")}
+        metrics[name] = pd.DataFrame({"n_obs": len(model.design.X), **scores}, index=index)
+        alphas, thetas = chosen_values(listed, np.arange(len(listed)))
+        table = pd.DataFrame(thetas, columns=[f"theta_{band}" for band in bands])
+        table.insert(0, "alpha", alphas)
+        candidates[name] = table.rename_axis("candidate")
+        chosen[name] = np.stack([arrays["chosen", m, k] for k in range(n_folds)])
+        losses = np.stack([arrays["loss", m, k] for k in range(n_folds)])
+        inner[name] = np.where(chosen[name] >= 0, shift + sign * losses, np.nan)
+        selected = chosen_values(listed, chosen[name])[0]
+        summaries[name] = summarise_selection(np.unique(alphas), selected, scores["r2"])
+        if ("table", m, 0) in arrays:
+            tables = np.stack([arrays["table", m, k].T for k in range(n_folds)])
+            diagnostics[name] = {
+                "candidate_scores": np.where(np.isfinite(tables), shift + sign * tables, np.nan),
+                "fold_mse": [arrays["fold_errors", m, k].T for k in range(n_folds)],
+            }
+
+    deltas = {
+        f"delta_cv_r2_{name.removeprefix('without_')}": arrays["r2", 0] - arrays["r2", m]
+        for m, name in enumerate(names)
+        if m
+    }
+    weights = [
+        FoldWeights(fold.train, arrays["weights", k].T, arrays["intercept", k])
+        for k, fold in enumerate(model.outer_folds)
+        if model.retention.weights != "none"
+    ]
+    predictions = {
+        name: arrays["predictions", m].T
+        for m, name in enumerate(names)
+        if model.retention.predictions
+    }
+    provenance = model.provenance | {
+        "weight_retention": model.retention.weights,
+        "n_blocks": work.blocks,
+        "n_fits": work.counts["fits"],
+        "n_decompositions": work.counts["decompositions"],
+        "n_gram_matrices": work.counts["gram_matrices"],
+        "solver_cache_hits": work.counts["cache_hits"],
+        "solver_cache_evictions": work.counts["cache_evictions"],
+        "solver_cache_peak_mb": work.peak_bytes / MIB,
+        "notices": model.provenance["notices"] + warn_of_selection(summaries),
+    }
+    return BandedRidgeResult(
+        metrics=metrics.pop("full"),
+        split_r2=pd.DataFrame(arrays["split_r2",], index=index, columns=bands),
+        leave_one_band_out=pd.DataFrame(deltas, index=index) if deltas else None,
+        reduced_metrics=metrics,
+        selection_diagnostics=pd.DataFrame(list(summaries.values()), pd.Index(names, name="model")),
+        candidates=candidates,
+        chosen=chosen,
+        inner_scores=inner,
+        predictions=predictions.pop("full", None),
+        reduced_predictions=predictions,
+        weights=weights or None,
+        diagnostics=diagnostics or None,
+        outer_folds=model.outer_folds,
+        inner_folds=model.inner_folds,
+        delays=model.design.delays,
+        n_skipped=int(np.isnan(arrays["mse", 0]).sum()),
+        space=model.responses.space,
+        provenance=provenance,
+    )
+
+
+def evaluate(model: BandedRidgeModel, work: Work, n_jobs: int | None, progress: bool) -> Arrays:
+    """Return the arrays of all responses; those that are skipped hold NaN, or candidate -1."""
+    responses, arrays = model.responses, Arrays()
+    if not len(responses.usable):
+        raise ValueError("Every response is constant or NaN, so there is nothing to evaluate.")
+    folds = zip(model.outer_folds, model.inner_folds, strict=True)
+    nests = [Nest(outer.train, inner) for outer, inner in folds]
+    finish = _OutOfFold(model.outer_folds, model.tuning, model.retention, len(model.design.delays))
+    for columns, part in solve(
+        *(model.plan, model.tuning, nests, responses.read, responses.usable, finish, work),
+        regions=model.regions,
+        n_jobs=n_jobs,
+        progress=progress,
+    ):
+        for key, values in part.items():
+            if key not in arrays:
+                shape = (responses.data.shape[1], *values.shape[1:])
+                arrays[key] = np.full(shape, -1 if key[0] == "chosen" else np.nan, values.dtype)
+            arrays[key][columns] = values
+    return arrays
+
+
+@dataclass(frozen=True)
+class _OutOfFold:
+    """Refits a block's choices in each outer fold, and scores the pooled predictions."""
+
+    outer: list[Fold]
+    tuning: Tuning
+    retention: Retention
+    n_delays: int
+
+    def __call__(self, block: Block, fits: Iterator[Fit]) -> Arrays:
+        out = Arrays()
+        n_responses, n = block.y.shape
+        for k, (fit, (_, test)) in enumerate(zip(fits, self.outer, strict=True)):
+            whole, problem = fit.whole, fit.whole.problem
+            if not k:
+                seen = np.empty((n, n_responses), problem.dtype)
+                totals = np.empty((len(fit.models), n, n_responses), problem.dtype)
+                by_band = np.empty((len(problem.widths), n, n_responses), problem.dtype)
+            seen[test] = on_host(observed(whole, fit.y, block.y, test, test)).T
+            level = on_host(whole.xp.mean(fit.y, axis=1))
+            new = whole.standardised(test)
+            train = whole.standardised(whole.train) if problem.dual else None
+            for m, (model, tuned) in enumerate(zip(self.tuning.models, fit.models, strict=True)):
+                chosen = tuned.chosen[:, 0]
+                out["chosen", m, k], out["loss", m, k] = chosen, tuned.losses[:, 0]
+                if tuned.table is not None:
+                    out["table", m, k], out["fold_errors", m, k] = tuned.table, tuned.fold_errors
+                weights = refit(whole, fit.inputs, model, chosen)
+                theta = chosen_values(model, chosen)[1]
+                parts = np.stack(
+                    list(
+                        band_predictions(weights, theta, new, train, problem.widths, problem.device)
+                    )
+                )
+                totals[m, test] = parts.sum(axis=0) + level
+                if m == 0:
+                    by_band[:, test] = parts + level / len(parts)
+                if m == 0 and self.retention.weights != "none":
+                    kept, intercept = self._weights(fit, weights, theta, train)
+                    out["weights", k] = (kept * block.norms[:, None]).astype(problem.dtype)
+                    out["intercept", k] = (level + intercept) * block.norms + block.means
+
+        out["split_r2",] = np.column_stack(list(split_r2(seen, dict(enumerate(by_band))).values()))
+        for m, total in enumerate(totals):
+            scores = prediction_scores(seen, total)
+            out["mse", m] = scores["mse"] * block.norms**2
+            out["correlation", m], out["r2", m] = scores["correlation"], scores["r2"]
+            if self.retention.predictions:
+                total *= block.norms
+                total += block.means
+                out["predictions", m] = total.T
+        return out
+
+    def _weights(
+        self, fit: Fit, weights: FloatArray, theta: FloatArray, train: FloatArray | None
+    ) -> tuple[FloatArray, FloatArray | float]:
+        """Return the weights to keep, and what they add to the intercept."""
+        whole, problem = fit.whole, fit.whole.problem
+        if self.retention.weights == "primal":
+            mean, gain, _ = whole.statistics
+            coef = standardised_coefficients(weights, theta, train, problem.widths) * gain
+            return coef[:, delay_major(problem.widths, self.n_delays)], -coef @ mean
+        if not problem.dual:
+            dual = Split(Workspace(replace(problem, dual=True)), whole.train)
+            chosen = fit.models[0].chosen[:, 0]
+            weights = refit(dual, dual.inputs(fit.y), self.tuning.models[0], chosen)
+        return weights / problem.unit**2, 0.0

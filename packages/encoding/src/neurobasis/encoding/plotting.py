@@ -1,0 +1,228 @@
+"""Plots of a :class:`~neurobasis.encoding.BandedRidgeResult` or a fitted estimator.
+
+A result shows its out-of-fold R² and each band's share of it. An estimator has seen no test data,
+so it shows its optimistic tuning R², and each band's theta.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from neurobasis.core.checks import check_choice
+from neurobasis.core.images import ImageSpace
+from neurobasis.core.plotting import get_axes
+from neurobasis.core.typing import FloatArray
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = [
+    "plot_alphas",
+    "plot_band_comparison",
+    "plot_delay_weights",
+    "plot_p_values",
+    "plot_preferred_band",
+    "plot_r2_map",
+]
+
+_MOST_SLICES = 24
+
+
+class _View(NamedTuple):
+    r2: FloatArray
+    r2_name: str
+    bands: list[str]
+    by_band: FloatArray
+    by_band_name: str
+    alphas: FloatArray
+    grid: FloatArray
+    space: ImageSpace | None
+
+
+def plot_r2_map(model: Any, *, ax: Axes | None = None) -> Axes:
+    """Draw R² on axial slices or a surface, or against the response's number for arrays."""
+    view, ax = _view(model), get_axes(ax, figsize=(8, 4.5))
+    top = max(float(np.nanmax(view.r2, initial=0)), 0.01)
+    shown = _draw(ax, view, view.r2, cmap="inferno", vmin=0, vmax=top)
+    ax.figure.colorbar(shown, ax=ax, label=view.r2_name, shrink=0.8)
+    return ax
+
+
+def plot_preferred_band(model: Any, *, threshold: float = 0.05, ax: Axes | None = None) -> Axes:
+    """Colour each response whose R² is above `threshold` by the band with the largest share."""
+    from matplotlib.colors import ListedColormap
+    from matplotlib.patches import Patch
+
+    view, ax = _view(model), get_axes(ax, figsize=(8, 4.5))
+    colors = ["0.85", *map(_color, range(len(view.bands)))]
+    best = np.where(view.r2 > threshold, np.nan_to_num(view.by_band).argmax(axis=1) + 1, 0)
+    values = np.where(np.isnan(view.r2), np.nan, best)
+    _draw(ax, view, values, cmap=ListedColormap(colors), vmin=-0.5, vmax=len(colors) - 0.5)
+    labels = [f"R² ≤ {threshold:g}", *map(_plain, view.bands)]
+    counts = np.bincount(best[np.isfinite(values)], minlength=len(labels))
+    ax.legend(
+        [Patch(color=color) for color in colors],
+        [f"{label} ({count:,})" for label, count in zip(labels, counts, strict=True)],
+        loc="center left",
+        bbox_to_anchor=(1, 0.5),
+        frameon=False,
+    )
+    return ax
+
+
+def plot_band_comparison(
+    model: Any, first: str | None = None, second: str | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """Draw one band's share against another's, by default the first two, for every response."""
+    view = _view(model)
+    if len(view.bands) < 2:
+        raise ValueError("Comparing bands needs two of them; the model has one.")
+    first = check_choice("first", first or next(b for b in view.bands if b != second), view.bands)
+    second = check_choice("second", second or next(b for b in view.bands if b != first), view.bands)
+    x, y = (view.by_band[:, view.bands.index(band)] for band in (first, second))
+    ax = get_axes(ax, figsize=(4.5, 4.5))
+    ax.axline((0, 0), slope=1, color="0.6", linewidth=0.8)
+    size = float(np.clip(6000 / len(x), 1, 16))
+    ax.scatter(x, y, s=size, alpha=0.5, linewidths=0, rasterized=True)
+    limits = min(ax.get_xlim()[0], ax.get_ylim()[0]), max(ax.get_xlim()[1], ax.get_ylim()[1])
+    ax.set(xlim=limits, ylim=limits, aspect="equal")
+    ax.set_xlabel(f"{view.by_band_name}: {_plain(first)}")
+    ax.set_ylabel(f"{view.by_band_name}: {_plain(second)}")
+    return ax
+
+
+def plot_alphas(model: Any, *, ax: Axes | None = None) -> Axes:
+    """Draw how often each alpha was selected. A pile at the smallest asks for a wider grid."""
+    view, ax = _view(model), get_axes(ax, figsize=(5, 3.5))
+    chosen = view.alphas[np.isfinite(view.alphas)]
+    counts = np.bincount(np.searchsorted(view.grid, chosen), minlength=len(view.grid))
+    ax.bar(np.arange(len(counts)), 100 * counts / max(len(chosen), 1))
+    ticks = np.arange(0, len(counts), math.ceil(len(counts) / 10))
+    ax.set_xticks(ticks, [f"{alpha:.3g}" for alpha in view.grid[ticks]], rotation=45, ha="right")
+    ax.set(xlabel="Alpha", ylabel="Selections (%)")
+    return ax
+
+
+def plot_delay_weights(
+    ridge: Any, *, tr: float | None = None, n_responses: int = 100, ax: Axes | None = None
+) -> Axes:
+    """Draw the size of each band's weights at each delay, for a fitted estimator.
+
+    The size is the root mean square of the weights of the scaled features, over the `n_responses`
+    responses with the best tuning R². With `tr`, delays are in seconds.
+    """
+    if not hasattr(ridge, "fit"):
+        raise TypeError(f"ridge must be a fitted BandedRidgeCV; found {type(ridge).__name__}.")
+    check_is_fitted(ridge)
+    best = np.argsort(-np.nan_to_num(ridge.cv_r2_, nan=-np.inf), kind="stable")
+    best = best[np.isfinite(ridge.alpha_[best])][:n_responses]
+    coef = ridge._scaled_coefficients(best).astype(np.float64)
+    order, ax = np.argsort(ridge.delays_), get_axes(ax, figsize=(5, 3.5))
+    times, lines = np.array(ridge.delays_)[order] * (tr or 1), []
+    for k, part in enumerate(np.split(coef, np.cumsum(ridge._widths)[:-1], axis=1)):
+        power = np.mean(part.reshape(len(best), len(order), -1) ** 2, axis=(0, 2))
+        lines += ax.plot(times, np.sqrt(power[order]), marker="o", color=_color(k))
+    ax.legend(lines, map(_plain, ridge.bands_), frameon=False)
+    ax.set(xlabel="Delay (s)" if tr else "Delay (samples)", ylabel="RMS weight", ylim=(0, None))
+    ax.set_xticks(times[:: math.ceil(len(times) / 10)])
+    return ax
+
+
+def plot_p_values(test: Any, *, ax: Axes | None = None) -> Axes:
+    """Draw a histogram of a permutation test's p-values, with the level that chance would give."""
+    p, ax = test.table["p"].dropna(), get_axes(ax, figsize=(5, 3.5))
+    ax.hist(p, bins=20, range=(0, 1))
+    ax.axhline(len(p) / 20, color="0.3", linestyle="--", linewidth=1)
+    ax.set(xlabel="p", ylabel="Responses")
+    return ax
+
+
+def _view(model: Any) -> _View:
+    if hasattr(model, "fit"):
+        check_is_fitted(model)
+        return _View(
+            *(model.cv_r2_, "Tuning R² (optimistic)", list(model.bands_), model.theta_, "Theta"),
+            *(model.alpha_, model.alphas_, model.space_),
+        )
+    alphas, chosen = model.candidates["full"]["alpha"].to_numpy(), model.chosen["full"]
+    return _View(
+        *(model.metrics["r2"].to_numpy(), "Out-of-fold R²", list(model.split_r2)),
+        *(model.split_r2.to_numpy(), "Split R²", alphas[chosen[chosen >= 0]], np.unique(alphas)),
+        model.space,
+    )
+
+
+def _draw(ax: Axes, view: _View, values: FloatArray, **colors: Any) -> Any:
+    space = view.space
+    if space is None:
+        ax.set(xlabel="Response", ylabel=view.r2_name)
+        size = float(np.clip(6000 / len(values), 1, 20))
+        return ax.scatter(np.arange(len(values)), view.r2, size, values, linewidths=0, **colors)
+    ax.set_axis_off()
+    return (_draw_surface if space.meshes else _draw_slices)(ax, space, values, colors)
+
+
+def _draw_slices(ax: Axes, space: ImageSpace, values: FloatArray, colors: dict[str, Any]) -> Any:
+    """Tile axial slices from bottom to top, with the left of the brain on the left."""
+    from nibabel.funcs import as_closest_canonical
+
+    image = as_closest_canonical(space.to_image(values))  # type: ignore[no-untyped-call]
+    volume, sizes = np.asarray(image.dataobj), np.linalg.norm(image.affine[:3, :3], axis=0)
+    if (inside := np.argwhere(np.isfinite(volume))).size:
+        volume = volume[tuple(map(slice, inside.min(axis=0), inside.max(axis=0) + 1))]
+    if volume.shape[2] > 1 and 1 in volume.shape:  # One slice in another plane.
+        axes = np.argsort(np.array(volume.shape) == 1, kind="stable")
+        volume, sizes = volume.transpose(axes), sizes[axes]
+    count = min(volume.shape[2], _MOST_SLICES)
+    levels = np.linspace(0, volume.shape[2] - 1, count).round().astype(int)
+    n_columns = min(count, math.ceil(math.sqrt(2 * count)))
+    tiles = np.pad(
+        volume[:, ::-1, levels].T,
+        ((0, -count % n_columns), (0, 1), (0, 1)),
+        constant_values=np.nan,
+    )
+    sheet = np.vstack([np.hstack(list(row)) for row in np.split(tiles, len(tiles) // n_columns)])
+    return ax.imshow(sheet, aspect=sizes[1] / sizes[0], interpolation="nearest", **colors)
+
+
+def _draw_surface(ax: Axes, space: ImageSpace, values: FloatArray, colors: dict[str, Any]) -> Any:
+    """Draw each hemisphere from the left and from the right, nearest faces last."""
+    from matplotlib.collections import PolyCollection
+
+    everywhere = np.full(space.mask.shape, np.nan)
+    everywhere[space.mask] = values
+    polygons, shades, start = [], [], 0
+    for row, (points, faces) in enumerate((space.meshes or {}).values()):
+        own = everywhere[start : (start := start + len(points))]
+        points = (points - (points.max(axis=0) + points.min(axis=0)) / 2) / np.ptp(points, 0).max()
+        for column, side in enumerate((-1, 1)):
+            ordered = faces[np.argsort(side * points[faces, 0].sum(axis=1))]
+            polygons.append(points[ordered][..., 1:] * [side, 1] + [1.05 * column, -0.85 * row])
+            shades.append(own[ordered[:, 0]])
+    shown = PolyCollection(
+        list(np.concatenate(polygons)),
+        array=np.concatenate(shades),
+        antialiased=False,
+        linewidths=0,
+    )
+    shown.set(cmap=colors["cmap"], clim=(colors["vmin"], colors["vmax"]), rasterized=True)
+    shown.set_cmap(shown.get_cmap().with_extremes(bad="0.95"))
+    ax.add_collection(shown)
+    ax.autoscale_view()
+    ax.set_aspect("equal")
+    return shown
+
+
+def _color(band: int) -> Any:
+    from matplotlib import colormaps
+
+    return colormaps["tab20"]((2 * band + band // 10) % 20)
+
+
+def _plain(name: str) -> str:
+    """Keep matplotlib from reading a name as mathematics."""
+    return name.replace("$", r"\$")
