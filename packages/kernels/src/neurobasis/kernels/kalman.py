@@ -12,7 +12,7 @@ from neurobasis.core.typing import BoolArray, FloatArray
 
 
 def transitions(steps: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """Return F and I − FF′ for the step into each sample; the first comes from the infinite past."""
+    """Return F and I − FF′ for the step into each sample; the first is infinitely long."""
     x = np.minimum(np.r_[np.inf, steps], 300.0)
     decay, tail = np.exp(-x), gammainc(3, 2 * x)
     F = decay * np.array([[1 + x, x], [-x, 1 - x]])

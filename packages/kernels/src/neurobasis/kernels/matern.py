@@ -66,7 +66,10 @@ class Matern32(Saveable):
 
     def spectrum(self, omega: ArrayLike) -> FloatArray:
         """Return the spectral density 4κ³ / (κ² + ω²)² at angular frequencies."""
-        return 4 / self.rate / (1 + (finite_array("omega", omega) / self.rate) ** 2) ** 2
+        result: FloatArray = (
+            4 / self.rate / (1 + (finite_array("omega", omega) / self.rate) ** 2) ** 2
+        )
+        return result
 
     def cross_covariance(self, first: Kernel, second: Kernel, lags: ArrayLike) -> FloatArray:
         """Return Cov(y₁(t), y₂(t − lag)), where each y is the process through one response.

@@ -167,7 +167,10 @@ def within(
     """Apply the rule of `Response.valid`, with a slack for the rounding of time stamps."""
     a, b = domain
     slack = 1e-12 * (b - a) + 8 * np.spacing(float(max(abs(a), abs(b))))
-    return (times >= a + max(envelope[1], 0) - slack) & (times <= b + min(envelope[0], 0) + slack)
+    result: BoolArray = (times >= a + max(envelope[1], 0) - slack) & (
+        times <= b + min(envelope[0], 0) + slack
+    )
+    return result
 
 
 def refuse_envelope(what: str, response: Response, domain: tuple[float, float]) -> NoReturn:

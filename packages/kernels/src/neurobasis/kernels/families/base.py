@@ -87,9 +87,7 @@ class Kernel(Saveable):
     def derivatives(self, lags: ArrayLike, order: int = 0) -> dict[str, FloatArray]:
         """Return the derivative of h, or of its `order`-fold integral, by each parameter.
 
-        They are analytic, and include the change of the normalisation. They leave out the
-        movement of the support's ends with a width, shape or scale, which changes the derivative
-        of an integral by about 1e-7.
+        They are analytic, and include the change of the normalisation and of the support.
         """
         order, names = check_integer("order", order, minimum=0), tuple(self.parameters)
         rows = self.jet(finite_array("lags", lags), order, names)
@@ -112,13 +110,20 @@ class Kernel(Saveable):
 
         rows = [cut(curve, order)]
         rows += [-cut(curve, order - 1) if n == "lag" else cut(slopes[n], order) for n in names]
+        for row, name in enumerate(names, start=1):
+            if order and name in self._end_slopes:
+                gained = self._end_slopes[name] * curve[0] * power(beyond, order - 1)
+                rows[row] = rows[row] + np.where(beyond > 0, gained, 0)
         return self._normalised(np.array(rows), names)
 
     def transfer(self, omega: FloatArray, names: Sequence[str] = ()) -> ComplexArray:
         """Stack ∫ h(u) exp(−iωu) du and its derivatives by `names` on a first axis."""
         value, slopes = self._raw_transfer(1j * omega)
         rows = [value, *(-1j * omega * value if n == "lag" else slopes[n] for n in names)]
-        return self._normalised(np.array(rows), names) * np.exp(-1j * self._lag * omega)
+        result: ComplexArray = self._normalised(np.array(rows), names) * np.exp(
+            -1j * self._lag * omega
+        )
+        return result
 
     def plot(self, ax: Axes | None = None, **style: Any) -> Axes:
         """Draw the response against its lag. `style` goes to matplotlib's ``plot``."""
@@ -142,10 +147,12 @@ class Kernel(Saveable):
             )
         return np.diff(integrals)
 
-    @property
-    def __name__(self) -> str:
-        """What nilearn appends to the name of a condition."""
-        return type(self).__name__.lower()
+    if not TYPE_CHECKING:  # a type checker would take it for the name of the class
+
+        @property
+        def __name__(self) -> str:
+            """What nilearn appends to the name of a condition."""
+            return type(self).__name__.lower()
 
     @property
     def _lag(self) -> float:
@@ -155,14 +162,20 @@ class Kernel(Saveable):
         energy, log_slopes = self._energy
         for row, name in enumerate(names, start=1):
             rows[row] -= 0.5 * log_slopes.get(name, 0.0) * rows[0]
-        return rows / math.sqrt(energy)
+        result: NDArray[Any] = rows / math.sqrt(energy)
+        return result
 
-    # A family describes its raw curve q in s = u − lag by the four members below.
+    # A family describes its raw curve q in s = u − lag by the members below.
 
     @cached_property
     def _span(self) -> tuple[float, float]:
         """The support in s."""
         raise NotImplementedError
+
+    @cached_property
+    def _end_slopes(self) -> dict[str, float]:
+        """The derivatives of the support's end, where it moves."""
+        return {}
 
     @cached_property
     def _energy(self) -> tuple[float, dict[str, float]]:

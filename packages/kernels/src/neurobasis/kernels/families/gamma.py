@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import digamma, gammainc, gammaincinv, xlogy
+from scipy.special import digamma, gammainc, gammaincinv, gammaln, xlogy
 
 from neurobasis.core.typing import FloatArray
 
@@ -69,13 +69,13 @@ def _gammainc_by_shape(a: float, x: FloatArray) -> FloatArray:
     live = (x > 0) & (x <= top)
     x = np.where(live, x, min(top, a) or 1.0)
     log = np.log(x)
-    term = np.exp(a * log - x - math.lgamma(a + 1))
-    total, weighted = np.zeros_like(x), np.zeros_like(x)
     shapes = a + 1 + np.arange(int(max(top - a, 0) + 9 * math.sqrt(top) + 12))
-    for shape, psi in zip(shapes.tolist(), digamma(shapes).tolist(), strict=True):
-        total += term
-        weighted += psi * term
-        term = term * x / shape
+    factors = np.stack([np.ones(len(shapes)), digamma(shapes)], axis=1)
+    sums = []
+    for part in np.array_split(log.ravel(), log.size * len(shapes) // 2**17 + 1):
+        exponents = np.outer(part, shapes - 1) - np.exp(part)[:, None] - gammaln(shapes)
+        sums.append(np.exp(np.maximum(exponents, -100)) @ factors)
+    total, weighted = np.concatenate(sums).T.reshape(2, *x.shape)
     return np.where(live, log * total - weighted, 0)
 
 
@@ -90,6 +90,16 @@ class _GammaSum(Kernel):
     @cached_property
     def _span(self) -> tuple[float, float]:
         return 0.0, max(gamma_tail(term.shape, term.scale) for term in self._terms)
+
+    @cached_property
+    def _end_slopes(self) -> dict[str, float]:
+        term = max(self._terms, key=lambda term: gamma_tail(term.shape, term.scale))
+        end = np.array(self._span[1])
+        by_shape = -_gammainc_by_shape(term.shape, end / term.scale) / term.density(end)
+        return {
+            term.prefix + "shape": float(by_shape),
+            term.prefix + "scale": float(end) / term.scale,
+        }
 
     @cached_property
     def _energy(self) -> tuple[float, dict[str, float]]:
@@ -125,7 +135,8 @@ class _GammaSum(Kernel):
         return total, slopes
 
     def _raw_transfer(self, p: ComplexArray) -> tuple[ComplexArray, dict[str, ComplexArray]]:
-        total, slopes, end = np.zeros_like(p), {}, self._span[1]
+        total, end = np.zeros_like(p), self._span[1]
+        slopes: dict[str, Any] = {}
         delay = np.exp(-p * end)
         for term in self._terms:
             log = np.log(1 + p * term.scale)

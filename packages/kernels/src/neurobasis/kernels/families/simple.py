@@ -79,6 +79,10 @@ class Gaussian(Kernel):
         return -_WIDTHS * self.width, _WIDTHS * self.width
 
     @cached_property
+    def _end_slopes(self) -> dict[str, float]:
+        return {"width": _WIDTHS}
+
+    @cached_property
     def _energy(self) -> tuple[float, dict[str, float]]:
         return self.width * math.sqrt(math.pi) * math.erf(_WIDTHS), {"width": 1 / self.width}
 

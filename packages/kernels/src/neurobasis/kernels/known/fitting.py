@@ -105,7 +105,7 @@ def fit_response(
     if len(names) != series.values.shape[1]:
         raise ValueError(f"channels must hold {series.values.shape[1]} names; found {len(names)}.")
 
-    valid = series.mask.any(axis=1)
+    valid = np.asarray(series.mask.any(axis=1))
     if check_choice("edges", edges, ["extend", "drop"]) == "drop":
         domain = series.domain if drive is None else check_series("drive", drive).domain
         valid &= response.valid(series.times, domain)

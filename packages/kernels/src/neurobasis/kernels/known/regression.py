@@ -148,7 +148,8 @@ class Point:
     def curvature(self) -> FloatArray:
         J = self.slopes[0]
         information = np.tensordot(self.problem.counts / self.squares, J @ J.swapaxes(1, 2), 1)
-        return information + np.diag(self.penalty[2])
+        result: FloatArray = information + np.diag(self.penalty[2])
+        return result
 
     def metric(self) -> FloatArray:
         space = self.problem.space

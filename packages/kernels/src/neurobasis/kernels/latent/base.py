@@ -33,7 +33,7 @@ from .data import (
     require_rows,
     valid_rows,
 )
-from .slots import Slots, advanced, advanced_response
+from .slots import Slots, advanced
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -100,8 +100,8 @@ class LatentModel(Saveable, BaseEstimator):  # type: ignore[misc]
     ) -> None:
         """Keep the responses, with lags relative to their mean if none was fixed."""
         self.lag_offset_ = offset = slots.mean_lag(theta)
-        self.responses_ = {m: advanced_response(r, offset) for m, r in responses.items()}
-        kernels = [advanced(kernel, offset) for kernel in slots.kernels(theta)]
+        self.responses_, kernels = dict(responses), slots.kernels(theta)
+        # Only what is reported moves by the offset: these kernels keep the lags that were fitted.
         self._kernels = {pair: kernels[slot] for pair, slot in slots.of.items()}
         self.kernels_ = {}
         for modality, own in slots.by_modality().items():
@@ -123,7 +123,7 @@ class LatentModel(Saveable, BaseEstimator):  # type: ignore[misc]
     @property
     def participant_kernels_(self) -> Any:
         """``[participant][modality]``: the kernel."""
-        return nest(self._kernels)
+        return nest({pair: advanced(k, self.lag_offset_) for pair, k in self._kernels.items()})
 
     @property
     def valid_(self) -> Any:
@@ -223,9 +223,10 @@ class LatentModel(Saveable, BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self, "kernels_")
         tables = []
         for modality, response in self.responses_.items():
-            free, kernels = response.free_parameters, {None: self.kernels_[modality]}
+            free = response.free_parameters
+            kernels: dict[Hashable, Kernel | None] = {None: self.kernels_[modality]}
             if free and response.pooling != "shared":
-                kernels |= {p: k for (p, m), k in self._kernels.items() if m == modality}
+                kernels |= {p: own.get(modality) for p, own in self.participant_kernels_.items()}
             for owner, kernel in kernels.items():
                 if kernel is not None:
                     stem = f"{modality}." if owner is None else f"{owner}.{modality}."

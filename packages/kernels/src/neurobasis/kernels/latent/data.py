@@ -200,7 +200,8 @@ def make_groups(
         if standard is not None:
             values = (values - standard[0][features]) / standard[1][features]
         values[~np.hstack(masks)] = 0
-        weights, columns = np.ones(len(times)), np.ones(len(features))
+        weights: FloatArray = np.ones(len(times))
+        columns: FloatArray = np.ones(len(features))
         seen = [] if complete else [mask.astype(float) for mask in masks]
         if shares is not None:
             sizes = [mask.shape[1] for mask in masks]

@@ -284,7 +284,9 @@ class SharedResponseGP(LatentModel):
             domain = domains(streams)[run]
             at = self._times(times, run, domain)
             valid = within(at, domain)
-            means, spread = query(self._posterior(streams), None, Identity(), at, valid)
+            means, spread = query(
+                self._posterior(streams), None, Identity(), at - self.lag_offset_, valid
+            )
             variances = None if spread is None else np.maximum(np.einsum("nkk->nk", spread), 0)
             results[run,] = Estimate(means, at, valid, variances)
         return nest(results)

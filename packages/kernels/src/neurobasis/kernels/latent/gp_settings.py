@@ -141,6 +141,8 @@ def rotated(W: FloatArray, anchors: list[int]) -> FloatArray:
     if not anchors:
         W = W @ np.linalg.eigh(W.T @ W)[1][:, ::-1]
         signs: FloatArray = np.where(W.max(axis=0) < -W.min(axis=0), -1.0, 1.0)
-        return W * signs
+        result: FloatArray = W * signs
+        return result
     turn, triangle = np.linalg.qr(W[anchors].T)
-    return W @ (turn * np.where(triangle.diagonal() < 0, -1.0, 1.0))
+    result: FloatArray = W @ (turn * np.where(triangle.diagonal() < 0, -1.0, 1.0))
+    return result

@@ -45,7 +45,8 @@ class Penalised:
             cost = solver.penalties.ridge + solver.penalties.temporal * slopes
             cost *= solver.n_latents * len(self.solvers)
             W *= (cost / np.maximum(self.ridge @ W**2, 1e-12 * self.ridge.sum())) ** 0.25
-        return np.r_[W.ravel(), theta]
+        result: FloatArray = np.r_[W.ravel(), theta]
+        return result
 
     def likelihood_weight(self, theta: FloatArray, scan: Scan) -> float:
         """Return 2σ²/n, which puts a log prior on the scale of the weighted squared error."""

@@ -95,7 +95,8 @@ class LogPosterior:
         W, variances, _ = scan.loadings(theta)
         noise = np.maximum(self.by_pair(variances) / np.bincount(self.pair_of), 1e-100)
         scales = np.log([*noise, self.first_length][: len(self.scales)])
-        return np.r_[W.ravel(), theta, self.moments[0], scales]
+        result: FloatArray = np.r_[W.ravel(), theta, self.moments[0], scales]
+        return result
 
     def __call__(self, x: FloatArray) -> "Point":
         return Point(self, x)

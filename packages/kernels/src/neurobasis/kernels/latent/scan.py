@@ -62,7 +62,8 @@ class Scan:
         self.spectra = [self._reduced(i) for i in range(len(slots))]
 
     def _place(self, group: Group) -> FloatArray:
-        return (group.times - self.origins[group.run]) / self.step
+        result: FloatArray = (group.times - self.origins[group.run]) / self.step
+        return result
 
     def _resampler(self, group: Group) -> Any:
         """Return the sparse map that averages or interpolates a group's rows onto the axis."""
@@ -117,7 +118,8 @@ class Scan:
         for slot in pending:
             at, reference = slots.lags[slot], self._leading(placed)
             low, high = slots.lower[at] + slack[0], slots.upper[at] + slack[1]
-            shifts = np.arange(*np.rint((np.array([low, high]) - theta[at]) / self.step) + [0, 1])
+            least, most = np.rint((np.array([low, high]) - theta[at]) / self.step)
+            shifts = np.arange(least, most + 1)
             scores = np.zeros(len(shifts))
             for own in self._aligned(slot, kernels[slot]).T:
                 cross = fft.irfft(own[:, None] * reference.conj(), self.size, axis=0)

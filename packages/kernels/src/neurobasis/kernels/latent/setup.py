@@ -43,10 +43,6 @@ class Latents(NamedTuple):
     def grid(self) -> Grid:
         return Grid(self.start, self.step, self.values.shape[1], 2)
 
-    def delayed(self, offset: float) -> Latents:
-        """Return the latents that go with lags which are shorter by `offset`."""
-        return self._replace(start=self.start + offset)
-
     def filtered(
         self, owner: Hashable, kernel: Kernel, times: FloatArray
     ) -> tuple[FloatArray, None]:

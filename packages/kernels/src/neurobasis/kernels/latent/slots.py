@@ -1,6 +1,5 @@
 """The responses of a model: one slot for each kernel that is fitted or fixed."""
 
-import dataclasses
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -8,8 +7,7 @@ import numpy as np
 
 from neurobasis.core.typing import FloatArray
 from neurobasis.kernels.families import Kernel
-from neurobasis.kernels.priors import KernelPrior, Prior
-from neurobasis.kernels.response import Coordinates, Response
+from neurobasis.kernels.response import Coordinates
 
 from .data import Pair
 
@@ -121,17 +119,3 @@ class Slots(list[Slot]):
 def advanced(kernel: Kernel, offset: float) -> Kernel:
     """Return a kernel that responds earlier by `offset`."""
     return kernel.replace(lag=kernel.parameters["lag"] - offset) if offset else kernel
-
-
-def advanced_response(response: Response, offset: float) -> Response:
-    """Move a response with a free lag, its bounds and its priors earlier by `offset`."""
-    if not offset or "lag" not in response.free_parameters:
-        return response
-    (low, high), lag, prior = response.parameter_bounds()["lag"], response.lag_prior, response.prior
-    return dataclasses.replace(
-        response,
-        kernel=advanced(response.kernel, offset),
-        bounds={**response.bounds, "lag": (low - offset, high - offset)},
-        lag_prior=lag and Prior.normal(lag.loc - offset, lag.scale),
-        prior=prior and KernelPrior(advanced(prior.reference, offset), prior.strength),
-    )

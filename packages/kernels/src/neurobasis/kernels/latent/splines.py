@@ -76,7 +76,10 @@ class Operator:
 
     def apply(self, Z: FloatArray) -> FloatArray:
         """Return H Z and its derivatives, (1 + names, times, K)."""
-        return (self.rows.swapaxes(0, 1) @ Z.take(self.columns, axis=0)).swapaxes(0, 1)
+        result: FloatArray = (self.rows.swapaxes(0, 1) @ Z.take(self.columns, axis=0)).swapaxes(
+            0, 1
+        )
+        return result
 
     def adjoint(self, Y: FloatArray) -> FloatArray:
         """Return H′ Y."""

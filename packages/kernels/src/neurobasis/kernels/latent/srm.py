@@ -28,7 +28,7 @@ from .data import (
 from .descent import Descent
 from .penalised import Point
 from .setup import Latents, Setup, standardisation
-from .slots import Slots
+from .slots import Slots, advanced
 
 
 class SharedResponseModel(LatentModel):
@@ -163,8 +163,8 @@ class SharedResponseModel(LatentModel):
             standard,
             setup.step,
         )
-        self._latents = {
-            run: tuple(each.delayed(self.lag_offset_)) for run, each in latents.items()
+        self._latents: dict[Hashable, tuple[Any, ...]] = {
+            run: tuple(each) for run, each in latents.items()
         }
         self._finish(found)
         announce(self.converged_, self.active_bounds_)
@@ -261,6 +261,12 @@ class SharedResponseModel(LatentModel):
         spaces, centres = {}, {}
         for modality, response in responses.items():
             group, space = self.kernels_.get(modality), Coordinates(response)
+            if modality not in self.kernels_ and self.lag_offset_:
+                raise ValueError(
+                    f"The new modality {modality!r} has no lag to estimate, and the model's lags "
+                    "are only relative. Fit it together with the others."
+                )
+            group = group and advanced(group, -self.lag_offset_)
             if group is not None and response.pooling == "shared":
                 space = Coordinates(Response(group, estimate=False))
             elif group is not None:
@@ -294,9 +300,10 @@ class SharedResponseModel(LatentModel):
         results = {}
         for run, each in latents.items():
             at = self._times(times, run, each.domain)
-            valid = within(at, each.domain) & within(at, tuple(each.grid.times[[0, -1]]))
+            moved = at - self.lag_offset_
+            valid = within(at, each.domain) & within(moved, tuple(each.grid.times[[0, -1]]))
             for owner in each.owners:
-                values = query(each.filtered, owner, Identity(), at, valid)[0]
+                values = query(each.filtered, owner, Identity(), moved, valid)[0]
                 results[owner, run] = Estimate(values, at, valid)
         return nest(results)
 

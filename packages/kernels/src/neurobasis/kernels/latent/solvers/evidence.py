@@ -26,7 +26,8 @@ class Evidence(NamedTuple):
     def weigh(self, y: FloatArray) -> FloatArray:
         """Return M y, for y of shape (..., times, K)."""
         if len(self.precision) == 1:
-            return y @ self.precision[0] * self.rows[:, None]
+            result: FloatArray = y @ self.precision[0] * self.rows[:, None]
+            return result
         return (y[..., None, :] @ self.full())[..., 0, :]
 
 

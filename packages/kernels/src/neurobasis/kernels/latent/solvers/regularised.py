@@ -52,7 +52,8 @@ class Regularised:
         self.prior[1:, 0] += self.stiffness
         self.prior[:-1] += [self.stiffness, -self.stiffness]
         #: The last solution, (latents, nodes, K), and its penalty as a K × K matrix.
-        self.latents = self.roughness = np.zeros(0)
+        self.latents: FloatArray = np.zeros(0)
+        self.roughness: FloatArray = np.zeros(0)
 
     def solve(self, evidence: list[Evidence]) -> Solution:
         """Find the latents that minimise the objective."""

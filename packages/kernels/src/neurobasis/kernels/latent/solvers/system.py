@@ -82,7 +82,7 @@ def inverse_blocks(factor: BandedCholesky, K: int) -> FloatArray:
     """Return (nodes, width, K, K): the symmetric part of the inverse's block (j, j + d)."""
     bands = factor.inverse_bands().T
     bands = bands.reshape(len(bands) // K, K, -1)
-    blocks = np.zeros_like(bands)
+    blocks: FloatArray = np.zeros_like(bands)
     for k in range(K):
         blocks[:, k, k:] = bands[:, k, : bands.shape[2] - k]
     blocks = blocks.reshape(len(bands), K, -1, K).swapaxes(1, 2)

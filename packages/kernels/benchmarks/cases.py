@@ -1,0 +1,72 @@
+"""The kernels benchmarks: `nox -s bench -- kernels [CASE ...]`."""
+
+from harness import Call, Case, Peer
+
+MSRM = "multimodalsrm 0.2.0"
+REALISTIC = Call("problems:streams", {"size": "realistic"})
+QUALITY = Call("problems:fit_quality")
+
+
+def regularised(name, family, description, rounds=3):
+    options = {"family": family}
+    ours, peer = Call("ours:regularised", options), Peer("peer:regularised", options, MSRM)
+    return Case(name, description, REALISTIC, ours, peer, QUALITY, rounds)
+
+
+CASES = [
+    regularised(
+        "gaussian",
+        "gaussian",
+        "Regularised model: 4 participants, 300 s, 3 factors, 2 features at 10 Hz and 50 at 0.5 Hz "
+        'behind Gaussian(1.5, 4); `edges="drop"`. Target: 10×, with an objective no higher.',
+    ),
+    regularised("gamma", "gamma", "The same, fitting a Gamma's scale and lag. Target: 50×.", 1),
+    regularised(
+        "far-lag", "far", "The same, with the lag started at −4 within ±8. Target: 4 ± 0.1 s.", 1
+    ),
+    Case(
+        "gp-small",
+        "Posterior mode: 2 participants, 120 s, 1 factor, 2 features at 2 Hz and 5 at 0.5 Hz. Our "
+        "time includes standard errors and latents. Target: 25×, and the same objective.",
+        Call("problems:streams", {"size": "small"}),
+        Call("ours:gp"),
+        Peer("peer:gp", label=MSRM),
+        QUALITY,
+        rounds=1,
+    ),
+    Case(
+        "gp-long",
+        "The posterior mode of the first problem over 3000 s, against its first 300 s. The peer "
+        "refuses both by default. Target: at most 12 times the time (0.083×) and the memory.",
+        Call("problems:streams", {"size": "realistic", "duration": 3000}),
+        Call("ours:gp"),
+        Call("ours:gp", {"until": 300}, "300 s"),
+        QUALITY,
+    ),
+    Case(
+        "gp-coverage",
+        "95% Laplace intervals for the lag, on 400 draws of the small problem. Target: 92-98%.",
+        None,
+        Call("ours:coverage", {"replicates": 400}),
+        quality=QUALITY,
+        rounds=1,
+    ),
+    Case(
+        "event-coverage",
+        "95% intervals for the lag from `fit_response`, on 400 recordings of 600 samples with 50 "
+        "events and AR(2) noise. Target: 92-98%.",
+        None,
+        Call("ours:event_coverage", {"replicates": 400}),
+        quality=QUALITY,
+        rounds=1,
+    ),
+    Case(
+        "regressor",
+        "100 regressors of 1000 events of 50 ms in 2000 scans, against quadrature of the canonical "
+        "double gamma. Target: no slower, and exact to 1e-9.",
+        Call("problems:events"),
+        Call("ours:regressor"),
+        Peer("peer:regressor", label="nilearn"),
+        Call("problems:regressor_quality"),
+    ),
+]

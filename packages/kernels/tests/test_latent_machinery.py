@@ -1,0 +1,153 @@
+"""The operators, gradients and optimiser that the two latent models share."""
+
+import numpy as np
+import pytest
+from kernels_reference import NOISE, hat_operator, ragged
+from numpy.testing import assert_allclose
+from scipy.interpolate import BSpline
+
+from neurobasis.kernels import (
+    BatemanSCR,
+    DoubleGamma,
+    Gamma,
+    Gaussian,
+    Identity,
+    KernelPrior,
+    Prior,
+    Response,
+    SharedResponseGP,
+    SharedResponseModel,
+)
+from neurobasis.kernels.latent import gp, setup
+from neurobasis.kernels.latent.splines import Clock, Grid, Operator
+
+pytestmark = pytest.mark.filterwarnings("ignore::neurobasis.kernels.BoundWarning")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "expected"),
+    [
+        (Gaussian(1.5, 4), -1.480993045),
+        (DoubleGamma(), -0.2763474999),
+        (BatemanSCR(), -1.403782388),
+    ],
+)
+def test_operator_matches_the_reference(kernel, expected):
+    grid = Grid.covering((0, 120), (0, 0), 0.5, 2)
+    found = Operator(Clock(grid, np.array([100.3])), kernel).apply(np.sin(grid.times / 2)[:, None])
+    assert found.item() == pytest.approx(expected, rel=2e-8)
+
+
+@pytest.mark.parametrize("order", [2, 4])
+@pytest.mark.parametrize("kernel", [Identity(), Gaussian(0.3, -4), Gamma(1.2, 0.5, 3)], ids=repr)
+def test_banded_products_equal_dense_ones(kernel, order):
+    rng = np.random.default_rng(0)
+    times = np.r_[0, np.sort(rng.uniform(0, 9, 30)), 33.3, 40]
+    grid = Grid.covering(
+        (0, 40), (min(kernel.support[0], 0), max(kernel.support[1], 0)), 0.5, order
+    )
+    operator = Operator(Clock(grid, times), kernel)
+    H = operator.apply(np.eye(grid.size))[0]
+    assert_allclose(H.sum(axis=1), kernel.area, rtol=1e-9)
+    if order == 2:
+        assert_allclose(H, hat_operator(kernel, grid.times, times), atol=1e-11)
+    elif kernel == Identity():
+        knots = grid.start + 0.5 * np.arange(-2, grid.size + 2)
+        assert_allclose(H, BSpline.design_matrix(times, knots, 3).toarray(), atol=1e-13)
+    weights, Y = rng.random(len(times)), rng.normal(size=(len(times), 2))
+    assert_allclose(operator.adjoint(Y), H.T @ Y, atol=1e-11)
+    A, band = H.T @ (weights[:, None] * H), operator.gram(weights)
+    for d in range(operator.width):
+        assert_allclose(band[: grid.size - d, d], np.diagonal(A, d), atol=1e-10)
+    expected = np.take_along_axis(H @ A, operator.columns, axis=1)
+    assert_allclose(
+        operator.times_band(band) * operator.rows[0], expected * operator.rows[0], atol=1e-9
+    )
+
+
+class Captured(Exception):
+    pass
+
+
+def problem_of(model, data, monkeypatch):
+    """Return a model's objective, and a start with the response's own round numbers."""
+
+    def capture(problem, starts, *_):
+        raise Captured(problem, starts[0])
+
+    for module in (gp, setup):
+        monkeypatch.setattr(module, "best_descent", capture)
+    with pytest.raises(Captured) as caught:
+        model.fit(data)
+    problem, x = caught.value.args
+    first = np.prod(problem.shape)
+    x[first : first + problem.slots.size] = problem.slots.start
+    return problem, x, first
+
+
+def check_gradient(problem, x, first):
+    rng, gradient = np.random.default_rng(0), problem(x).gradient
+    units = np.eye(len(x))[[*range(first, first + problem.slots.size), -1]]
+    for direction in [*units, rng.normal(size=len(x)) / 5]:
+        slope = (problem(x + 1e-4 * direction).value - problem(x - 1e-4 * direction).value) / 2e-4
+        assert gradient @ direction == pytest.approx(
+            slope, rel=1e-4, abs=1e-6 * np.abs(gradient).max()
+        )
+
+
+ROUND = [Gaussian(1, 2), Gamma(2, 1, 1), DoubleGamma(4, 1, 16, 2, 0.5, 1), BatemanSCR(2, 2, 1)]
+
+
+@pytest.mark.parametrize("kernel", ROUND, ids=repr)
+@pytest.mark.parametrize(("pooling", "latents"), [("partial", "population"), ("none", "shared")])
+def test_regularised_gradient_at_round_numbers(kernel, pooling, latents, monkeypatch):
+    penalties = {"lag_prior": Prior.normal(0, 3), "prior": KernelPrior(kernel.replace(lag=0), 0.1)}
+    responses = {"slow": Response(kernel, pooling, **penalties)}
+    model = SharedResponseModel(2, latent_dt=1, responses=responses, latent_pooling=latents)
+    problem, x, first = problem_of(model, ragged(), monkeypatch)
+    check_gradient(problem, x, first)
+    x[first:] += np.random.default_rng(0).normal(0, 0.05, len(x) - first)
+    check_gradient(problem, x, first)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "solver"),
+    [*((k, s) for k in ROUND for s in ("grouped", "banded")), (ROUND[0], "spectral")],
+)
+def test_posterior_gradient_at_round_numbers(kernel, solver, monkeypatch):
+    response = Response(kernel)
+    priors = {
+        n: Prior.normal(1, 5) if n == "lag" else Prior.lognormal(0, 1) for n in kernel.parameters
+    }
+    model = SharedResponseGP(
+        1 if solver == "spectral" else 2,
+        length_scale=3 if solver == "spectral" else Prior.lognormal(1.5, 1, 1, 9),
+        responses={"slow": response},
+        noise=NOISE,
+        priors={"slow": priors},
+        solver=solver,
+    )
+    check_gradient(*problem_of(model, ragged(), monkeypatch))
+
+
+def test_laplace_equals_the_inverse_of_the_whole_hessian(monkeypatch):
+    model = SharedResponseGP(
+        responses={"slow": Response(Gaussian(1.5, 4), bounds={"width": (0.2, 4)})},
+        noise=NOISE,
+        priors={"slow": {"width": Prior.lognormal(0.4, 1), "lag": Prior.normal(4, 3)}},
+    )
+    ends, descend = [], gp.best_descent
+
+    def record(problem, *arguments):
+        ends.append((problem, descend(problem, *arguments)))
+        return ends[-1][1]
+
+    monkeypatch.setattr(gp, "best_descent", record)
+    model.fit(ragged(40, 1))
+    problem, end = ends[-1]
+    hessian = [
+        problem(end.x + step).gradient - end.point.gradient for step in 1e-5 * np.eye(len(end.x))
+    ]
+    errors = np.sqrt(np.diag(np.linalg.inv(np.array(hessian) / 1e-5)))[10:12]
+    found = [model.standard_errors_["slow"][name] for name in ("width", "lag")]
+    assert_allclose(found, errors * [model.kernels_["slow"].width, 1], rtol=5e-3)
