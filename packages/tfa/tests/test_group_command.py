@@ -28,11 +28,6 @@ def study(tmp_path, monkeypatch):
     return make_htfa_data((9, 8, 7), **options)
 
 
-@pytest.fixture
-def no_report(monkeypatch):
-    monkeypatch.setattr("neurobasis.tfa.group_report.write_group_report", lambda *_, **__: None)
-
-
 def test_fmriprep_folder_gives_what_the_library_computes(study, capsys):
     space, rng = study.template.space, np.random.default_rng(0)
     images, masks, confounds = [], [], []
@@ -72,14 +67,15 @@ def test_fmriprep_folder_gives_what_the_library_computes(study, capsys):
     assert all(f">{title}<" in page for title in ("Template", "Subjects", "Network", "Group test"))
 
 
-def test_stack_takes_the_table_in_order(study, no_report, capsys):
+def test_stack_takes_the_table_in_order(study, capsys):
     study.template.space.to_image([x[0] for x in study.data]).to_filename("stack.nii")
-    options = "stack.nii --participants people.csv --groups age_group"
+    options = "stack.nii --participants people.csv --groups age_group --no-report"
     assert run(options) == 2
     assert "5 rows, but the stack has 4 maps" in capsys.readouterr().err
     Path("people.csv").write_text(Path("people.csv").read_text().replace("009;n/a\n", ""))
     assert run(options) == 0
     model = load("out/model.zip")
+    assert not Path("out/report.html").exists()
     assert model.subject_ids_ == ["004", "001", "003", "002"]
     assert model.groups_.tolist() == ["=old", "young"] * 2
     assert_array_equal(
@@ -90,10 +86,10 @@ def test_stack_takes_the_table_in_order(study, no_report, capsys):
     )
 
 
-def test_files_are_joined_to_the_table_by_name_and_failures_keep_results(study, no_report, capsys):
+def test_files_are_joined_to_the_table_by_name_and_failures_keep_results(study, capsys):
     for s, image in enumerate(study.images, 1):
         image.to_filename(f"sub-00{s}_bold.nii")
-    options = "sub-*.nii --participants people.csv --groups age_group"
+    options = "sub-*.nii --participants people.csv --groups age_group --no-report"
     assert run(options) == 0
     assert load("out/model.zip").groups_.tolist() == ["young", "young", "=old", "=old"]
     before = Path("out/model.zip").read_bytes()

@@ -88,7 +88,10 @@ def _add_subjects(report: Report, model: Any) -> None:
                 "Standard error of a template width": np.sqrt(model.template_width_variance_),
             }
         )
-        report.text("The spread is that of fits without a prior, so it includes their noise.")
+        text = "The spread is that of fits without a prior, so it includes their noise."
+        if model.groups_ is not None:
+            text += " Groups count as draws about the template, so few leave it uncertain."
+        report.text(text)
     else:
         report.text(f"The {model.template_update!r} update does not estimate the subjects' spread.")
     report.facts({"Strength of the prior": model.prior_strength_})

@@ -116,7 +116,7 @@ def fitted_figure(plot: Callable[..., Any], most_height: float, *arguments: Any)
     ax = plot(*arguments, ax=figure.add_subplot())
     if not ax.axison:
         width = 0.9 if ax.child_axes else 1.0  # Leave room for a colour bar.
-        figure.set_layout_engine("none")
+        figure.set_layout_engine(None)  # unlike "none", this spares a trial drawing
         figure.set_figheight(np.clip(width * _WIDTH * ax.get_data_ratio(), 1.5, most_height))
         ax.set_position((0, 0, width, 1))
     return figure

@@ -3,6 +3,8 @@
 Typer is imported only once a subcommand is chosen: it would double the time of ``--help``.
 """
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -34,6 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     The status is 0 for success, 2 for bad input and 130 after Ctrl-C. With the environment
     variable ``NEUROBASIS_TRACEBACK=1``, errors are raised instead of being printed.
     """
+    if argv is None:
+        # The process is ours. Walking over the libraries' objects, while they load and again at
+        # exit, would take a fifth of a short command's time.
+        gc.set_threshold(10_000, 10, 100)
+        atexit.register(gc.freeze)
     name, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     commands = {point.name: point for point in entry_points(group="neurobasis.commands")}
     try:

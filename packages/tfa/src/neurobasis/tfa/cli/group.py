@@ -20,7 +20,9 @@ from .options import (
     Out,
     Seed,
     Standardize,
+    WithReport,
     model_settings,
+    where_to_look,
 )
 
 
@@ -102,6 +104,7 @@ def fit_group(
     loss: LossOption = Loss.linear,
     seed: Seed = 0,
     device: Device = None,
+    report: WithReport = True,
     jobs: Jobs = None,
     scheduler: Scheduler = None,
 ) -> None:
@@ -112,6 +115,7 @@ def fit_group(
     group_centers.tsv and group_test.tsv. If anything fails, earlier results stay as they were.
     """
     from neurobasis.core.outputs import staged_directory
+    from neurobasis.tfa.group_report import write_group_report
     from neurobasis.tfa.hierarchy.tree import Tree
     from neurobasis.tfa.htfa import HTFA
     from neurobasis.tfa.permutation import permutation_test
@@ -139,7 +143,9 @@ def fit_group(
         seconds = time.perf_counter() - start
         options: dict[str, Any] = {"n_permutations": permutations, "random_state": seed}
         tests = [permutation_test(model, level=level, **options) for level in levels]
-        written = _write(stage, model, tests, groups or [], found.description)
+        written = _write(stage, model, tests, groups or [])
+        if report:
+            write_group_report(model, stage / "report.html", tests, subtitle=found.description)
     for name in {"connectivity.tsv", "group_centers.tsv", "group_test.tsv"} - written:
         if (out / name).exists():
             print(f"{out / name} is left from an earlier fit.")
@@ -150,18 +156,15 @@ def fit_group(
     for test in tests:
         column, count = (groups or [])[test.level], len(test.significant())
         print(f"Differences by {column} at a corrected 5 %: {count}.")
-    print(f"Open {out / 'report.html'}; the maps, tables and model are beside it.")
+    print(where_to_look(out, report))
 
 
-def _write(
-    folder: Path, model: Any, tests: list[Any], columns: list[str], subtitle: str
-) -> set[str]:
+def _write(folder: Path, model: Any, tests: list[Any], columns: list[str]) -> set[str]:
     import pandas as pd
 
     from neurobasis.core.tables import write_table
     from neurobasis.tfa import group_summary
     from neurobasis.tfa.connectivity import mean_correlation, static_connectivity
-    from neurobasis.tfa.group_report import write_group_report
     from neurobasis.tfa.plotting.levels import level
     from neurobasis.tfa.summary import factor_table
 
@@ -184,5 +187,4 @@ def _write(
     for name, table in tables.items():
         write_table(table, folder / name)
     model.save(folder / "model.zip")
-    write_group_report(model, folder / "report.html", tests, subtitle=subtitle)
     return set(tables)

@@ -35,6 +35,7 @@ Seed = Annotated[int, typer.Option(metavar="N", min=0, help="Equal seeds give eq
 Device = Annotated[
     str | None, typer.Option(metavar="NAME", help="A PyTorch device such as cuda (gpu extra).")
 ]
+WithReport = Annotated[bool, typer.Option(help="Write report.html, which takes a second or two.")]
 Standardize = Annotated[bool, typer.Option(help="Z-score each voxel in each run.")]
 
 
@@ -44,3 +45,11 @@ def model_settings(
     """Return these options as arguments of an estimator."""
     shape = {"n_factors": factors, "kernel": kernel.value, "components_per_factor": components}
     return shape | {"loss": loss.value, "random_state": seed, "device": device}
+
+
+def where_to_look(out: Path, report: bool) -> str:
+    """Return a command's last line."""
+    if report:
+        return f"Open {out / 'report.html'}; the maps, tables and model are beside it."
+    stale = " Its report.html is of an earlier fit." if (out / "report.html").exists() else ""
+    return f"The maps, tables and model are in {out}.{stale}"

@@ -17,7 +17,9 @@ from .options import (
     Out,
     Seed,
     Standardize,
+    WithReport,
     model_settings,
+    where_to_look,
 )
 
 
@@ -59,6 +61,7 @@ def fit(
     loss: LossOption = Loss.linear,
     seed: Seed = 0,
     device: Device = None,
+    report: WithReport = True,
 ) -> None:
     """Fit spatial factors to one subject.
 
@@ -80,8 +83,10 @@ def fit(
         model = TFA(mask=mask, standardize="auto" if standardize else False, **settings)
         seconds = _fit(model, recording)
         more = f" and {len(bold) - 1} more" if len(bold) > 1 else ""
-        _write(stage, model, recording, f"{bold[0].name}{more}")
-    _announce(model, seconds, out)
+        _write(stage, model)
+        if report:
+            _report(stage, model, recording, f"{bold[0].name}{more}")
+    _announce(model, seconds, out, report=report)
 
 
 def demo(
@@ -131,7 +136,8 @@ def demo(
         verdict = f"Every centre is within {distances[found, true].max():.2f} mm of the truth."
         table = pd.DataFrame(truth.centers[true], columns=list("xyz")).rename_axis("factor")
         write_table(table.assign(width=truth.widths[true]), stage / "true_centers.tsv")
-        _write(stage, model, recording, f"A simulated brain. {verdict}")
+        _write(stage, model)
+        _report(stage, model, recording, f"A simulated brain. {verdict}")
     _announce(model, seconds, out, verdict)
 
 
@@ -141,9 +147,8 @@ def _fit(model: Any, recording: Any) -> float:
     return time.perf_counter() - start
 
 
-def _write(folder: Path, model: Any, recording: Any, subtitle: str) -> None:
+def _write(folder: Path, model: Any) -> None:
     from neurobasis.core.tables import write_table
-    from neurobasis.tfa.report import write_report
     from neurobasis.tfa.summary import component_table, factor_table, weight_table
 
     model.factors_img_.to_filename(folder / "factors.nii.gz")
@@ -152,15 +157,20 @@ def _write(folder: Path, model: Any, recording: Any, subtitle: str) -> None:
     write_table(component_table(model), folder / "components.tsv")
     write_table(weight_table(model), folder / "weights.tsv")
     model.save(folder / "model.zip")
+
+
+def _report(folder: Path, model: Any, recording: Any, subtitle: str) -> None:
+    from neurobasis.tfa.report import write_report
+
     write_report(model, folder / "report.html", recording, subtitle=subtitle)
 
 
-def _announce(model: Any, seconds: float, out: Path, *notes: str) -> None:
+def _announce(model: Any, seconds: float, out: Path, *notes: str, report: bool = True) -> None:
     n_samples, n_factors = model.weights_.shape
     print(
         f"Fitted {n_factors} factors to {n_samples:,} x {len(model.coords_):,} values "
         f"(samples x voxels) in {seconds:.1f} s: R2 = {model.statistics_.r2:.3f}.",
         *notes,
-        f"Open {out / 'report.html'}; the maps, tables and model are beside it.",
+        where_to_look(out, report),
         sep="\n",
     )
