@@ -36,13 +36,13 @@ def test_empty_columns_become_zero_and_nan_stays_in_its_own():
 
 def test_forms_of_confounds_agree(tmp_path):
     values = np.random.default_rng(0).standard_normal((10, 2))
-    values[0, 0] = 0
-    frame = pd.DataFrame(values, columns=["a", "b"]).replace(0, np.nan)
+    values[0, 0] = values[1:4, 0].mean()
+    frame = pd.DataFrame(values, columns=["a", "b"]).replace(values[0, 0], np.nan)
     frame.to_csv(tmp_path / "all.tsv", sep="\t", index=False, na_rep="n/a")
     np.savetxt(tmp_path / "first.txt", values[:4])
     runs = np.repeat([0, 1], [4, 6])
     forms = [frame, values.tolist(), tmp_path / "all.tsv", [tmp_path / "first.txt", values[4:]]]
-    for form in forms:
+    for form in [*forms, frame.set_axis([0, 0], axis=1)]:
         assert_allclose(confound_matrix(form, runs), values)
     assert_array_equal(confound_matrix([values[:4, 1], values[4:, 1]], runs), values[:, 1:])
 
@@ -54,13 +54,14 @@ def test_bad_confounds_and_runs():
         ([np.ones((5, 2))] * 2, "2 tables"),
         (pd.DataFrame({"a": list("abcdefghij")}), "numbers only"),
         (np.full(10, np.inf), "infinite"),
+        (np.full(10, 1j), "complex"),
         (rng.random((10, 9)), "leaves nothing"),
     ]:
         with pytest.raises(ValueError, match=message):
             clean_runs(data, confounds=confounds)
     with pytest.warns(UserWarning, match="7 of a run's 10"):
         clean_runs(data, confounds=rng.random((10, 6)))
-    for runs in ([0, 1], [0, 1, np.nan]):
+    for runs in ([0, 1], [0, 1, np.nan], [0, 1, pd.NaT]):
         with pytest.raises(ValueError, match="runs has"):
             run_codes(runs, 3)
 
@@ -71,3 +72,20 @@ def test_confounds_are_removed_while_reading(smoothing, image, series, mask):
     masker = NiftiMasker(image(mask), smoothing_fwhm=smoothing, standardize=None).fit()
     data = read_images(image(series + 5), mask=masker, confounds=confounds).data
     assert_allclose(data, residuals(masker.transform(image(series + 5)), confounds), atol=1e-4)
+
+
+@pytest.mark.parametrize("unit", [1, 1e200])
+def test_a_confound_far_from_zero_is_removed_despite_a_missing_value(unit):
+    signal = np.random.default_rng(0).standard_normal((40, 1))
+    signal[0] = signal[1:].mean()
+    confounds = unit * np.column_stack([30 + signal, np.full(40, 0.1), np.full(40, np.nan)])
+    confounds[0, 0] = confounds[7, 1] = np.nan
+    assert_allclose(clean_runs(signal, confounds=confounds), 0, atol=1e-12)
+    assert np.ptp(confound_matrix(confounds, np.zeros(40, int))[:, 1:], axis=0).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("value", ["oops", "inf"])
+def test_a_bad_confound_is_named_by_file_column_line_and_value(tmp_path, value):
+    (tmp_path / "run2.csv").write_text(f"Motion\n\nx;y\n0,5;1\n1,5;{value}\n2;3\n")
+    with pytest.raises(ValueError, match=f"run2.csv, column 'y', line 5: '{value}'"):
+        confound_matrix([np.ones((3, 2)), tmp_path / "run2.csv"], np.repeat([0, 1], 3))

@@ -28,13 +28,16 @@ def run_codes(runs: ArrayLike | None, n_samples: int) -> NDArray[np.intp]:
         )
     codes: dict[object, int] = {}
     result = np.array([codes.setdefault(label, len(codes)) for label in labels], dtype=np.intp)
-    if any(label is None or str(label) in ("nan", "<NA>") for label in codes):
+    if any(label is None or str(label) in ("nan", "<NA>", "NaT") for label in codes):
         raise ValueError("runs has missing labels; give every sample the label of its run.")
     return result
 
 
 def confound_matrix(confounds: Any, runs: NDArray[np.intp]) -> NDArray[np.float64]:
-    """Return confounds as one (n_samples, n_confounds) array, with missing values as 0.
+    """Return confounds as one (n_samples, n_confounds) array.
+
+    A missing value becomes its column's mean in that run, so that it has no leverage. (A 0 in a
+    column that lies far from 0, such as DVARS, would keep the column from being regressed out.)
 
     Parameters
     ----------
@@ -52,14 +55,14 @@ def confound_matrix(confounds: Any, runs: NDArray[np.intp]) -> NDArray[np.float6
         listed = True
     tables = list(confounds) if listed else [confounds]
     if len(tables) == 1:
-        return _table(tables[0], len(runs), "confounds")
+        return _fill(_table(tables[0], len(runs), "confounds"), runs)
     if len(tables) != n_runs:
         raise ValueError(f"confounds has {len(tables)} tables; give one for each of {n_runs} runs.")
     parts = [_table(t, int(np.sum(runs == i)), f"confounds[{i}]") for i, t in enumerate(tables)]
     matrix = np.zeros((len(runs), max(part.shape[1] for part in parts)))
     for code, part in enumerate(parts):
         matrix[runs == code, : part.shape[1]] = part
-    return matrix
+    return _fill(matrix, runs)
 
 
 def clean_runs(
@@ -120,7 +123,8 @@ def _basis(confounds: NDArray[np.float64], times: NDArray[np.intp] | None) -> ND
     """Return orthonormal columns that span the intercept, the trend and the confounds."""
     n = len(confounds)
     design = confounds if times is None else np.column_stack([confounds, times])
-    design = design[:, np.ptp(design, axis=0) > 0]
+    ranges = np.ptp(design, axis=0)
+    design = design[:, ranges > 0] / ranges[ranges > 0]
     design = np.column_stack([np.ones(n), design - design.mean(axis=0)])
     vectors, values, _ = np.linalg.svd(design / np.linalg.norm(design, axis=0), full_matrices=False)
     rank = int(np.sum(values > 1e-10 * values[0]))
@@ -137,17 +141,35 @@ def _basis(confounds: NDArray[np.float64], times: NDArray[np.intp] | None) -> ND
     return np.asarray(vectors[:, :rank], dtype=np.float64)
 
 
-def _table(table: Any, n_samples: int, name: str) -> NDArray[np.float64]:
-    if is_path(table):
-        from neurobasis.core.tables import read_table
+def _fill(matrix: NDArray[np.float64], runs: NDArray[np.intp]) -> NDArray[np.float64]:
+    for code in np.unique(runs[np.isnan(matrix).any(axis=1)]):
+        part = matrix[runs == code]
+        missing = np.isnan(part)
+        # Measured from one of its values, a constant column stays exactly constant.
+        base = np.nan_to_num(np.fmax.reduce(part))
+        means = base + np.nansum(part - base, axis=0) / np.maximum((~missing).sum(axis=0), 1)
+        matrix[runs == code] = np.where(missing, means, part)
+    return matrix
 
-        name, table = f"{name} ({table})", read_table(table)
+
+def _table(table: Any, n_samples: int, name: str) -> NDArray[np.float64]:
+    if is_path(table) or hasattr(table, "iloc"):
+        from neurobasis.core.tables import numeric_columns, read_table
+
+        table = read_table(table.to_frame() if hasattr(table, "to_frame") else table)
+        name += f" ({table.attrs['source']})" if "source" in table.attrs else ""
+        if not table.columns.is_unique:  # As after joining tables that number their columns.
+            table = table.set_axis(range(table.shape[1]), axis=1)
+        try:
+            table = numeric_columns(table, allow_missing=True)
+        except ValueError as error:
+            raise ValueError(f"Confounds must be finite numbers only. {error}") from error
     try:
-        if hasattr(table, "to_numpy"):
-            table = table.to_numpy(dtype=np.float64, na_value=np.nan)
+        if np.iscomplexobj(table):
+            raise TypeError("some are complex")
         values = np.array(table, dtype=np.float64)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must hold numbers only ({error}). Drop text columns.") from error
+        raise ValueError(f"{name} must hold real numbers only ({error}).") from error
     values = values[:, None] if values.ndim == 1 else values
     if values.ndim != 2 or len(values) != n_samples:
         raise ValueError(
@@ -155,4 +177,4 @@ def _table(table: Any, n_samples: int, name: str) -> NDArray[np.float64]:
         )
     if np.isinf(values).any():
         raise ValueError(f"{name} holds infinite values; replace them or drop their columns.")
-    return np.nan_to_num(values, copy=False)
+    return values
