@@ -83,7 +83,9 @@ def test_matrices(read, text):
     ("text", "expected"),
     [
         ("1.5\n2\n", {"column_1": [1.5, 2]}),
-        ("x\n1,5\n2,25\n", {"x": [1.5, 2.25]}),
+        ("x\n1,5\n2,05\n", {"x": [1.5, 2.05]}),
+        ("x\n1,5\n2\n2,25\n", {"x": [1.5, 2, 2.25]}),
+        ("Study, 2024\n\nx\n1,5\n2,05\n3,5\n", {"x": [1.5, 2.05, 3.5]}),
         ("1,5\n0,05\n", {"column_1": [1.5, 0.05]}),
         ("Title\n\nreaction time\n1\n2\n", {"reaction time": [1, 2]}),
         ("name\nAnn Lee\nBo Li\n", {"name": ["Ann Lee", "Bo Li"]}),
@@ -114,6 +116,8 @@ def test_small_cases(read, text, expected):
         ("face,1,5\nhouse,2,7\n", "could be column names or data"),
         ("0,1\n0.5,0.25\n", "could be column names or data"),
         ("1,5\n2,25\n", "one number with a decimal comma, or two"),
+        ("Motion\n1,5\n2,25\n", "one number with a decimal comma, or two"),
+        ("Title\n\nx\n1,5\n2,25\n", "one number with a decimal comma, or two"),
         ('a,b\n1,"open\n2,x\n', "line 2 is never closed"),
         ("a,a\n1,2\n", "two columns are named 'a'"),
         ("id,x\na,1\nb,2\nTotal,3\n", "line 4 holds totals"),
@@ -129,6 +133,8 @@ def test_refusals(read, text, message):
 def test_header_can_be_declared(read):
     assert read("face,1,5\nhouse,2,7\n", header=False).shape == (2, 3)
     assert list(read("0.5,1\n2,3\n", header=True)) == ["0.5", "1"]
+    assert read("x\n1,5\n2,25\n", header=True).to_dict("list") == {"x": [1.5, 2.25]}
+    assert read("Motion\n1,5\n2,25\n", header=False).to_numpy().tolist() == [[1, 5], [2, 25]]
 
 
 def test_late_rows_count_as_much_as_early_ones(read):

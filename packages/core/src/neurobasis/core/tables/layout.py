@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
 from .cells import MISSING, is_number, is_text, tidy
@@ -124,18 +124,20 @@ def _choose_separator(lines: Sequence[str], header: bool | None) -> str:
 def _is_one_column(lines: Sequence[str], header: bool | None) -> bool:
     """Tell whether the commas are the decimal commas of a single column."""
     texts = list(islice(filter(None, map(str.strip, lines)), SAMPLE_ROWS))
-    named = is_text(texts[0]) and "," not in texts[0]
-    values = [text for text in texts[named:] if text not in MISSING]
+    above = list(takewhile(is_text, texts))
+    values = [text for text in texts[len(above) :] if text not in MISSING]
+    if any("," in name for name in above[-1:]) or not values:
+        return False
     if not all(is_number(value) and "." not in value for value in values):
         return False
-    if named or any("," not in v or _ONLY_A_FRACTION.search(v) for v in values):
+    if any("," not in text or _ONLY_A_FRACTION.search(text) for text in texts[len(above) :]):
         return True
-    if header is None:
+    if header is None:  # A line of text above may be the name of one column or the title of two.
         raise ValueError(
-            f"{values[0]!r} could be one number with a decimal comma, or "
-            "two numbers. Put a name above every column"
+            f"{values[0]!r} could be one number with a decimal comma, or two numbers. Use "
+            "decimal points if it is one, and put a name above each column if it is two"
         )
-    return False
+    return header and bool(above)
 
 
 def _extent(cells: Sequence[str]) -> int:
