@@ -1,7 +1,9 @@
 import errno
 import os
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -120,3 +122,35 @@ def test_a_folder_in_the_way_is_never_replaced(out):
     with pytest.raises(IsADirectoryError):
         write_file(out / "maps")
     assert tree(out) == before
+
+
+def signal_among_the_moves(out, name):
+    script = f"""
+import os, pathlib, signal, sys
+from neurobasis.core.outputs import staged_directory
+replace = pathlib.Path.replace
+pathlib.Path.replace = lambda *paths: (replace(*paths), os.kill(os.getpid(), signal.{name}))
+with staged_directory(sys.argv[1]) as stage:
+    for name in ("a.txt", "z.txt"):
+        (stage / name).write_text("new")
+"""
+    assert subprocess.run([sys.executable, "-c", script, out]).returncode == -signal.Signals[name]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def test_termination_waits_for_the_final_moves(out):
+    signal_among_the_moves(out, "SIGTERM")
+    assert tree(out) == {"a.txt": "new", "z.txt": "new", "notes.txt": "old"}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def test_kill_among_the_final_moves_keeps_every_earlier_file(out):
+    signal_among_the_moves(out, "SIGKILL")
+    (earlier,) = out.glob(".unfinished-*/earlier")
+    assert tree(earlier) == {"a.txt": "old", "z.txt": "old"}
+
+
+def test_folder_can_be_written_from_a_thread(out):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(write_folder, out).result()
+    assert (out / "z.txt").read_text() == "new"

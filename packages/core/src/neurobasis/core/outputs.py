@@ -3,9 +3,10 @@
 import os
 import secrets
 import shutil
+import signal
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 __all__ = ["atomic_file", "staged_directory"]
@@ -49,8 +50,10 @@ def staged_directory(out: str | os.PathLike[str]) -> Iterator[Path]:
 
     Enter it before the work: an `out` that cannot be written to is refused on entry. Files of
     the same name are replaced and all other files in `out` stay. After an error or Ctrl-C, `out`
-    is as it was. After a kill, every file is a whole old or a whole new one, and a hidden folder
-    named ``.unfinished-*`` may remain.
+    is as it was. A request to terminate waits for the final moves, so `out` holds all the old
+    files or all the new. A kill that cannot wait may leave a hidden folder ``.unfinished-*``; if
+    it falls among those moves, each file is whole, old or new, and that folder's ``earlier`` has
+    all the old ones.
 
     Examples
     --------
@@ -59,7 +62,7 @@ def staged_directory(out: str | os.PathLike[str]) -> Iterator[Path]:
     ...     model.save(stage / "model.zip")
     """
     target = Path(out).expanduser().resolve()
-    with _folder(target):
+    with _folder(target), ExitStack() as stack:
         # Working inside the target keeps the final moves on one file system.
         try:
             work = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=target))
@@ -70,7 +73,8 @@ def staged_directory(out: str | os.PathLike[str]) -> Iterator[Path]:
         try:
             (work / "new").mkdir()
             yield work / "new"
-            _publish(work / "new", target, backups=work)
+            stack.enter_context(_termination_held())
+            _publish(work / "new", target, backups=work / "earlier")
         finally:
             shutil.rmtree(work, ignore_errors=True)
 
@@ -87,7 +91,8 @@ def _publish(stage: Path, out: Path, backups: Path) -> None:
         _check_replaceable(target)
         _prepare(source, target)
         if os.path.lexists(target):
-            earlier[target] = backup = backups / str(len(earlier))
+            earlier[target] = backup = backups / target.relative_to(out)
+            backup.parent.mkdir(parents=True, exist_ok=True)
             try:
                 os.link(target, backup, follow_symlinks=False)
             except (OSError, NotImplementedError):  # File systems without hard links.
@@ -108,6 +113,22 @@ def _publish(stage: Path, out: Path, backups: Path) -> None:
                 target.unlink()
         _remove_if_empty(new_folders[::-1])
         raise
+
+
+@contextmanager
+def _termination_held() -> Iterator[None]:
+    """Put off ``kill``, a scheduler's time limit or a closed terminal until the block ends."""
+    received: list[int] = []
+    try:
+        with ExitStack() as stack:
+            for number in (s for s in signal.Signals if s.name in ("SIGTERM", "SIGHUP")):
+                with suppress(ValueError):  # Only the main thread may handle signals.
+                    earlier = signal.signal(number, lambda got, _: received.append(got))
+                    stack.callback(signal.signal, number, earlier or signal.SIG_DFL)
+            yield
+    finally:
+        for got in received:
+            signal.raise_signal(got)
 
 
 @contextmanager
