@@ -151,3 +151,9 @@ def test_default_mask_on_real_recordings(fmri):
         mask, mean = read_images(head).space.mask, head.get_fdata().mean(axis=-1)
         assert mask[mean > brain].all()
         assert not mask[mean < air].any()
+
+
+def test_one_damaged_volume_does_not_shrink_the_default_mask_unnoticed(image, series):
+    series[:, :, 1:, 5] = np.nan
+    with pytest.warns(UserWarning, match="Only 42 of the 210 voxels"):
+        assert read_images(image(series)).space.n_voxels == 42

@@ -1,5 +1,6 @@
 """The default mask: voxels that hold data, less the noise around the head."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -25,17 +26,26 @@ class Survey:
         self._kept: list[tuple[NDArray[np.intp], NDArray[Any]]] = []
         self._room = _KEPT_BYTES
         grid = self._sources[0].grid
-        inside = np.ones(grid.mask.size, dtype=bool)
+        inside, anywhere = np.ones(grid.mask.size, dtype=bool), np.zeros(grid.mask.size, dtype=bool)
         means, variances = np.zeros((2, grid.mask.size))
         for run in runs:
-            filled, mean, variance = self._scan(run, grid)
-            inside &= filled
+            filled, finite, mean, variance = self._scan(run, grid)
+            inside &= filled & finite
+            anywhere |= filled
             means += mean / len(runs)
             variances += variance / len(runs)
         if not inside.any():
             raise ValueError(
                 f"{name} has no voxel that is finite throughout and differs from the background"
-                f"{' in every run' if len(runs) > 1 else ''}. Leave out blank or NaN volumes."
+                f"{' in every run' if len(runs) > 1 else ''}. Leave out blank or NaN volumes, "
+                f"and rescale values beyond the range of {np.dtype(dtype)}."
+            )
+        if 2 * inside.sum() < anywhere.sum():
+            warnings.warn(
+                f"Only {inside.sum():,} of the {anywhere.sum():,} voxels that hold data in {name} "
+                "are used: the others are NaN in some volume or blank in some run. Look for a "
+                "damaged volume or run, and leave it out.",
+                stacklevel=3,
             )
         if not grid.meshes:
             inside[inside] = _above_noise(means[inside], np.sqrt(variances[inside]))
@@ -57,8 +67,8 @@ class Survey:
 
     def _scan(
         self, run: list[Source], grid: ImageSpace
-    ) -> tuple[NDArray[np.bool_], NDArray[np.float64], NDArray[np.float64]]:
-        """Return which voxels hold finite data in a run, and their means and variances."""
+    ) -> tuple[NDArray[np.bool_], NDArray[np.bool_], NDArray[np.float64], NDArray[np.float64]]:
+        """Return which voxels hold data in a run, which stay finite, their means and variances."""
         filled = np.zeros(grid.mask.size, dtype=bool)
         sums, squares = np.zeros((2, grid.mask.size))
         padding = None
@@ -67,16 +77,16 @@ class Survey:
                 padding = _padding(block[0], grid) if padding is None else padding
                 columns = np.flatnonzero((block != 0).any(axis=0))
                 values = block if len(columns) == block.shape[1] else block.take(columns, axis=1)
-                filled[columns] |= (values != padding).any(axis=0)
+                filled[columns] |= ((values > padding) | (values < padding)).any(axis=0)
                 with np.errstate(invalid="ignore", over="ignore"):
                     sums[columns] += values.sum(axis=0, dtype=np.float64)
                     squares[columns] += np.einsum("tv,tv->v", values, values, dtype=np.float64)
                 self._room -= values.nbytes + columns.nbytes
                 self._kept = [*self._kept, (columns, values)] if self._room >= 0 else []
-        filled &= np.isfinite(squares)
+        finite = np.isfinite(squares)
         n = sum(source.n_samples for source in run)
-        mean = np.where(filled, sums, 0) / n
-        return filled, mean, np.maximum(np.where(filled, squares, 0) / n - mean**2, 0)
+        mean = np.where(finite, sums, 0) / n
+        return filled, finite, mean, np.maximum(np.where(finite, squares, 0) / n - mean**2, 0)
 
 
 def _padding(volume: NDArray[Any], grid: ImageSpace) -> float:

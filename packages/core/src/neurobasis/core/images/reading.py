@@ -199,5 +199,5 @@ def _check_finite(data: NDArray[Any], space: ImageSpace, sources: list[Source]) 
     raise ValueError(
         f"{source.label} has NaN or infinite values inside the mask: {bad.sum():,} of "
         f"{len(bad):,} voxels are affected, the first at index {voxel}. Take them out of the "
-        "mask, or use the default mask, which leaves them out."
+        "mask, or fit with the default mask, which leaves out those of the fitted images."
     )
