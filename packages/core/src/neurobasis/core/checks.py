@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Iterable
 from typing import TypeVar
 
-__all__ = ["check_choice", "check_integer", "check_number"]
+__all__ = ["check_choice", "check_integer", "check_magnitude", "check_number"]
 
 Option = TypeVar("Option")
 
@@ -85,6 +85,19 @@ def check_number(
     ):
         raise ValueError(_message(name, "a finite number", number, *limits))
     return number
+
+
+def check_magnitude(name: str, lowest: float, highest: float) -> None:
+    """Refuse data whose sums of squares would overflow or vanish, given their extreme values.
+
+    The largest absolute value must be 0 or lie between 1e-60 and 1e60.
+    """
+    peak = max(abs(float(lowest)), abs(float(highest)))
+    if peak > 1e60 or 0 < peak < 1e-60:
+        raise ValueError(
+            f"The values of {name} reach {peak:.3g} in size, outside the supported 1e-60 to 1e60. "
+            "Change their units, and remove any filler that stands for a missing value."
+        )
 
 
 def _message(

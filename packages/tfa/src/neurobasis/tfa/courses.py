@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from neurobasis.core.checks import check_magnitude
 from neurobasis.core.typing import BoolArray, FloatArray
 
 _DROP = "Drop those samples or columns."
@@ -36,6 +37,7 @@ def as_courses(weights: Any, name: str, *, nan_remedy: str | None = _DROP) -> Fl
         raise ValueError(f"{name} holds infinite values. {_DROP}")
     if nan_remedy is not None and (missing := np.isnan(courses).any(axis=0)).any():
         raise ValueError(f"{name} holds NaN, first in column {missing.argmax()}. {nan_remedy}")
+    check_magnitude(name, np.nanmin(courses, initial=0), np.nanmax(courses, initial=0))
     return np.asarray(courses)
 
 
@@ -58,7 +60,30 @@ def stack_courses(weights: Any, name: str, *, nan_remedy: str | None = _DROP) ->
                 f"{name}[{i}] has shape {part.shape}, but {name}[0] has {parts[0].shape}. Give "
                 f"all subjects the same samples and factors.{hint}"
             )
+    if subjects is weights:
+        check_same_factors(subjects, name)
     return np.stack(parts)
+
+
+def check_same_factors(subjects: Any, name: str) -> None:
+    """Refuse tables or separate fits, of one width, whose columns are plainly in other orders."""
+    from scipy.optimize import linear_sum_assignment
+
+    first = subjects[0]
+    for i, other in enumerate(subjects):
+        if hasattr(first, "columns") and hasattr(other, "columns"):
+            if set(first.columns) == set(other.columns) and any(first.columns != other.columns):
+                raise ValueError(
+                    f"{name}[{i}] has the columns of {name}[0] in another order. Order them alike."
+                )
+        elif hasattr(first, "centers_") and hasattr(other, "centers_"):
+            costs = ((first.centers_[:, None] - other.centers_) ** 2).sum(axis=2)
+            # Subjects of one hierarchy may differ, but no other pairing brings them twice as close.
+            if costs.trace() > 4 * costs[linear_sum_assignment(costs)].sum():
+                raise ValueError(
+                    f"{name}[{i}] numbers its factors otherwise than {name}[0], as separate fits "
+                    "do. Fit the subjects together with HTFA, or start each from one fit (init=)."
+                )
 
 
 def unit_vectors(values: FloatArray) -> tuple[FloatArray, BoolArray]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from neurobasis.core.checks import check_magnitude
 from neurobasis.core.extras import import_extra
 from neurobasis.core.images import IMAGE_SUFFIXES, ImageSpace, MaskedData, expand_paths, read_images
 
@@ -64,6 +65,10 @@ def read_grids(grids: list[NDArray[Any]], spacing: ArrayLike | None, **options: 
                 f"X has shape {grid.shape}, but coords is the spacing of {n_axes} axes. "
                 "Give an array with those axes, and any samples along one more at the end."
             )
+        if grid.dtype.itemsize > 4:  # Smaller types cannot hold such values.
+            finite = np.isfinite(grid)
+            extremes = grid.min(where=finite, initial=0), grid.max(where=finite, initial=0)
+            check_magnitude("X", *extremes)
         values = grid if n_axes == 3 else np.expand_dims(grid, 2)
         nibabel = import_extra("nibabel", "images")
         images.append(nibabel.spatialimages.SpatialImage(values, affine))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from neurobasis.core.checks import check_magnitude
 from neurobasis.core.images import (
     ImageSpace,
     clean_runs,
@@ -117,6 +118,7 @@ def check_coords(coords: ArrayLike) -> NDArray[np.float64]:
         )
     if not np.isfinite(points).all():
         raise ValueError("coords holds NaN or infinite values; give every voxel a position.")
+    check_magnitude("coords", points.min(), points.max())
     return points
 
 
@@ -173,12 +175,14 @@ def check_columns(data: NDArray[Any], n_voxels: int, name: str) -> None:
             f"{name} has shape {data.shape}, but there are coords for {n_voxels} voxels; give "
             f"(n_samples, {n_voxels}).{f' It looks transposed: pass {name}.T.' * transposed}"
         )
-    if not (np.isfinite(data.min()) and np.isfinite(data.max())):
+    lowest, highest = data.min(), data.max()
+    if not (np.isfinite(lowest) and np.isfinite(highest)):
         bad = ~(np.isfinite(data.min(axis=0)) & np.isfinite(data.max(axis=0)))
         raise ValueError(
             f"{name} has NaN or infinite values in {bad.sum():,} of {n_voxels:,} columns, first "
             f"in column {bad.argmax()}. Drop those columns and their coords."
         )
+    check_magnitude(name, lowest, highest)
 
 
 def _space_of_columns(mask: Any) -> ImageSpace:

@@ -18,6 +18,7 @@ from neurobasis.core.memory import require_memory
 from neurobasis.core.plotting import get_axes, new_figure
 from neurobasis.core.seeds import as_generator
 from neurobasis.core.typing import FloatArray, IntArray, PathLike, RandomStateLike
+from neurobasis.tfa.courses import check_same_factors
 from neurobasis.tfa.subjects import Subject, list_subjects, named
 
 from .word_maps import ALPHAS, N_FOLDS, Brains, WordMaps, measures
@@ -196,6 +197,8 @@ def _list_fits(model: Any) -> list[Any]:
         raise TypeError("model must be a fitted HTFA, or a list of fitted TFAs.")
     if len(fits) < 2 or len({len(fit.centers_) for fit in fits}) > 1:
         raise ValueError("model must have two or more subjects, with the same number of factors.")
+    if fits is model:
+        check_same_factors(fits, "model")
     return list(fits)
 
 
