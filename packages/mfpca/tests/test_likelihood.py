@@ -177,3 +177,8 @@ def test_degenerate_data(kind):
     ).all()
     if kind == "noise":
         assert fit.eigenvalues_.sum() < 0.1
+
+
+def test_a_component_above_the_noise_is_kept_however_large_the_first():
+    curves = make_sparse_curves(60, eigenvalues=[1e5, 0.01], random_state=0).curves
+    assert SparseMFPCA().fit(curves).n_components_ == 2

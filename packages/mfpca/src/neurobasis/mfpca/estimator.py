@@ -19,11 +19,11 @@ from neurobasis.mfpca.curves import Curves
 from neurobasis.mfpca.inference import bands, calibration
 from neurobasis.mfpca.inputs import check_curves, check_domain
 from neurobasis.mfpca.model.conditioning import Conditioner, audit
+from neurobasis.mfpca.model.factors import FactorModel
 from neurobasis.mfpca.model.prediction import predicted
 
 _SMOOTHER_SHARE = 0.99  # of the variance, which the smoother's default components explain
 _LIKELIHOOD_MARGIN = 0.05  # of the range, by which splines continue beyond a default grid
-_EMPTY = 1e-6  # The share of variance below which the prior has removed a component.
 _ONLY_FOR: dict[str, dict[str, Any]] = {
     "smoother": {
         "mean_bandwidth": None,
@@ -162,7 +162,7 @@ class SparseMFPCA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[mi
         fit = fitting.fit_likelihood if method == "likelihood" else fitting.fit_smoother
         model, provenance, attributes = fit(self, curves, sample, grid)
         shares = model.eigenvalues / model.eigenvalues.sum()
-        count = self._count(shares, model.n_available, attributes.get("rank_"))
+        count = self._count(model, shares, attributes.get("rank_"))
         scores = scoring.scores(model, scoring.posterior(model, sample, curves.ids), count)
 
         for name in [name for name in vars(self) if name.endswith("_")]:
@@ -347,11 +347,11 @@ class SparseMFPCA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[mi
                 )
         return method
 
-    def _count(self, shares: FloatArray, available: int, rank: int | None) -> int:
-        count = self.n_components
+    def _count(self, model: FactorModel, shares: FloatArray, rank: int | None) -> int:
+        count, available = self.n_components, model.n_available
         if count is None and rank is None:
             count = int(np.searchsorted(np.cumsum(shares), _SMOOTHER_SHARE)) + 1
-        supported = max(1, int(np.sum(shares[:rank] > _EMPTY)))
+        supported = max(1, min(rank, model.n_supported)) if rank else available
         count = int(count or self.rank or supported)
         if count > available:
             raise ValueError(

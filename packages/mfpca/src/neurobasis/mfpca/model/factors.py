@@ -9,6 +9,8 @@ from neurobasis.mfpca.model.basis import Basis, trapezoid_weights
 
 #: An eigenvalue below this share of the first is rounding error.
 NEGLIGIBLE = 1e-12
+#: A component with less than this share of the error variance was removed by the prior.
+EMPTY = 1e-4
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class FactorModel:
     def n_available(self) -> int:
         """The number of components with a positive eigenvalue."""
         return int(np.sum(self.eigenvalues > NEGLIGIBLE * self.eigenvalues.max(initial=0)))
+
+    @property
+    def n_supported(self) -> int:
+        """The number of components that carry more than a trace of variance."""
+        noise = np.min(self.weights * self.error.diagonal()) * np.ptp(self.basis.breaks)
+        return int(np.sum(self.eigenvalues > max(EMPTY * noise, 1e-9 * self.eigenvalues[0])))
 
     def mean_at(self, times: FloatArray, derivative: int = 0) -> FloatArray:
         """Return the mean, of shape (times, channels)."""

@@ -209,7 +209,7 @@ class Likelihood:
         model = replace(
             model,
             mean=model.mean * self.scale[:, None] + self.centre[:, None],
-            loadings=_keep_directions(model.loadings) * scale,
+            loadings=_keep_directions(model.loadings, model.error) * scale,
             error=model.error * np.outer(self.scale, self.scale),
             uncertainty=problem.uncertainty(state) * scale[..., None, None] ** 2,
         )
@@ -266,8 +266,9 @@ def _rescaled_losses(folds: Sequence[Posterior], lengths: IntArray) -> FloatArra
     return losses
 
 
-def _keep_directions(loadings: FloatArray) -> FloatArray:
+def _keep_directions(loadings: FloatArray, error: FloatArray) -> FloatArray:
     """Leave a trace of variance in components that the prior removed, so that they stay defined."""
     left, values, right = np.linalg.svd(np.concatenate(loadings), full_matrices=False)
-    kept: FloatArray = left * np.maximum(values, 1e-4 * max(values[0], 1e-4)) @ right
+    trace = max(1e-3 * np.sqrt(error.diagonal().min()), 1e-5 * values[0])
+    kept: FloatArray = left * np.maximum(values, trace) @ right
     return kept.reshape(loadings.shape)

@@ -18,7 +18,7 @@ from scipy.optimize import minimize
 from neurobasis.core.typing import FloatArray
 from neurobasis.mfpca.model.basis import Basis
 from neurobasis.mfpca.model.conditioning import Conditioner
-from neurobasis.mfpca.model.factors import FactorModel, geometric_mean
+from neurobasis.mfpca.model.factors import EMPTY, FactorModel, geometric_mean
 from neurobasis.mfpca.model.sample import Sample
 
 _LEAST_INTERVALS = 20
@@ -26,7 +26,6 @@ _MOST_FUNCTIONS = 128  # over all channels
 _EFFORT = 4e5  # the sum of squared lengths of the held-out curves that are used
 _EVIDENCE = 2.0  # standard errors by which the held-out loss must fall
 _LARGEST_SE = 0.025  # A few badly missed curves inflate it, and are themselves the evidence.
-_EMPTY = 1e-3  # A component this much weaker than the first was removed by the prior.
 _BOUNDS = np.log([(1e-4, 1e9), (0.01, 1.0), (1e-3, 4.0)])
 
 
@@ -123,7 +122,7 @@ def _extended(model: FactorModel, remainder: Remainder) -> FactorModel:
         error = error * (remainder.error_level / geometric_mean(error.diagonal()))
     scales = np.sqrt(error.diagonal())[:, None, None]
     span, strengths, _ = np.linalg.svd(np.concatenate(model.loadings / scales), full_matrices=False)
-    span = span[:, strengths > _EMPTY * strengths[0]]
+    span = span[:, strengths**2 > EMPTY * size]
     extra = np.kron(np.eye(n_channels), root * math.sqrt(remainder.variance))
     extra -= span @ (span.T @ extra)
     loadings = np.dstack([model.loadings, extra.reshape(n_channels, size, -1) * scales])
