@@ -101,7 +101,7 @@ def read_candidates(given: Any, bands: Sequence[str]) -> list[Candidate]:
         names = [f"theta_{band}" if f"theta_{band}" in given else band for band in bands]
         if missing := [name for name in ("alpha", *names) if name not in given]:
             raise ValueError(
-                f"candidates lacks {missing}; give the columns alpha and theta_<band> for each band."
+                f"candidates lacks {missing}; give the columns alpha and each theta_<band>."
             )
         shares = zip(*(given[name] for name in names), strict=True)
         given = zip(given["alpha"], shares, strict=True)

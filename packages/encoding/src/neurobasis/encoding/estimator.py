@@ -161,12 +161,12 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         if y is None:
             raise ValueError("BandedRidgeCV requires y to be passed, but the target y is None.")
         for name in ("alpha_", "coef_", "intercept_"):  # A failed fit leaves it unfitted.
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         bands = read_features(self, X, reset=True)
         n = len(next(iter(bands.values())))
         responses = read_responses(y, n, runs=runs, mask=self.mask, zscore=self.zscore_runs)
         design = build_design(bands, responses.runs, True, self.delays, nuisance, self.precomputed)
-        vars(self).update(fit_design(self, design, responses))
+        self.__dict__.update(fit_design(self, design, responses))
         return self
 
     def predict(
@@ -243,7 +243,7 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         coef = (coef * self._gain.astype(coef.dtype)).astype(self._means.dtype, copy=False)
         if len(self.delays_) > 1:
             coef = coef[:, delay_major(self._widths, len(self.delays_))]
-        return coef[0] if self._flat else coef
+        return np.asarray(coef[0] if self._flat else coef)
 
     @cached_property
     def intercept_(self) -> FloatArray:

@@ -145,14 +145,25 @@ def _view(model: Any) -> _View:
     if hasattr(model, "fit"):
         check_is_fitted(model)
         return _View(
-            *(model.cv_r2_, "Tuning R² (optimistic)", list(model.bands_), model.theta_, "Theta"),
-            *(model.alpha_, model.alphas_, model.space_),
+            r2=model.cv_r2_,
+            r2_name="Tuning R² (optimistic)",
+            bands=list(model.bands_),
+            by_band=model.theta_,
+            by_band_name="Theta",
+            alphas=model.alpha_,
+            grid=model.alphas_,
+            space=model.space_,
         )
     alphas, chosen = model.candidates["full"]["alpha"].to_numpy(), model.chosen["full"]
     return _View(
-        *(model.metrics["r2"].to_numpy(), "Out-of-fold R²", list(model.split_r2)),
-        *(model.split_r2.to_numpy(), "Split R²", alphas[chosen[chosen >= 0]], np.unique(alphas)),
-        model.space,
+        r2=model.metrics["r2"].to_numpy(),
+        r2_name="Out-of-fold R²",
+        bands=list(model.split_r2),
+        by_band=model.split_r2.to_numpy(),
+        by_band_name="Split R²",
+        alphas=alphas[chosen[chosen >= 0]],
+        grid=np.unique(alphas),
+        space=model.space,
     )
 
 

@@ -63,7 +63,11 @@ def build_report(
     )
     if result is None:
         return report.section("Method").facts({"Solver": ridge.solver_, "Search": ridge.search})
-    report.table(result.selection_diagnostics.astype(object).T.rename_axis(index="measure"))
+    report.table(
+        result.selection_diagnostics.set_index("model")
+        .astype(object)
+        .T.rename_axis(index="measure")
+    )
     provenance = result.provenance
     return report.section("Method").facts(
         {

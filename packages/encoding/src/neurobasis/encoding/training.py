@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.utils.validation import validate_data
 
 from neurobasis.core.checks import check_choice, check_integer
@@ -43,7 +44,7 @@ def read_features(ridge: Any, X: Any, reset: bool) -> dict[str, FloatArray]:
         if len(names) != len(stack):
             raise ValueError(f"X holds {len(stack)} kernel(s); give one for each of {names}.")
         X = dict(zip(names, stack, strict=True))
-    if isinstance(X, Mapping):
+    if isinstance(X, Mapping) and not issparse(X):
         bands = read_bands(X, "X")
         found = {name: band.shape[1] for name, band in bands.items()}
         wanted = found if layout is None else {str(name): size for name, size in layout.items()}
@@ -163,7 +164,7 @@ def fit_design(ridge: Any, design: FeatureSetsDesign, responses: Responses) -> d
 def fingerprint(responses: Responses) -> int:
     """Return a checksum of a few rows, by which the training responses can be recognised."""
     rows = responses.data[:: max(len(responses.data) // 8, 1)]
-    return zlib.crc32(np.ascontiguousarray(rows, dtype=np.float64))
+    return zlib.crc32(rows.astype(np.float64).tobytes())
 
 
 def _finish(model: list[Candidate], block: Block, fits: Iterator[Fit]) -> tuple[Any, ...]:

@@ -46,7 +46,8 @@ class Search:
         thetas = np.array(sorted({candidate.theta for candidate in model}))
         n_thetas, used = len(thetas), thetas.any(axis=0)
         uniform = used / used.sum()
-        scores = guess(self.scorer, Candidate(self._start, tuple(uniform.tolist())), model)
+        even, listed = tuple(uniform.tolist()), model
+        scores = guess(self.scorer, Candidate(self._start, even), listed, self.everyone)
         # The model lists its thetas within each alpha. Where alpha leaves next to nothing to
         # gain, the most even theta stands for them all.
         alphas = np.array([candidate.alpha for candidate in model[::n_thetas]])
@@ -56,17 +57,30 @@ class Search:
         model = [model[position] for position in stand_in.ravel()]
 
         count = _SHORTLIST + max(int(used.sum()) - 3, 0) // 2
-        shortlist = np.argpartition(scores, min(count, len(model) - 1), axis=1)[:, :count]
-        for _ in range(2):
-            for position in np.unique(shortlist):
-                self._score(model[position], np.flatnonzero((shortlist == position).any(axis=1)))
-            level, winner = np.divmod(self.table(model).argmin(axis=1), n_thetas)
-            for t in np.unique(winner):
-                index = np.flatnonzero(winner == t)
-                level[index] = self._descend(model[t::n_thetas], index, level[index])
-            # Where that moved alpha, other thetas may suit it better.
-            nearby = scores.reshape(len(scores), -1, n_thetas)[self.everyone, level]
-            shortlist = level[:, None] * n_thetas + np.argsort(nearby, axis=1)[:, : count - 1]
+        self._try(model, self.everyone, _lowest(scores, count))
+        level = self._settle(model, n_thetas)
+        # A strong signal lies far from the reference, where the guess is coarse. Guess again.
+        for j in np.unique(level[alphas[level] < self._start / 10]):
+            index = np.flatnonzero(level == j)
+            reference = Candidate(max(alphas[j], 1e-5 * self._start), even)
+            scores[index] = guess(self.scorer, reference, listed, index)
+            self._try(model, index, _lowest(scores[index], 2 * count))
+        # Where alpha has moved, other thetas may suit it better.
+        nearby = scores.reshape(len(scores), -1, n_thetas)[self.everyone, level]
+        self._try(model, self.everyone, level[:, None] * n_thetas + _lowest(nearby, count - 1))
+        self._settle(model, n_thetas)
+
+    def _try(self, model: list[Candidate], index: IntArray, shortlists: IntArray) -> None:
+        for position in np.unique(shortlists):
+            self._score(model[position], index[(shortlists == position).any(axis=1)])
+
+    def _settle(self, model: list[Candidate], n_thetas: int) -> IntArray:
+        """Tune alpha under each response's best theta so far, and return its position."""
+        level, winner = np.divmod(self.table(model).argmin(axis=1), n_thetas)
+        for t in np.unique(winner):
+            index = np.flatnonzero(winner == t)
+            level[index] = self._descend(model[t::n_thetas], index, level[index])
+        return np.asarray(level)
 
     def _negligible(self, theta: FloatArray) -> float:
         """Return the alpha past which a response that it suits gains next to no R².
@@ -108,6 +122,10 @@ class Search:
 
     def _distance(self, alpha: float) -> float:
         return abs(float(np.log(alpha / self._start))) if alpha > 0 else np.inf
+
+
+def _lowest(scores: FloatArray, count: int) -> IntArray:
+    return np.argsort(scores, axis=1, kind="stable")[:, :count]
 
 
 def can_adapt(model: list[Candidate]) -> bool:

@@ -14,7 +14,7 @@ from neurobasis.core.typing import Array, FloatArray, IntArray
 from .algebra import fold_symmetric, quadratic_form
 from .folds import on_host
 from .scoring import Scorer
-from .splits import Candidate
+from .splits import Candidate, mix
 
 _PROBES = 48
 _SIMULATED_RHOS = np.array([-0.3, 0.0, 0.25, 0.45, 0.6, 0.75, 0.9])
@@ -22,14 +22,16 @@ _RHOS = np.linspace(-0.3, 0.9, 41)
 _TINY = 1e-60
 
 
-def guess(scorer: Scorer, reference: Candidate, candidates: list[Candidate]) -> FloatArray:
+def guess(
+    scorer: Scorer, reference: Candidate, candidates: list[Candidate], index: IntArray
+) -> FloatArray:
     """Return (responses, candidates) approximate negative log likelihoods."""
     whole, space = scorer.whole, scorer.space
     statistics = _Statistics(scorer, reference)
     found = np.concatenate(
         [
             statistics(space.take(scorer.y, rows), space.take(scorer.inputs, rows))
-            for rows in space.batches(np.arange(scorer.n_responses))
+            for rows in space.batches(index)
         ]
     )
     # Simulated responses, of noise and of each band alone, give the statistics' means.
@@ -93,6 +95,8 @@ class _Statistics:
         weights = xp.astype(self.root.solve(inputs), y.dtype, copy=False)
         if whole.problem.dual:
             w, bands = weights, [quadratic_form(xp, weights, K) for K in self.kernels]
+            if not self.root.triangular:  # A spectral root leaves out the kernel's null space.
+                w = (inputs - weights @ mix(whole.grams(y.dtype), self.theta)) / self.alpha
         else:  # The normal equations give S_g' w = b_g / theta_g.
             w = (whole.residualise(y) - weights @ whole.features().T) / self.alpha
             bands = [

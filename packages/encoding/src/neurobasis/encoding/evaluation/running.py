@@ -107,7 +107,7 @@ def run_banded_ridge(
         split_r2=pd.DataFrame(arrays["split_r2",], index=index, columns=bands),
         leave_one_band_out=pd.DataFrame(deltas, index=index) if deltas else None,
         reduced_metrics=metrics,
-        selection_diagnostics=pd.DataFrame(list(summaries.values()), pd.Index(names, name="model")),
+        selection_diagnostics=pd.DataFrame([{"model": m, **row} for m, row in summaries.items()]),
         candidates=candidates,
         chosen=chosen,
         inner_scores=inner,
