@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike
 
 from neurobasis.core.linalg._common import finite_array, lapack, right_hand_sides
@@ -104,25 +105,27 @@ class BandedCholesky:
         n_bands, n = self.lower.shape
         size = max(n_bands - 1, _SMALLEST_BLOCK)
         n_blocks = -(-n // size)
-        inside = np.arange(n_bands)[:, None] + np.arange(n) < n
 
         # Panel k holds block column k of L, padded with an identity: a triangle over a square.
-        padded = np.zeros((n_bands, n_blocks * size), self.lower.dtype)
-        padded[0] = 1
-        padded[:, :n] = np.where(inside, self.lower, 0)
-        column = np.arange(size)
-        row = np.arange(n_bands)[:, None] + column
-        panels = np.zeros((n_blocks, 2 * size, size), self.lower.dtype)
-        panels[:, row, column] = padded.reshape(n_bands, n_blocks, size).swapaxes(0, 1)
+        # It is stored by columns, so that a skewed view of it is the band.
+        panels = np.zeros((n_blocks, size, 2 * size), self.lower.dtype)
+        outer, middle, inner = panels.strides
+        band = as_strided(panels, (n_blocks, size, n_bands), (outer, middle + inner, inner))
+        tail = max(n - n_bands, 0) // size
+        last = np.zeros(((n_blocks - tail) * size, n_bands), self.lower.dtype)
+        inside = np.arange(tail * size, n)[:, None] + np.arange(n_bands) < n
+        last[:, 0] = 1
+        last[: len(inside)] = np.where(inside, self.lower.T[tail * size :], 0)
+        band[:tail] = self.lower.T[: tail * size].reshape(tail, size, n_bands)
+        band[tail:] = last.reshape(-1, size, n_bands)
 
         # Each panel is then overwritten, from the last, by the same entries of the inverse.
         trtri = lapack("trtri", panels.dtype)
         following = np.zeros((size, size), panels.dtype)
         with one_blas_pool():
             for panel in panels[::-1]:
-                root = trtri(panel[:size], lower=True)[0]
-                gain = panel[size:] @ root
-                panel[size:] = -following @ gain
-                panel[:size] = following = root.T @ root - gain.T @ panel[size:]
-        bands = panels[:, row, column].swapaxes(0, 1).reshape(n_bands, -1)
-        return np.where(inside, bands[:, :n], 0)
+                root = trtri(panel[:, :size].T, lower=True)[0]
+                gain = root.T @ panel[:, size:]
+                panel[:, size:] = beside = -gain @ following
+                panel[:, :size] = following = root.T @ root - beside @ gain.T
+        return band.reshape(-1, n_bands)[:n].T
