@@ -1,5 +1,7 @@
 """The data of the encoding benchmarks, and the judge of their answers."""
 
+from pathlib import Path
+
 import numpy as np
 
 N_TEST = 300
@@ -55,18 +57,16 @@ def nested_quality(answer, Y):
     return {"mean R² (%)": 100 * r2(Y, answer["predictions"]).mean(dtype=np.float64)}
 
 
-def agreement(answer, seed):
-    """Add the share of choices that the two sides have in common, once both have answered."""
-    from pathlib import Path
-
-    other = Path(f"choices-{seed}.npy")
-    if not other.exists():
-        np.save(other, answer["penalties"])
-        return {}
-    same = np.isclose(np.load(other), answer["penalties"], rtol=1e-3).all(axis=1)
-    other.unlink()
-    return {"same choice (%)": 100 * same.mean()}
-
-
 def quality_and_agreement(answer, Y_test, seed):
-    return quality(answer, Y_test) | agreement(answer, seed)
+    """Add the share of responses for which both sides chose alike, once both have answered."""
+    scores, first = quality(answer, Y_test), Path(f"choices-{seed}.npy")
+    if not first.exists():
+        np.save(first, answer["penalties"])
+        return scores
+    same = np.isclose(np.load(first), answer["penalties"], rtol=1e-3).all(axis=1)
+    first.unlink()
+    return scores | {"responses that chose otherwise": int(np.sum(~same))}
+
+
+def haxby_quality(answer):
+    return {"best R²": answer["r2"].max(), "voxels above 0.1": int(np.sum(answer["r2"] > 0.1))}

@@ -49,6 +49,11 @@ def times_upper(xp: ModuleType, rows: Array, lower: Array) -> Array:
     return _joined(xp, [rows[:, :b] @ lower[a:b, :b].T for a, b in _panels(lower)])
 
 
+def thin_product(left: Array, right: Array) -> Array:
+    """Return ``left @ right``. With one term, as for an intercept, NumPy's product is slow."""
+    return left * right if left.shape[1] == 1 else left @ right
+
+
 def lower_gram(xp: ModuleType, lower: Array) -> Array:
     """Return ``lower.T @ lower`` for a lower triangular matrix."""
     gram = xp.empty_like(lower)

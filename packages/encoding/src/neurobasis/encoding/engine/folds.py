@@ -9,7 +9,7 @@ from neurobasis.core.arrays import to_numpy
 from neurobasis.core.folds import Fold
 from neurobasis.core.typing import Array, FloatArray
 
-from .algebra import Root, fold_symmetric, inverse_cholesky, lower_gram
+from .algebra import Root, fold_symmetric, inverse_cholesky, lower_gram, thin_product
 from .splits import Candidate, Split, mix
 
 
@@ -54,13 +54,15 @@ class FoldSystem:
         basis = np.zeros((y.shape[1], split.basis.shape[1]))
         basis[self.inside] = split.basis
         loadings = y @ space.put(basis)
-        targets = space.take(y, self.held, 1) - loadings @ space.put(split.basis_at(self.test)).T
+        targets = space.take(y, self.held, 1) - thin_product(
+            loadings, space.put(split.basis_at(self.test)).T
+        )
         if total is None or split.problem.dual or split.problem.scale is None:
             inputs = split.inputs(space.take(y, self.inside, 1))
         else:  # The folds share one scaling, so the few rows left out are subtracted.
             S = self.whole.features()
             inputs = total - space.take(y, self.outside, 1) @ space.take(S, self.outside)
-            inputs -= loadings @ (space.put(basis).T @ S)
+            inputs -= thin_product(loadings, space.put(basis).T @ S)
             inputs *= space.put(split.statistics[1] > 0)
         floor = xp.zeros_like(y[:, 0])
         if self.rotate:

@@ -8,7 +8,7 @@ import numpy as np
 from neurobasis.core.folds import Fold
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
-from .algebra import quadratic_form
+from .algebra import fold_symmetric, quadratic_form
 from .folds import Factors, FoldSystem, OneFactor, on_host
 from .splits import Candidate, Split
 
@@ -73,7 +73,7 @@ class Scorer:
             return losses
         self.space.tick()
         factors = self._factors(candidate)
-        many = self.whole.problem.dual and len(todo) > 2 * self.y.shape[1]
+        many = self.whole.problem.dual and len(todo) > 1.3 * self.y.shape[1]
         if self.joint and factors and many and not self.correlation:
             panels = self.joint.quadratic(factors)
             losses[todo] = self._each(
@@ -184,11 +184,13 @@ class Scorer:
     def _energies(self) -> FloatArray:
         """y'K y for each band's kernel."""
         xp, whole = self.xp, self.whole
+        grams = whole.grams(self.space.dtype) if whole.problem.dual else []
+        kernels = [fold_symmetric(xp, kernel) for kernel in grams]
 
         def energies(rows: IntArray) -> Array:
             c = self.space.take(self.inputs, rows)
             if whole.problem.dual:
-                bands = [xp.vecdot(c @ kernel, c) for kernel in whole.grams(self.space.dtype)]
+                bands = [quadratic_form(xp, c, kernel) for kernel in kernels]
             else:
                 bands = [xp.vecdot(c[:, band], c[:, band]) for band in whole.problem.bands]
             return xp.stack(bands, axis=1)

@@ -8,7 +8,7 @@ from .scoring import Scorer
 from .shortlist import guess
 from .splits import Candidate, mix
 
-_SHORTLIST = 3
+_SHORTLIST = 2
 _NEGLIGIBLE_R2 = 4e-4
 #: With no more candidates than this, the adaptive search would save nothing.
 _FEW = 12
@@ -64,7 +64,11 @@ class Search:
             index = np.flatnonzero(level == j)
             reference = Candidate(max(alphas[j], 1e-5 * self._start), even)
             scores[index] = guess(self.scorer, reference, listed, index)
-            self._try(model, index, _lowest(scores[index], 2 * count))
+            # Small alphas fit alike, so each theta is tried only at its most promising one.
+            by_theta = scores[index].reshape(len(index), -1, n_thetas)
+            best = _lowest(by_theta.min(axis=1), 3 * count)
+            levels = np.take_along_axis(by_theta.argmin(axis=1), best, axis=1)
+            self._try(model, index, levels * n_thetas + best)
         # Where alpha has moved, other thetas may suit it better.
         nearby = scores.reshape(len(scores), -1, n_thetas)[self.everyone, level]
         self._try(model, self.everyone, level[:, None] * n_thetas + _lowest(nearby, count - 1))

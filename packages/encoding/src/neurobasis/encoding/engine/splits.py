@@ -111,6 +111,8 @@ class Split:
 
     def residualise(self, y: Array) -> Array:
         """Remove the unpenalised fit from responses on the training rows."""
+        if self.basis.shape[1] == 1:
+            return y - self.xp.mean(y, axis=1, keepdims=True)
         basis = self.space.put(self.basis)
         return y - (y @ basis) @ basis.T
 

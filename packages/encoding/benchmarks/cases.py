@@ -1,0 +1,120 @@
+"""The encoding benchmarks: `nox -s bench -- encoding [CASE ...]`."""
+
+from harness import Call, Case, Peer
+
+SHAPES = {"tall": [100, 200, 300], "wide": [2000, 3000, 500]}
+NOISES = {
+    "white": ("white noise", {}),
+    "ar": ("AR(1) 0.4 noise", {"rho": 0.4}),
+    "slow": ("AR(1) 0.4 noise and AR(1) 0.7 features", {"rho": 0.4, "feature_rho": 0.7}),
+}
+HIMALAYA = "himalaya 0.4.11"
+PEER = Peer("peer:fit", label=HIMALAYA)
+QUALITY = Call("problems:quality")
+
+
+def data(widths, **options):
+    return Call("problems:simulate", {"widths": widths, **options})
+
+
+def describe(shape):
+    widths = "/".join(map(str, SHAPES[shape]))
+    return f"1200 samples, bands {widths}, 10,000 responses, 20 thetas × 9 alphas, float32"
+
+
+FITS = [
+    Case(
+        f"default-{shape}-{noise}",
+        f"{describe(shape)}, {words}; 5 folds, fit and predict. "
+        "Target: 10×, with mean test R² at most 0.05 points below.",
+        data(widths, **options),
+        Call("ours:fit"),
+        PEER,
+        QUALITY,
+        rounds=1,
+    )
+    for shape, widths in SHAPES.items()
+    for noise, (words, options) in NOISES.items()
+] + [
+    Case(
+        f"exhaustive-{shape}",
+        f'{describe(shape)}, `search="exhaustive"`. Target: 2×, and the same choice for 99.9%.',
+        data(widths),
+        Call("ours:fit", {"search": "exhaustive"}),
+        PEER,
+        Call("problems:quality_and_agreement"),
+        rounds=1,
+    )
+    for shape, widths in SHAPES.items()
+]
+
+NESTED = [
+    Case(
+        name,
+        f"{describe('tall')}, nested over 5 runs. {target}",
+        data(SHAPES["tall"]),
+        Call("ours:nested", options),
+        baseline,
+        Call("problems:nested_quality"),
+        rounds=1,
+    )
+    for name, options, baseline, target in [
+        ("nested", {}, Peer("peer:nested", label=HIMALAYA), "Exhaustive. Target: 2×."),
+        ("nested-adaptive", {"search": "adaptive"}, None, "The adaptive search."),
+        (
+            "nested-delta",
+            {"search": "adaptive", "delta_sets": "all"},
+            Call("ours:nested", {"search": "adaptive"}, label="the full model alone"),
+            "Four models, adaptive. Sharing nothing would give 0.25×.",
+        ),
+    ]
+]
+
+OTHERS = [
+    *(
+        Case(
+            f"one-band-{width}-{library}",
+            f"1200 samples, one band of {width}, 10,000 responses, 9 alphas. Target: 1×. "
+            "scikit-learn uses its faster leave-one-out form; the others use 5 folds.",
+            data([width]),
+            Call("ours:fit"),
+            Peer("peer:one_band", {"library": library}, label=library),
+            QUALITY,
+        )
+        for width in (600, 5500)
+        for library in ("scikit-learn", "himalaya")
+    ),
+    *(
+        Case(
+            f"small-{search}",
+            "300 samples, bands 25/50/75, 500 responses. Target: 1×.",
+            data([25, 50, 75], n=300, n_responses=500),
+            Call("ours:fit", {"search": search}),
+            PEER,
+            QUALITY,
+        )
+        for search in ("adaptive", "exhaustive")
+    ),
+    Case(
+        "large",
+        "3600 samples, bands 100/200/300, 80,000 responses (1099 MiB). Target: at most twice "
+        "`memory_limit_mb` (1024) beside the data and results, and linear time (0.25×).",
+        data(SHAPES["tall"], n=3600, n_responses=80_000),
+        Call("ours:fit"),
+        Call("ours:fit", {"n_first": 20_000}, label="20,000 responses"),
+        QUALITY,
+        rounds=1,
+    ),
+    Case(
+        "command-haxby",
+        "`neurobasis encoding fit` on a slice of Haxby et al. (2001): 12 runs, 530 voxels, "
+        "categories and motion. Target: best R² ≥ 0.58, and 240 voxels above 0.1.",
+        None,
+        Call("ours:haxby"),
+        quality=Call("problems:haxby_quality"),
+        rounds=1,
+        needs="fmri/haxby",
+    ),
+]
+
+CASES = FITS + NESTED + OTHERS
