@@ -36,7 +36,8 @@ def gp(stopwatch, fast, slow, fast_times, slow_times, n_factors):
     data = nested(library, fast, slow, fast_times, slow_times)
     with stopwatch:
         model.fit(data)
-    return {"objective": model.objective_, "lag": model.group_kernels_["slow"].lag}
+    lag = model.map_parameters_[list(model.parameter_names_).index(("filter", "slow", "lag"))]
+    return {"objective": model.objective_, "lag": float(lag)}
 
 
 def regressor(stopwatch, times, onsets):

@@ -216,3 +216,25 @@ def test_single_skin_conductance_responses(recordings, model, onset, expected):
     fit = fit_response(series, response, onsets=[onset], window=(-1, 12), noise=model)
     assert_allclose([*fit.kernel.parameters.values(), fit.kernel.peak_time], expected, atol=0.025)
     assert fit.r2 == pytest.approx(0.988, abs=6e-4)
+
+
+@ignore_bounds
+def test_whitening_does_not_erase_a_smooth_response(recordings):
+    table = pd.read_csv(recordings / "picture_viewing_physiology.csv")
+    response = Response(BatemanSCR(), bounds={"rise": (0.1, 1.99), "decay": (2, 20), "lag": (0, 6)})
+    series, onsets = TimeSeries(table.eda, table.time), [10.24, 49.58, 92.24, 129.84]
+    fit = fit_response(series, response, onsets=onsets, window=(-1, 12))
+    assert fit.amplitudes.amplitude[0] > 1
+    assert 2.72 < fit.kernel.peak_time < 4.70
+
+
+def test_a_long_recording_is_searched_on_a_subset_and_refined_on_all():
+    times = np.arange(50_000) / 125
+    y = regressor(TRUTH, times, ONSETS) + np.random.default_rng(0).normal(size=len(times))
+    fit = fit_response(TimeSeries(y, times), WIDE, onsets=ONSETS)
+
+    def model(t, width, lag, amplitude, level, slope):
+        return amplitude * regressor(Gaussian(width, lag), t, ONSETS) + level + slope * t
+
+    best = curve_fit(model, times, y, [1.5, 4, 1, 0, 0])[0]
+    assert_allclose([fit.kernel.width, fit.kernel.lag], best[:2], rtol=1e-4)

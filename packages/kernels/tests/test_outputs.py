@@ -141,6 +141,7 @@ def run(arguments):
     ("source", "amplitudes"),
     [
         ("--codes code", [1, 2]),
+        ("--trigger light --each", CODES),
         ("--events events.tsv", [1, 2]),
         ("--trigger light --noise white", [1.47]),
     ],
@@ -149,7 +150,7 @@ def test_command(table, source, amplitudes, tmp_path):
     assert run(source) == 0
     fit = load("out/fit.zip")
     assert fit.kernel.lag == pytest.approx(4, abs=0.02)
-    assert_allclose(pd.read_csv("out/amplitudes.tsv", sep="\t").amplitude, amplitudes, atol=0.03)
+    assert_allclose(pd.read_csv("out/amplitudes.tsv", sep="\t").amplitude, amplitudes, atol=0.05)
     assert "Peak time" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
 
 

@@ -240,6 +240,7 @@ def test_bad_input():
         (lambda: fit({"p": {"a": {"x": fast}, "y": fast}}, None), "names runs"),
         (lambda: model.predict(SMALL, ["fast", "slow"]), "No stream is left"),
         (lambda: model.predict(SMALL, "pupil"), "'pupil'"),
+        (lambda: fit({"p": {"fast": fast, "slow": TimeSeries([1, 2], [900, 902])}}), "one clock"),
         (lambda: model.infer_latent({"new": {"fast": fast}}), "not fitted"),
         (lambda: model.calibrate(SMALL), "no new"),
         (lambda: model.calibrate({"new": {"fast": fast}}), "needs a fitted stream"),

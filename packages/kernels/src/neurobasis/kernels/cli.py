@@ -83,6 +83,9 @@ def fit(
     pool: Annotated[
         bool, typer.Option("--pool", help="Treat all events as one condition.")
     ] = False,
+    each: Annotated[
+        bool, typer.Option("--each", help="Give each event its own amplitude.")
+    ] = False,
     family: Annotated[Family, typer.Option(case_sensitive=False)] = Family.double_gamma,
     parameter: Annotated[
         list[str] | None,
@@ -115,6 +118,8 @@ def fit(
 
     if sum(source is not None for source in (events, codes, trigger)) != 1:
         raise ValueError("Give the events with exactly one of --events, --codes and --trigger.")
+    if pool and each:
+        raise ValueError("--pool and --each contradict one another; give one of them.")
     response = _response(family, parameter or [])
     with staged_directory(out) as stage:
         recording = read_table(table)
@@ -130,6 +135,8 @@ def fit(
             found["durations"] = duration
         if pool:
             found.pop("conditions", None)
+        if each:
+            found["conditions"] = range(1, len(found["onsets"]) + 1)
         result = fit_response(
             series,
             response,

@@ -40,9 +40,9 @@ def response_report(fit: ResponseFit, subtitle: str | None = None) -> Report:
     report.table(fit.summary(), f"Intervals are 95%. {_PEAK}")
     if fit.ar_order and not fit.prewhitened:
         report.text(
-            "Whitening moved the fit further than noise can explain, so the family does not hold "
-            "at all frequencies. These are the least-squares estimates, with standard errors for "
-            "autoregressive noise."
+            "Whitening left no response, or moved the fit further than noise can explain, as it "
+            "does when the family does not hold at all frequencies. So these are least-squares "
+            "estimates, with standard errors for autoregressive noise."
         )
     report.section("Amplitudes").table(fit.amplitudes).section("Fit").table(fit.channels)
     used = fit.series.times[fit.valid]

@@ -1,6 +1,7 @@
 """`fit_response`: its arguments, and the assembly of its result."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,7 @@ from neurobasis.kernels.search import announce
 from neurobasis.kernels.series import TimeSeries, check_series
 
 from .inference import Outcome, account_for_noise, uncertainty
-from .noise import Whitener, positions
-from .regression import Design, Drift, Regression
+from .regression import Design, Recording
 from .result import ResponseFit
 
 
@@ -112,7 +112,7 @@ def fit_response(
         if not valid.any():
             refuse_envelope("the recording", response, domain)
     segment = _runs(runs, len(valid))
-    design: Design
+    make_design: Callable[[FloatArray], Design]
     if onsets is not None:
         events, codes, labels = _events(onsets, durations, amplitudes, conditions)
         if window is not None:
@@ -121,12 +121,13 @@ def fit_response(
             segment = segment + inside
         if not valid.any():
             raise ValueError("No window holds a sample. Check that onsets use the same clock.")
-        design = EventDesign(series.times[valid], events, codes, response.support_envelope())
+        reach = response.support_envelope()
+        make_design = partial(EventDesign, events=events, codes=codes, envelope=reach)
     elif window is not None or conditions is not None or np.any(durations):
         raise ValueError("window, conditions and durations describe events; a drive has none.")
     else:
         drive = check_series("drive", drive)
-        design, labels = DriveDesign(drive, series.times[valid]), list(range(drive.values.shape[1]))
+        make_design, labels = partial(DriveDesign, drive), list(range(drive.values.shape[1]))
 
     space = Coordinates(response)
     times, seen = series.times[valid], np.ascontiguousarray(series.mask[valid].T)
@@ -143,25 +144,20 @@ def fit_response(
         "Average or select channels, or downsample the recording.",
     )
     y = np.where(seen, series.values[valid].T, 0)
-    position = positions(times, seen, starts)
-
-    def regression(partial: FloatArray) -> Regression:
-        whiten = Whitener(partial, position)
-        return Regression(y, design, space, whiten, Drift(times, starts, degree, whiten))
-
-    plain = regression(np.zeros((len(y), 0)))
+    recording = Recording(y, times, seen, starts, make_design, space, degree)
+    plain = recording.regression()
     if (flat := plain.total <= 1e-26 * np.sum(y**2, axis=1)).any():
         raise ValueError(
             f"Channel {names[flat.argmax()]!r} holds nothing but drift, so it has no response. "
             "Leave it out."
         )
-    found = plain.search(space.start)
+    found = recording.search(plain)
     if not found.point.informed.any():
         raise ValueError(
             f"The input leaves no trace in the samples from {times[0]:g} to {times[-1]:g}. "
             "Check that it uses the recording's clock and unit."
         )
-    outcome = account_for_noise(found, regression, position, order)
+    outcome = account_for_noise(found, recording, order)
     fit = _summarise(outcome, series, valid, labels, names)
     announce(fit.converged, fit.active_bounds)
     return fit

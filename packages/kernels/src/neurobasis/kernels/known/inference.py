@@ -1,15 +1,15 @@
 """Autoregressive noise in the estimate, and in its standard errors."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import chdtri
 
 from neurobasis.core.optimize import Minimum
-from neurobasis.core.typing import FloatArray, IntArray
+from neurobasis.core.typing import FloatArray
 
 from .noise import Whitener, reflections
-from .regression import Point, Regression
+from .regression import Point, Recording
 
 _MOST_ROUNDS = 30
 # A sum of squared normals exceeds ten times its mean with a probability of at most 0.2%.
@@ -37,18 +37,14 @@ class Uncertainty(NamedTuple):
     signal: float
 
 
-def account_for_noise(
-    plain: Minimum[Point],
-    regression: Callable[[FloatArray], Regression],
-    position: IntArray,
-    order: int | None,
-) -> Outcome:
+def account_for_noise(plain: Minimum[Point], recording: Recording, order: int | None) -> Outcome:
     """Improve a least-squares fit by whitening, unless the two disagree (after Hausman, 1978).
 
     Both are consistent if the family holds, and then their difference varies less than the
-    least-squares fit does. A larger one shows that whitening has magnified a misfit.
+    least-squares fit does. A larger one shows that whitening has magnified a misfit. Nor is
+    whitening of use if it leaves no response, as when it turns smooth data into rounding noise.
     """
-    first, base = plain.point, plain.point.problem
+    first, base, position = plain.point, plain.point.problem, recording.position
 
     def outcome(found: Minimum[Point], noise: Whitener, settled: bool = True) -> Outcome:
         finished = found.reason != "max_iter" or not found.x.size
@@ -56,25 +52,33 @@ def account_for_noise(
 
     if order == 0 or (first.squares < 1e-14 * base.total).all():
         return outcome(plain, base.whiten)
-    problem = regression(reflections(first.residuals, position, order))
+    problem = recording.regression(reflections(first.residuals, position, order))
     fallback = outcome(plain, problem.whiten)
     if not problem.whiten.order:
         return fallback
     limit = _MOST_DISAGREEMENT * uncertainty(first, problem.whiten).signal
-    found, reference = problem.search(plain.x), first.parts()[0]
+    found = problem.refine(plain.x) if recording.long else problem.search(plain.x)
+    reference = first.parts()[0]
     for turn in range(_MOST_ROUNDS):
         signal = found.point.parts()[0]
         moved = base.drift.remove(base.whiten(signal - reference))
         if np.sum(moved**2, axis=1) @ (base.counts / first.squares) > limit:
             return fallback
         if turn and found.trace[0] - found.trace[-1] < 1e-3:
-            return outcome(found, problem.whiten)
+            return outcome(found, problem.whiten) if _responds(found.point) else fallback
         partial = reflections(base.drift.remove(base.whiten(base.y - signal)), position, order)
         if turn == 1:  # an order that kept changing could make the rounds cycle
             order = partial.shape[1]
-        problem = regression(partial)
+        problem = recording.regression(partial)
         found = problem.refine(found.x)
     return outcome(found, problem.whiten, settled=False)
+
+
+def _responds(point: Point) -> bool:
+    """Test at the 5% level whether a whitened fit has any response left to describe."""
+    problem = point.problem
+    ratio = problem.counts @ np.log(problem.total / point.squares)
+    return bool(ratio > chdtri(point.rank.sum() + len(point.theta), 0.05))
 
 
 def uncertainty(point: Point, noise: Whitener) -> Uncertainty:

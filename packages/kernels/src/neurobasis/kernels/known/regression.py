@@ -15,11 +15,13 @@ from neurobasis.kernels.families import Kernel
 from neurobasis.kernels.response import Coordinates
 from neurobasis.kernels.search import best_peaks, lag_grid
 
-from .noise import Whitener
+from .noise import Whitener, positions
 
 Design = Callable[[Kernel, Sequence[str]], FloatArray]
 
 _DRAWS = 8
+#: A longer recording is searched on a random subset of this size, and refined on all samples.
+_MOST_SEARCHED = 20_000
 
 
 class Drift:
@@ -116,9 +118,10 @@ class Point:
         norms = np.sqrt(np.einsum("cii->ci", gram))
         self.informed = norms > 1e-10 * np.linalg.norm(self.columns, axis=0)
         scale = np.divide(1, norms, np.zeros_like(norms), where=self.informed)
-        scales = scale[:, :, None] * scale[:, None]
-        self.inverse = np.linalg.pinv(gram * scales, 1e-12, hermitian=True) * scales
-        self.rank = np.einsum("cij,cij->c", self.inverse, gram).round()
+        values, vectors = np.linalg.eigh(gram * scale[:, :, None] * scale[:, None])
+        kept, vectors = values > 1e-12, vectors * scale[:, :, None]
+        self.inverse = vectors / np.where(kept, values, np.inf)[:, None] @ vectors.swapaxes(1, 2)
+        self.rank = kept.sum(axis=1)
         self.amplitudes = (self.inverse @ (self.X @ problem.target[:, :, None]))[:, :, 0]
         self.residuals = problem.target - (self.amplitudes[:, None] @ self.X)[:, 0]
         # The floor keeps the logarithm finite for data without noise.
@@ -160,3 +163,40 @@ class Point:
         """Return the fitted signal and the fitted drift, before whitening."""
         problem, signal = self.problem, self.amplitudes @ self.columns.T
         return signal, problem.drift.fitted(problem.whiten(problem.y - signal))
+
+
+class Recording:
+    """The usable samples. `starts` marks the first of each run or window."""
+
+    def __init__(
+        self,
+        y: FloatArray,
+        times: FloatArray,
+        seen: BoolArray,
+        starts: BoolArray,
+        make_design: Callable[[FloatArray], Design],
+        space: Coordinates,
+        degree: int,
+    ) -> None:
+        self.y, self.times, self.seen, self.starts = y, times, seen, starts
+        self.make_design, self.space, self.degree = make_design, space, degree
+        self.design, self.position = make_design(times), positions(times, seen, starts)
+        self.long = len(times) > 2 * _MOST_SEARCHED
+
+    def regression(self, partial: FloatArray | None = None) -> Regression:
+        """Return the regression under noise with these partial autocorrelations, or white."""
+        whiten = Whitener(np.zeros((len(self.y), 0)) if partial is None else partial, self.position)
+        drift = Drift(self.times, self.starts, self.degree, whiten)
+        return Regression(self.y, self.design, self.space, whiten, drift)
+
+    def search(self, plain: Regression) -> Minimum[Point]:
+        """Find the least-squares fit."""
+        if not self.long:
+            return plain.search(self.space.start)
+        kept = np.random.default_rng(0).random(len(self.times)) < _MOST_SEARCHED / len(self.times)
+        kept |= self.starts
+        rows = self.y[:, kept], self.times[kept], self.seen[:, kept], self.starts[kept]
+        subset = Recording(*rows, self.make_design, self.space, self.degree).regression()
+        if not subset.total.all():  # a channel that is hardly ever seen
+            return plain.search(self.space.start)
+        return plain.refine(subset.search(self.space.start).x)

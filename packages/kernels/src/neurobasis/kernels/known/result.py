@@ -43,8 +43,8 @@ class ResponseFit(Saveable):
     prewhitened : bool
         Whether the estimate weights the data by that noise. Whitening stresses frequencies where
         the noise is weak, and misleads if the family does not hold there. So it is used only if
-        it moves the fit no further than noise can explain. Otherwise the least-squares estimate
-        stands, with standard errors for autoregressive noise.
+        it finds a response, and moves the fit no further than noise can explain. Otherwise the
+        least-squares estimate stands, with standard errors for autoregressive noise.
     series : TimeSeries
         The recording.
     fitted, drift : ndarray of shape (times, channels)

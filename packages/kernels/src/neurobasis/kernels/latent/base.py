@@ -30,6 +30,7 @@ from .data import (
     feature_rows,
     flatten,
     nest,
+    require_overlap,
     require_rows,
     valid_rows,
 )
@@ -88,6 +89,7 @@ class LatentModel(Saveable, BaseEstimator):  # type: ignore[misc]
         spans = domains(streams)
         valid = valid_rows(streams, responses, spans, self.edges)
         require_rows(valid, responses, spans)
+        require_overlap(streams, responses)
         return spans, valid, feature_rows(streams)
 
     def _record(

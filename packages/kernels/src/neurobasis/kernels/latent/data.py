@@ -145,6 +145,26 @@ def require_rows(
             refuse_envelope(str(stream), responses[stream.modality], spans[stream.run])
 
 
+def require_overlap(streams: Streams, responses: Mapping[Hashable, Response]) -> None:
+    """Refuse to estimate the lag of a modality that shares no time with any other."""
+    reached: dict[Hashable, list[tuple[Hashable, float, float]]] = {}
+    for stream, series in streams.items():
+        (a, b), (low, high) = series.domain, responses[stream.modality].support_envelope()
+        reached.setdefault(stream.run, []).append((stream.modality, a - high, b - low))
+    linked = {
+        modality
+        for own in map(set, reached.values())
+        for modality, a, b in own
+        if any(other != modality and a <= d and c <= b for other, c, d in own)
+    }
+    for modality, response in responses.items():
+        if len(responses) > 1 and "lag" in response.free_parameters and modality not in linked:
+            raise ValueError(
+                f"{modality!r} shares no time with another modality in any run, so its lag cannot "
+                "be estimated. Check that the streams of a run use one clock."
+            )
+
+
 @dataclass(frozen=True)
 class Group:
     """Streams of one run with the same response, latent and times, side by side.

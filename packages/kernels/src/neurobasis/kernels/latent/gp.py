@@ -244,7 +244,7 @@ class SharedResponseGP(LatentModel):
         covariance[np.ix_(wanted, wanted)] = marginal_covariance(
             problem, found, free, first + wanted
         )
-        if np.isnan(covariance).any():
+        if not (covariance.diagonal()[wanted] > 0).all():
             message = "The posterior is not peaked at this fit, so there are no standard errors."
             warnings.warn(message, stacklevel=3)
         covariance = centring @ covariance @ centring.T

@@ -76,7 +76,9 @@ class Setup:
         check_integer("max_iter", model.max_iter, minimum=1)
         if model.gap_threshold is not None:
             check_number("gap_threshold", model.gap_threshold, above=0)
-        given = dict(model.modality_weights or {})
+        given = {} if model.modality_weights is None else model.modality_weights
+        if not isinstance(given, Mapping):
+            raise TypeError(f"modality_weights must be a dict by modality; found {given!r}.")
         self.weights = {
             m: check_number(f"modality_weights[{m!r}]", w, minimum=0) for m, w in given.items()
         }

@@ -61,6 +61,7 @@ def plot_kernel(kernel: Kernel, ax: Axes | None = None, **style: Any) -> Axes:
     """Draw one response. The impulse, which has no height, is an arrow to 1."""
     ax = get_axes(ax)
     if isinstance(kernel, Identity):
+        ax.update_datalim([(-1, 0), (1, 0)])
         ax.plot([0, 0], [0, 1], marker="^", markevery=[1], **style)
     else:
         lags = visible_lags(kernel)

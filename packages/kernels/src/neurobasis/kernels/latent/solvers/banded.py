@@ -47,10 +47,11 @@ def prior_bands(grid: Grid, length: float) -> tuple[FloatArray, FloatArray]:
 
 
 def _trace(band: FloatArray, other: FloatArray) -> FloatArray:
-    """Return Σ A[j, j′] B[j, j′] for symmetric bands; B may be wider and have further axes."""
+    """Return Σ A[j, j′] B[j, j′] for symmetric bands; B may be wider and have leading axes."""
     doubled = 2 * band
     doubled[:, 0] = band[:, 0]
-    return np.tensordot(doubled, other[:, : band.shape[1]], 2)
+    total: FloatArray = np.einsum("jd,...jd->...", doubled, other[..., : band.shape[1]])
+    return total
 
 
 def _outer(Z: FloatArray) -> FloatArray:
@@ -63,10 +64,10 @@ def _covariances(
     operator: Operator, blocks: FloatArray, M: FloatArray | None = None
 ) -> tuple[FloatArray, FloatArray]:
     """Return the covariance at each time, and the rows of H tr(M Σ)."""
-    K = blocks.shape[2]
+    K = len(blocks)
     spread, weighted = np.empty((len(operator.first), K, K)), np.zeros_like(operator.rows[0])
     for k, j in zip(*np.triu_indices(K), strict=True):
-        rows = operator.times_band(blocks[:, :, k, j])
+        rows = operator.times_band(blocks[k, j])
         spread[:, k, j] = spread[:, j, k] = np.sum(rows * operator.rows[0], axis=1)
         if M is not None:
             weighted += (1 + (k != j)) * M[:, [k], j] * rows
@@ -105,12 +106,12 @@ class Banded:
             else:
                 spread = _trace(self.operators.gram(i, operator, item), blocks)[None]
                 if item.names:
-                    weighted = operator.times_band(np.tensordot(blocks, item.precision[0]))
+                    weighted = operator.times_band(np.tensordot(item.precision[0], blocks))
             gradient = np.tensordot(operator.rows[1:], weighted)
             moments.append(Moments(operator.apply(Z), spread, gradient))
         if not by_length:
             return Solution(value, moments)
-        second = outer + np.einsum("jdkk->jd", blocks[:, :4]) - K * root.inverse_bands().T
+        second = outer + np.trace(blocks[..., :4]) - K * root.inverse_bands().T
         return Solution(value, moments, 0.5 * float(_trace(change, second)))
 
     def posterior(

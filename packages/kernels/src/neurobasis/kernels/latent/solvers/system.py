@@ -79,15 +79,15 @@ def solve(factor: BandedCholesky, rhs: FloatArray) -> FloatArray:
 
 
 def inverse_blocks(factor: BandedCholesky, K: int) -> FloatArray:
-    """Return (nodes, width, K, K): the symmetric part of the inverse's block (j, j + d)."""
+    """Return (K, K, nodes, width): the symmetric part of the inverse's block (j, j + d)."""
     bands = factor.inverse_bands().T
-    bands = bands.reshape(len(bands) // K, K, -1)
-    blocks: FloatArray = np.zeros_like(bands)
-    for k in range(K):
-        blocks[:, k, k:] = bands[:, k, : bands.shape[2] - k]
-    blocks = blocks.reshape(len(bands), K, -1, K).swapaxes(1, 2)
-    blocks = (blocks + blocks.swapaxes(2, 3)) / 2
-    blocks[:, 0] *= 2 - np.eye(K)  # only one triangle of a diagonal block is stored
+    blocks = np.empty((K, K, len(bands) // K, bands.shape[1] // K))
+    for k, j in zip(*np.triu_indices(K), strict=True):
+        blocks[k, j] = bands[k::K, j - k :: K]
+        if j > k:
+            blocks[k, j, :, 1:] += bands[j::K, K + k - j :: K][:, : blocks.shape[3] - 1]
+            blocks[k, j, :, 1:] /= 2
+            blocks[j, k] = blocks[k, j]
     return blocks
 
 
