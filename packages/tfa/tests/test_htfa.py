@@ -198,6 +198,12 @@ def test_nested_groups_solve_the_tree_and_keep_a_fit_without_labels():
     assert_allclose(new.prior.mean.mean_centers, nodes["y", "d"])
 
 
+def test_two_samples_of_a_few_voxels_are_enough(study):
+    model = HTFA(1).fit([x[:2, :20] for x in study.data], coords=study.coords[:20])
+    assert np.shape(model.weights_) == (4, 2, 1)
+    assert np.isfinite(model.weights_).all()
+
+
 def test_order_of_subjects_does_not_matter(model, study):
     other = HTFA(3, standardize=False).fit(study.data[::-1], coords=study.coords)
     assert_allclose(other.centers_, model.centers_, atol=2e-3)

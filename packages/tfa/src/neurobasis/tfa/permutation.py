@@ -205,7 +205,7 @@ def _refits(
     with study.sketched():
         known = model._fingerprints
         same = len(known) == len(study.fingerprints)
-        if not same or not np.allclose(study.fingerprints, known, rtol=1e-4, atol=0):
+        if not same or not np.allclose(study.fingerprints, known, rtol=0, atol=0.01):
             raise ValueError(
                 "X is not what the model was fitted to. Give the same subjects in the same order, "
                 "with the same runs and confounds."

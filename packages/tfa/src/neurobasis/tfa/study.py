@@ -82,8 +82,7 @@ class Study:
             self._sketches.append((replace(stand_in, rows=np.empty((0, 0))), path))
             self._shared(*place)
             self.lengths.append(length)
-            parts = np.array_split(stand_in.rows, 4)
-            fingerprint = [float(np.abs(part).sum(dtype=float)) for part in parts]
+            fingerprint = stand_in.fingerprint()
             if fingerprint in self.fingerprints:
                 twin = self.subjects[self.fingerprints.index(fingerprint)]
                 raise ValueError(
@@ -162,13 +161,14 @@ class Study:
 
     def _map(self, label: str, task: Callable[..., Any], *columns: Iterable[Any]) -> Iterator[Any]:
         rows = zip(*columns, strict=True)
-        results = parallel_map(partial(_apply, task), rows, n_jobs=self.n_jobs)
+        results = parallel_map(partial(_apply, task), rows, n_jobs=self.n_jobs, batch_size=1)
         total = len(self.subjects)
         yield from progress_bar(results, total=total, description=label, progress=self.progress)
 
     def _stand_ins(self) -> Iterator[StandIn]:
         for stand_in, path in self._sketches:
-            yield replace(stand_in, rows=np.load(path))
+            # joblib hands a mapped file to local workers by its name.
+            yield replace(stand_in, rows=np.asarray(np.load(path, mmap_mode="r")))
 
     def _shared(
         self, coords: FloatArray, space: ImageSpace | None

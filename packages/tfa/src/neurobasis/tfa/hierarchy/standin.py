@@ -77,6 +77,14 @@ class StandIn:
         limits = full.box, full.width_bounds, problem.settings.max_iter
         return cls(rows, *place, split, blur, replace(full.objective, loss="linear"), *limits)
 
+    def fingerprint(self) -> list[float]:
+        """Return a few fixed projections of the data, each about standard normal."""
+        rng = np.random.default_rng(0)
+        left, right = (rng.standard_normal((4, n)) for n in self.rows.shape)
+        with single_threaded():
+            values = np.vecdot(left @ self.rows, right) / np.linalg.norm(self.rows)
+        return [float(value) for value in values]
+
     def descent(self, cells: BoolArray | None = None, columns: slice = slice(None)) -> Descent:
         """Lay out some of the cells and columns."""
         chosen = slice(None) if cells is None else cells
