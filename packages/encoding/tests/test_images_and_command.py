@@ -53,7 +53,7 @@ def surface(values):
 @pytest.mark.parametrize("kind", ["array", "volume", "surface"])
 def test_images_give_the_arrays_results_as_maps_plots_and_reports(kind, tmp_path):
     wrap = {"volume": volumes, "surface": surface}.get(kind)
-    data = [wrap(Y[RUNS == k]) for k in range(3)] if wrap else Y
+    data = [wrap(Y[k == RUNS]) for k in range(3)] if wrap else Y
     mask = nib.Nifti1Image(MASK, AFFINE) if kind == "volume" else None
     runs = None if wrap else RUNS
     design = feature_sets_design(BANDS, runs=runs)
@@ -157,6 +157,15 @@ def test_command_refuses_and_writes_nothing(study, options, message):
     with pytest.raises(ValueError, match=message):
         command(*options)
     assert not Path("out").exists()
+
+
+def test_command_refuses_a_voxel_with_a_nan_in_every_run(study):
+    for run in range(3):
+        bold = np.random.default_rng(run).random((40, 24))
+        bold[5, 3] = np.nan
+        volumes(bold).to_filename(f"run{run}.nii.gz")
+    with pytest.raises(ValueError, match="row 5 of response 3"):
+        command()
 
 
 def test_haxby(tmp_path):

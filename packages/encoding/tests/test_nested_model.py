@@ -110,6 +110,14 @@ def test_reduced_models_are_retuned_and_share_the_work():
     assert result.provenance["n_fits"] <= (4 + 6) * 63 + 12
 
 
+def test_reduced_models_leave_the_adaptive_full_model_alone():
+    X, Y = dense.simulate(60, (3, 4), 200)
+    design = feature_sets_design(dense.bands_of(X, (3, 4)), runs=RUNS)
+    settings = {"search": "adaptive", "scale": False, "theta_grid_points": 6, "outer_crossval": 2}
+    alone, together = (run(Y, design, delta_sets=sets, **settings) for sets in (None, "all"))
+    assert_array_equal(together.chosen["full"], alone.chosen["full"])
+
+
 def test_held_out_responses_cannot_reach_their_own_predictions():
     changed = Y.copy()
     changed[RUNS == 0] = np.random.default_rng(0).normal(20, 9, (15, 12))

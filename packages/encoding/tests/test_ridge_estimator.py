@@ -79,9 +79,11 @@ def test_delays_stop_at_runs_and_stay_in_their_band():
 def test_runs_are_the_folds_and_can_be_z_scored():
     shifted = Y * (1 + RUNS[:, None]) + 50 * RUNS[:, None]
     ridge = BandedRidgeCV(BANDS, zscore_runs=True).fit(X, shifted, runs=RUNS)
-    folds = [(np.flatnonzero(RUNS != k), np.flatnonzero(RUNS == k)) for k in range(4)]
+    folds = [(np.flatnonzero(k != RUNS), np.flatnonzero(k == RUNS)) for k in range(4)]
     by_hand = BandedRidgeCV(BANDS, cv=folds).fit(X, zscore_runs(Y, RUNS))
     assert_allclose(ridge.cv_r2_, by_hand.cv_r2_)
+    steps = BandedRidgeCV(zscore_runs=True).fit(X, np.column_stack([RUNS, Y]), runs=RUNS)
+    assert steps.n_skipped_ == 1
     assert ridge.score(X, shifted, RUNS) == pytest.approx(by_hand.score(X, zscore_runs(Y, RUNS)))
 
 

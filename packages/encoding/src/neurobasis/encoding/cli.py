@@ -109,6 +109,7 @@ def fit(
     from neurobasis.encoding.evaluation.running import run_banded_ridge
     from neurobasis.encoding.events import read_band
     from neurobasis.encoding.inference import refit_permutation_test
+    from neurobasis.encoding.responses import read_responses
 
     start, lags = time.perf_counter(), _lags(delays)
     with staged_directory(out) as stage, workers(jobs, scheduler) as n_jobs:
@@ -129,6 +130,7 @@ def fit(
             table = read_band("--nuisance", _files(nuisance, bold), lengths, tr)
             fixed = clean_runs(table.to_numpy(), runs, detrend=detrend)
         images = read_images(bold, mask=mask, allow_nonfinite=True, name="BOLD")
+        read_responses(images, len(runs))  # Cleaning would spread a stray NaN over its run.
         features = {name: table.to_numpy() for name, table in tables.items()}
         if detrend or zscore:
             clean_runs(images.data, runs, detrend=detrend, standardize=zscore, out=images.data)

@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from neurobasis.core.images import ImageSpace, MaskedData, clean_runs, is_image, read_images
+from neurobasis.core.images import (
+    ImageSpace,
+    MaskedData,
+    clean_runs,
+    is_image,
+    read_images,
+    run_codes,
+)
 from neurobasis.core.typing import FloatArray, IntArray
 
 from .engine.splits import varying
@@ -85,9 +92,11 @@ def read_responses(
         raise ValueError("Every response in Y is NaN. Check the data and the mask.")
     live = varying(ends)
     if zscore:  # A response that is constant within each run has nothing left.
-        codes = np.zeros(n_samples) if runs is None else np.asarray(runs, dtype=object)
-        if codes.shape == (n_samples,):
-            live &= np.any([np.ptp(data[codes == run], axis=0) > 0 for run in set(codes)], axis=0)
+        codes = run_codes(runs, n_samples)
+        firsts, changes = np.unique(codes, return_index=True)[1][codes], np.zeros_like(live)
+        for row, first in enumerate(firsts):
+            changes |= data[row] != data[first]
+        live &= changes
     return Responses(data, np.flatnonzero(live), space, runs, names, flat, bool(zscore))
 
 

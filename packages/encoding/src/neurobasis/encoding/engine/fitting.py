@@ -63,24 +63,27 @@ def tune(
     revisit, keep = any(map(tuning.adapts, tuning.models)), all_factors < problem.cache_bytes
     scorer = Scorer(whole, folds, y, tuning.metric == "correlation", revisit, keep)
     search = Search(scorer)
-    complete = [model for model in tuning.models if len(model) > 1 and not tuning.adapts(model)]
-    results = []
-    if complete:
-        search.exhaustive(complete, prune=not tuning.shared and not tuning.diagnostics)
-    for model in tuning.models:
-        if len(model) == 1:
-            results.append(only)
-            continue
-        if tuning.adapts(model):
-            search.adaptive(model)
+
+    def outcome(model: list[Candidate]) -> Tuned:
         table = _in_metric(search.table(model), scorer, norms, tuning.metric)
         groups = shared_values(model, tuning.share_alpha, tuning.share_theta)
         chosen, losses = best_in_groups(table, groups)
-        if tuning.diagnostics:
-            errors = np.stack([scorer.fold_errors(candidate) for candidate in model], axis=1)
-            results.append(Tuned(chosen, losses, table, errors * norms[:, None, None] ** 2))
-        else:
-            results.append(Tuned(chosen, losses))
+        if not tuning.diagnostics:
+            return Tuned(chosen, losses)
+        errors = np.stack([scorer.fold_errors(candidate) for candidate in model], axis=1)
+        return Tuned(chosen, losses, table, errors * norms[:, None, None] ** 2)
+
+    # Adaptive searches go first: a loss that is pruned for one model may still win in another.
+    results, complete = [only] * len(tuning.models), {}
+    for position, model in enumerate(tuning.models):
+        if tuning.adapts(model):
+            search.adaptive(model)
+            results[position] = outcome(model)
+        elif len(model) > 1:
+            complete[position] = model
+    search.exhaustive(list(complete.values()), prune=not tuning.shared and not tuning.diagnostics)
+    for position, model in complete.items():
+        results[position] = outcome(model)
     return results, scorer.inputs
 
 

@@ -79,7 +79,7 @@ def make_plan(
         size = n if dual else p
         per_fold = 0 if dual and scaling != "split" and not spectral else size + n_test
         numbers = 4 * n + 2 * size + len(folds) * per_fold + kept_rows
-        tables = n_candidates * (3 + tuning.diagnostics * 2 * len(folds))
+        tables = n_candidates * (4 + tuning.diagnostics * 2 * len(folds))
         return fixed, numbers * dtype.itemsize + 8 * tables
 
     spectral = solver in ("svd_primal", "dual_kernel")

@@ -58,29 +58,37 @@ class Search:
 
         count = _SHORTLIST + max(int(used.sum()) - 3, 0) // 2
         self._try(model, self.everyone, _lowest(scores, count))
-        level = self._settle(model, n_thetas)
+        grid = scores.reshape(len(scores), -1, n_thetas)  # a view
+        level = self._settle(model, grid)
         # A strong signal lies far from the reference, where the guess is coarse. Guess again.
         for j in np.unique(level[alphas[level] < self._start / 10]):
             index = np.flatnonzero(level == j)
             reference = Candidate(max(alphas[j], 1e-5 * self._start), even)
             scores[index] = guess(self.scorer, reference, listed, index)
             # Small alphas fit alike, so each theta is tried only at its most promising one.
-            by_theta = scores[index].reshape(len(index), -1, n_thetas)
+            by_theta = grid[index]
             best = _lowest(by_theta.min(axis=1), 3 * count)
             levels = np.take_along_axis(by_theta.argmin(axis=1), best, axis=1)
             self._try(model, index, levels * n_thetas + best)
         # Where alpha has moved, other thetas may suit it better.
-        nearby = scores.reshape(len(scores), -1, n_thetas)[self.everyone, level]
+        nearby = grid[self.everyone, level]
         self._try(model, self.everyone, level[:, None] * n_thetas + _lowest(nearby, count - 1))
-        self._settle(model, n_thetas)
+        self._settle(model, grid)
 
     def _try(self, model: list[Candidate], index: IntArray, shortlists: IntArray) -> None:
         for position in np.unique(shortlists):
             self._score(model[position], index[(shortlists == position).any(axis=1)])
 
-    def _settle(self, model: list[Candidate], n_thetas: int) -> IntArray:
-        """Tune alpha under each response's best theta so far, and return its position."""
+    def _settle(self, model: list[Candidate], scores: FloatArray) -> IntArray:
+        """Tune alpha under each response's best theta so far, and return its position.
+
+        Where one theta stands for all, the way down takes the theta that the guess prefers.
+        """
+        n_thetas = scores.shape[2]
         level, winner = np.divmod(self.table(model).argmin(axis=1), n_thetas)
+        n_distinct = sum(a != b for a, b in zip(model[::n_thetas], model[1::n_thetas], strict=True))
+        flat = level >= n_distinct
+        winner[flat] = scores[flat, max(n_distinct - 1, 0)].argmin(axis=1)
         for t in np.unique(winner):
             index = np.flatnonzero(winner == t)
             level[index] = self._descend(model[t::n_thetas], index, level[index])
