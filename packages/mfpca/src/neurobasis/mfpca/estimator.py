@@ -32,7 +32,7 @@ _ONLY_FOR: dict[str, dict[str, Any]] = {
         "psd": "project",
         "added_noise": 0,
     },
-    "likelihood": {"rank": None, "n_basis": None},
+    "likelihood": {"rank": None, "n_basis": None, "cv": None},
 }
 
 

@@ -169,7 +169,8 @@ def _resample(fit: Any, sample: Sample, units: IntArray, seed: int) -> FloatArra
     fitted, found = ((each * roots).reshape(count, -1) for each in (fit.eigenfunctions_, functions))
     _, order = linear_sum_assignment(np.abs(fitted @ found.T), maximize=True)
     flipped = np.sum(fitted * found[order], axis=1) < 0
-    return functions[order] * np.where(flipped, -1, 1)[:, None, None]
+    aligned: FloatArray = functions[order] * np.where(flipped, -1, 1)[:, None, None]
+    return aligned
 
 
 def _bands(

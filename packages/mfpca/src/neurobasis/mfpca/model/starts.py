@@ -43,10 +43,10 @@ def _steepest(data: Statistics, state: State, count: int) -> FloatArray:
         slopes[:, seen] += precisions[p][np.ix_(seen, seen)] @ residual
 
     totals = data.unfold(np.asarray(data.gram.sum(axis=0)).reshape(len(precisions), -1, 1, 1))
-    noise = np.einsum("pab,pqr->aqbr", precisions, totals)
+    # A little of the roughness penalty keeps thinly covered times from attracting the components.
     penalty = data.basis.penalty()
-    for a in range(n_channels):  # Thinly covered times must not attract the new components.
-        noise[a, :, a] += 0.1 * max(np.trace(noise[a, :, a]), 1.0) / np.trace(penalty) * penalty
+    totals += 0.1 * (totals.trace(axis1=1, axis2=2) + 1)[:, None, None] * penalty / penalty.trace()
+    noise = np.einsum("pab,pqr->aqbr", precisions, totals)
     side, flat = n_channels * size, slopes.reshape(n, -1)
     values, vectors = scipy.linalg.eigh(
         flat.T @ flat, noise.reshape(side, side), subset_by_index=(side - count, side - 1)

@@ -116,7 +116,10 @@ class Problem:
 
         target = (precisions @ moments.cross).sum(axis=0)
         if self.coupled:
-            flat = _conjugate_gradients(multiply, precondition, target, moments.start)
+            # The more the errors correlate, the more of the gain the preconditioner hides.
+            inflation = np.max(precisions.diagonal(axis1=1, axis2=2) * state.error.diagonal())
+            share = 1e-3 / float(inflation) ** 2
+            flat = _conjugate_gradients(multiply, precondition, target, moments.start, share)
         else:
             flat = precondition(target)
 
@@ -256,13 +259,14 @@ def _conjugate_gradients(
     precondition: Callable[[FloatArray], FloatArray],
     target: FloatArray,
     x: FloatArray,
+    share: float,
 ) -> FloatArray:
-    """Improve ``x`` until nearly all the gain is had; SciPy's rule would depend on the units."""
+    """Improve ``x`` until only a share of the gain is left; SciPy's rule depends on units."""
     residual = target - multiply(x)
     direction = precondition(residual)
     gain = initial = np.vdot(residual, direction)
-    for _ in range(20):
-        if gain <= 1e-3 * initial:
+    for _ in range(40):
+        if gain <= share * initial:
             break
         image = multiply(direction)
         length = gain / np.vdot(direction, image)
