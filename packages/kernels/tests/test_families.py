@@ -115,7 +115,7 @@ def test_derivatives_of_integrals_and_transfer_match_differences(kernel):
         tuple(kernel.parameters),
     )
     for i, (name, value) in enumerate(kernel.parameters.items(), start=1):
-        step = 3e-4 * max(abs(value), 0.5)
+        step = 1e-3 * (2 if name == "lag" else value)
         ahead = [kernel.replace(**{name: value + k * step}) for k in range(5)]
 
         def slope(f, ahead=ahead, step=step):

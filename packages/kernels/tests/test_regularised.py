@@ -208,7 +208,7 @@ def test_inference_on_the_training_data_gives_the_fitted_latents():
     ("pooling", "latents"), [("shared", "shared"), ("partial", "population"), ("none", "shared")]
 )
 def test_calibration(reference, pooling, latents):
-    data = cosines(duration=240, features=8, lags=[4, 4, 4 if pooling == "shared" else 5])
+    data = cosines(duration=240, features=8, seed=3, lags=[4, 4, 4 if pooling == "shared" else 5])
     response = Response.lag_only(Gaussian(1.5), pooling=pooling, bounds={"lag": (0, 8)})
     model = fit({p: data[p] for p in ("p0", "p1")}, {"slow": response}, latent_pooling=latents)
     wider = model.calibrate(data, reference)

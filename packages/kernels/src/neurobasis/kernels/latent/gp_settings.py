@@ -138,11 +138,11 @@ def anchor_rows(model: SharedResponseGP, rows: dict[Pair, slice]) -> list[int]:
 
 def rotated(W: FloatArray, anchors: list[int]) -> FloatArray:
     """Make the anchors' rows lower triangular, or without anchors order the factors by size."""
-    if not anchors:
+    if anchors:
+        turn, triangle = np.linalg.qr(W[anchors].T)
+        W, flipped = W @ turn, triangle.diagonal() < 0
+    else:
         W = W @ np.linalg.eigh(W.T @ W)[1][:, ::-1]
-        signs: FloatArray = np.where(W.max(axis=0) < -W.min(axis=0), -1.0, 1.0)
-        result: FloatArray = W * signs
-        return result
-    turn, triangle = np.linalg.qr(W[anchors].T)
-    result: FloatArray = W @ (turn * np.where(triangle.diagonal() < 0, -1.0, 1.0))
+        flipped = W.max(axis=0) < -W.min(axis=0)
+    result: FloatArray = np.where(flipped, -W, W)
     return result
