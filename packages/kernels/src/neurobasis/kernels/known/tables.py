@@ -63,6 +63,7 @@ def read_series(
     if not names:
         taken = [clock, *(find_column(table, name) for name in others)]
         names = [name for name in table.columns if name not in taken]
+        names = [name for name in names if table[name].dtype.kind in "fiu"] or names
         if len(names) != 1:
             listed = ", ".join(map(str, names[:30])) or "none is left"
             raise ValueError(f"Name the column to fit with --signal: {listed}.")
