@@ -172,7 +172,8 @@ def _draw(ax: Axes, view: _View, values: FloatArray, **colors: Any) -> Any:
     if space is None:
         ax.set(xlabel="Response", ylabel=view.r2_name)
         size = float(np.clip(6000 / len(values), 1, 20))
-        return ax.scatter(np.arange(len(values)), view.r2, size, values, linewidths=0, **colors)
+        edges = {"edgecolors": "0.4", "linewidths": size / 60}
+        return ax.scatter(np.arange(len(values)), view.r2, size, values, **edges | colors)
     ax.set_axis_off()
     return (_draw_surface if space.meshes else _draw_slices)(ax, space, values, colors)
 
@@ -207,13 +208,15 @@ def _draw_surface(ax: Axes, space: ImageSpace, values: FloatArray, colors: dict[
     everywhere = np.full(space.mask.shape, np.nan)
     everywhere[space.mask] = values
     polygons, shades, start = [], [], 0
-    for row, (points, faces) in enumerate((space.meshes or {}).values()):
+    for row, (name, (points, faces)) in enumerate((space.meshes or {}).items()):
         own = everywhere[start : (start := start + len(points))]
         points = (points - (points.max(axis=0) + points.min(axis=0)) / 2) / np.ptp(points, 0).max()
         for column, side in enumerate((-1, 1)):
             ordered = faces[np.argsort(side * points[faces, 0].sum(axis=1))]
             polygons.append(points[ordered][..., 1:] * [side, 1] + [1.05 * column, -0.85 * row])
             shades.append(own[ordered[:, 0]])
+            view = "lateral" if (name == "left") == (side < 0) else "medial"
+            ax.text(1.05 * column, 0.4 - 0.85 * row, f"{name} {view}", ha="center")
     shown = PolyCollection(
         list(np.concatenate(polygons)),
         array=np.concatenate(shades),

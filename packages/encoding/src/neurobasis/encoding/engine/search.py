@@ -63,7 +63,7 @@ class Search:
         # A strong signal lies far from the reference, where the guess is coarse. Guess again.
         for j in np.unique(level[alphas[level] < self._start / 10]):
             index = np.flatnonzero(level == j)
-            reference = Candidate(max(alphas[j], 1e-5 * self._start), even)
+            reference = Candidate(max(float(alphas[j]), 1e-5 * self._start), even)
             scores[index] = guess(self.scorer, reference, listed, index)
             # Small alphas fit alike, so each theta is tried only at its most promising one.
             by_theta = grid[index]
