@@ -172,7 +172,7 @@ def _draw(ax: Axes, view: _View, values: FloatArray, **colors: Any) -> Any:
     if space is None:
         ax.set(xlabel="Response", ylabel=view.r2_name)
         size = float(np.clip(6000 / len(values), 1, 20))
-        edges = {"edgecolors": "0.4", "linewidths": size / 60}
+        edges: dict[str, Any] = {"edgecolors": "0.4", "linewidths": size / 60}
         return ax.scatter(np.arange(len(values)), view.r2, size, values, **edges | colors)
     ax.set_axis_off()
     return (_draw_surface if space.meshes else _draw_slices)(ax, space, values, colors)
