@@ -26,7 +26,7 @@ FITS = [
     Case(
         f"default-{shape}-{noise}",
         f"{describe(shape)}, {words}; 5 folds, fit and predict. "
-        "Target: 10×, with mean test R² at most 0.05 points below.",
+        "Target: 10×, with mean test R² at most 0.0005 below.",
         data(widths, **options),
         Call("ours:fit"),
         PEER,

@@ -50,11 +50,11 @@ def r2(observed, predicted):
 
 
 def quality(answer, Y_test):
-    return {"mean test R² (%)": 100 * r2(Y_test, answer["predictions"]).mean(dtype=np.float64)}
+    return {"mean test R² × 10⁴": 1e4 * r2(Y_test, answer["predictions"]).mean(dtype=np.float64)}
 
 
 def nested_quality(answer, Y):
-    return {"mean R² (%)": 100 * r2(Y, answer["predictions"]).mean(dtype=np.float64)}
+    return {"mean R² × 10⁴": 1e4 * r2(Y, answer["predictions"]).mean(dtype=np.float64)}
 
 
 def quality_and_agreement(answer, Y_test, seed):
