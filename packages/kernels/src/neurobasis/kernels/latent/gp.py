@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from neurobasis.core.seeds import as_generator
-from neurobasis.core.threads import one_blas_pool
+from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import FloatArray, RandomStateLike
 from neurobasis.kernels.families import Identity, Kernel
 from neurobasis.kernels.priors import Prior
@@ -158,7 +158,7 @@ class SharedResponseGP(LatentModel):
         self._check_units(rows, *moments)
         groups = make_groups(streams, valid, rows, lambda stream: (slots.of[stream.pair], 0))
         problem = LogPosterior(groups, slots, rows, moments, self.n_factors, priors)
-        with one_blas_pool():
+        with single_threaded():
             found, self._step, self.solver_error_ = self._search(
                 problem, spans, envelope(responses)
             )
@@ -321,7 +321,8 @@ class SharedResponseGP(LatentModel):
         )
         solver = choice.build(times, domain)
         if isinstance(solver, Banded):
-            choice, error = choice.refined(times, evidence, self.length_scale_)
+            with single_threaded():
+                choice, error = choice.refined(times, evidence, self.length_scale_)
             solver = choice.build(times, domain)
             if error > TOLERANCE:
                 warnings.warn(
@@ -330,7 +331,7 @@ class SharedResponseGP(LatentModel):
                     stacklevel=3,
                 )
 
-        @one_blas_pool()
+        @single_threaded()
         def posterior(_: Hashable, kernel: Kernel, at: FloatArray) -> tuple[FloatArray, FloatArray]:
             return solver.posterior(evidence, self.length_scale_, kernel, at)
 

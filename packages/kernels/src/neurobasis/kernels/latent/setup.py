@@ -9,7 +9,7 @@ import numpy as np
 
 from neurobasis.core.checks import check_choice, check_integer, check_number
 from neurobasis.core.seeds import as_generator
-from neurobasis.core.threads import one_blas_pool
+from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import BoolArray, FloatArray
 from neurobasis.kernels.families import Kernel
 
@@ -173,7 +173,7 @@ class Setup:
             model.progress,
         )
 
-    @one_blas_pool()
+    @single_threaded()
     def fit(
         self,
         streams: Streams,
@@ -199,7 +199,7 @@ class Setup:
             for run, Z in found.point.latents.items()
         }
 
-    @one_blas_pool()
+    @single_threaded()
     def infer(
         self,
         streams: Streams,
@@ -221,7 +221,7 @@ class Setup:
         solver.solve([gather(group, distinct[group.slot], (), W) for group in groups])
         return Latents(solver.latents, owners, solver.grid.start, self.step, domain)
 
-    @one_blas_pool()
+    @single_threaded()
     def calibrate(
         self,
         streams: Streams,
