@@ -59,7 +59,12 @@ NESTED = [
         rounds=1,
     )
     for name, options, baseline, target in [
-        ("nested", {}, Peer("peer:nested", label=HIMALAYA), "Exhaustive. Target: 2×."),
+        (
+            "nested",
+            {"target_batch_size": 1000},
+            Peer("peer:nested", label=HIMALAYA),
+            "Exhaustive, with batches of 1000 on both sides. Target: 2×.",
+        ),
         ("nested-adaptive", {"search": "adaptive"}, None, "The adaptive search."),
         (
             "nested-delta",
