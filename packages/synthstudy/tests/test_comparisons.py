@@ -132,3 +132,11 @@ def test_results_save_and_report(result, tmp_path):
     pd.testing.assert_frame_equal(again.table, result.table)
     again.report(tmp_path / "report.html")
     assert "<img" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_method_that_diverges_loses_those_replicates():
+    found = compare([1, 1, np.inf, np.inf, np.inf, np.inf, np.nan], [2, 3, 2, 2, 2, np.inf, 2])
+    assert (found.wins, found.losses, found.ties, found.p_value) == (2, 3, 1, 1)
+    assert (found.difference.value, found.difference.n) == (-1.5, 2)
+    assert "4 pairs with an infinite" in str(found)
+    assert "1 incomplete" in str(found)

@@ -150,3 +150,13 @@ def test_demo(tmp_path):
     assert study.first_draw["spatial_sum_2021"][0] == pytest.approx(1.148599997)
     assert (len(study.noise.table), len(study.recovery)) == (25 * 3 * 5, 60)
     assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<img") == 8
+
+
+def test_greek_names_reach_latex_as_commands():
+    assert r"$\lambda$ & $\theta$ $\le$ 1" in to_latex(pd.DataFrame({"λ": [1], "θ ≤ 1": [2]}))
+
+
+def test_a_report_takes_its_settings_as_arrays(tmp_path):
+    table = pd.DataFrame({"method": "a", "replicate": range(3), "estimate": [1.0, 2, 3]})
+    found = report_estimates(table, tmp_path / "report.md", quantiles=np.array([0.25, 0.75]))
+    assert found.set_index("measure").loc["quantile_0.75", "value"] == 2.5

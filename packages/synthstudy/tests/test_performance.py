@@ -224,3 +224,18 @@ def test_replicates_needed():
 def test_bad_tables(table, settings, message):
     with pytest.raises(ValueError, match=message):
         of(table, **settings)
+
+
+def test_infinite_losses_and_errors_are_not_left_out():
+    table = pd.DataFrame({"estimate": [1.0, 2, 3, 4], "se": [1, np.inf, 1, 1]})
+    found = performance(table, se="se", method=None, replicate=None, losses="se")
+    rows = found.set_index("measure").loc[["se", "model_se", "model_se_error", "interval_width"]]
+    assert rows[["value", "n"]].to_numpy().tolist() == [[np.inf, 4]] * 4
+
+
+def test_limits_and_p_values_of_failures_do_not_count_except_in_a_pure_test():
+    table = pd.DataFrame({"method": [*"aaabbb"], "estimate": [1, 2, *[np.nan] * 4]})
+    table = table.assign(lo=0.0, hi=[5, 5, 0.1] * 2, p=[0.5, 0.5, 0] * 2)
+    found = performance(table, truth=1, replicate=None, lower="lo", upper="hi", p_value="p")
+    rows = found.query("measure in ('coverage', 'rejection')")
+    assert rows[["value", "n"]].to_numpy().tolist() == [[1, 2], [0, 2], [2 / 3, 3], [1 / 3, 3]]

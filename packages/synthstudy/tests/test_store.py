@@ -1,8 +1,11 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
+import warnings
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,7 +13,9 @@ import pytest
 from toy_study import METHODS, assert_same, generate, mean, toy
 
 from neurobasis.synthstudy import Study, read_store
+from neurobasis.synthstudy.engine.blocks import Block
 from neurobasis.synthstudy.engine.fingerprint import fingerprint
+from neurobasis.synthstudy.engine.store import Store
 
 PROGRAM = """
 import os, signal, sys, time
@@ -161,6 +166,12 @@ def test_fingerprints_ignore_comments_and_caches():
     assert fingerprint(used) == fingerprint(compiled(SOURCE))
 
 
+def test_a_constant_truth_is_known_by_its_values():
+    truths = {"a": 1, "b": [2, 3]}, {"b": np.array([2.0, 3]), "a": np.float64(1)}, {"a": 1, "b": 2}
+    first, same, other = (toy(truth=truth).plan(1, 0).hash for truth in truths)
+    assert first == same != other
+
+
 def test_a_version_stands_in_for_the_code(tmp_path):
     first = toy({"m": mean}, version="1").run(3, 0, store=tmp_path)
     assert_same(toy({"m": lambda x: mean(x)}, version="1").run(3, 0, store=tmp_path), first)
@@ -220,3 +231,51 @@ def test_a_folder_of_other_files_or_an_edited_plan_is_refused(tmp_path):
     plan.write_text(plan.read_text().replace('"comparator": null', '"comparator": "mean"'))
     with pytest.raises(ValueError, match="edited"):
         read_store(tmp_path / "run")
+
+
+def test_long_tasks_that_arrive_together_are_all_written_at_once(tmp_path):
+    store, counts = Store(tmp_path), []
+
+    def burst():
+        for start in range(3):
+            yield [Block("cell", "m", start, np.ones(1))], 3600.0
+            counts.append(len(store.entries()))
+
+    store.write(burst())
+    assert counts == [1, 2, 3]
+
+
+def test_a_store_of_format_1_opens_and_resumes(tmp_path):
+    """Never rewrite this fixture: it stands for the stores that users hold."""
+
+    def draw(rng, n, law):
+        return rng.integers(10, size=n)
+
+    def fragile(x, replicate):
+        if replicate == 1:
+            raise ArithmeticError("no fit")
+        if replicate == 2:
+            warnings.warn("slow", RuntimeWarning, stacklevel=1)
+        return {"b": x.max(), "v": x[:2], "w": x[:2]}
+
+    study = Study(
+        draw,
+        {"total": lambda x, rng: {"b": x.sum() + rng.integers(10)}, "fragile": fragile},
+        [{"n": 2, "law": None}, {"n": 3, "law": ("t", 0.5)}],
+        truth={"b": 4.5},
+        shared="law",
+        moments="w",
+        comparator="total",
+        version="1",
+    )
+    store = shutil.copytree(Path(__file__).parent / "store-format-1", tmp_path / "run")
+    found = read_store(store)
+    assert (found.plan.seed, found.plan.post_hoc) == (7, ("replicates 3 to 3",))
+    assert found.array("b", "total", n=2, law=None).tolist() == [12, 9, 8, 15]
+    assert found.failures["error"].tolist() == ["ArithmeticError: no fit"] * 2
+    assert (found.table["warnings"] == "RuntimeWarning: slow").sum() == 2
+    cell = study.cells[1]
+    pairs = found.array("v", "fragile", **cell)
+    np.testing.assert_array_equal(pairs, [[1, 1], [np.nan, np.nan], [4, 1], [2, 4]])
+    assert found.moments("w", "fragile", **cell).mean == pytest.approx(np.nanmean(pairs, axis=0))
+    assert_same(study.run(6, store=store), study.run(6, 7))

@@ -322,3 +322,26 @@ def test_results_round_trip(tmp_path):
     assert again.plan == results.plan
     assert_array_equal(again.array("v", "m", n=5), results.array("v", "m", n=5))
     assert_array_equal(again.moments("w", "m", n=5).mcse, results.moments("w", "m", n=5).mcse)
+
+
+def test_one_truth_serves_a_path_and_a_transposed_one_is_refused():
+    def run(shape, truth):
+        methods = {"m": lambda x: {"b": np.arange(6.0).reshape(shape)}, "k": lambda x: 1 / 0}
+        return toy(methods, [5], truth={"b": truth}).run(3, 0)
+
+    def bias(results):
+        return results.performance().query("measure == 'bias' and method == 'm'")["value"].tolist()
+
+    assert bias(run((2, 3), np.arange(3))) == [0, 0, 0, 3, 3, 3]
+    assert bias(run((6, 1), np.arange(6))) == [0] * 6
+    with pytest.raises(ValueError, match=r"\(3, 2\), which does not fit"):
+        run((2, 3), np.ones((3, 2))).compare("b", "k", loss="squared_error")
+
+
+def test_a_sequential_run_does_not_stop_at_a_lucky_share_of_one():
+    study = toy({"m": lambda x: {"b": x[0], "se": 1.3}}, [1])
+    assert study.run(10, 0).performance().query("measure == 'coverage'")["value"].item() == 1
+    found = study.run_until(0.005, measure="coverage", pilot=10, random_state=0).performance()
+    row = found.query("measure == 'coverage'").iloc[0]
+    assert 0 < row["mcse"] <= 0.005
+    assert row["value"] == pytest.approx(0.989, abs=0.015)

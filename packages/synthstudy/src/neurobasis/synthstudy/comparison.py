@@ -18,7 +18,6 @@ from .reporting.document import Document, Reportable
 from .stats.intervals import (
     Interval,
     as_replicates,
-    complete_rows,
     mean_interval,
     welch_interval,
     wilson_interval,
@@ -164,9 +163,14 @@ def compare(
                 f"values has {len(x)} replicates and comparator has {len(y)}. Give one pair for "
                 "each data set, with NaN where one is missing."
             )
-        pairs = complete_rows(np.column_stack([x, y]))
+        known = np.column_stack([x, y])[~(np.isnan(x) | np.isnan(y))]
+        pairs = known[np.isfinite(known).all(axis=1)]
         d, y = _differences(pairs), pairs[:, 1]
         gap = mean_interval(d if len(d) else [np.nan], interval, level, random_state)
+        if infinite := len(known) - len(d):
+            flags.append(f"{infinite} pairs with an infinite value count in the wins, not the mean")
+            first, second = known[np.isinf(known).any(axis=1)].T
+            d = np.append(d, (first > second) * 1.0 - (first < second))
         if len(d) < len(x):
             flags.append(f"{len(x) - len(d)} incomplete pairs left out")
     else:

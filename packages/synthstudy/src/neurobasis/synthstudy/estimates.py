@@ -100,6 +100,12 @@ class Estimates:
         if p is not None:
             self._refuse((p < 0) | (p > 1), f"the p-value {p_value!r} is outside 0 to 1")
         u = None if truth is None else self._number_or_column("truth", truth)
+        if u is not None:
+            self._refuse(np.isinf(u), "the truth is infinite")
+        estimating = np.isin(self._method, self._method[~np.isnan(b)])  # A pure test never does.
+        for values in (low, high, p):
+            if values is not None:
+                values[estimating & np.isnan(b)] = np.nan
         extra = np.reshape([self._numbers(name) for name in self.losses], (-1, len(table))).T
         self._columns = Columns(order, b, u, s, low, high, p, extra)
 

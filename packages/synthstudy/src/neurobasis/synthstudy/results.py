@@ -111,15 +111,16 @@ class Results(Reportable):
         return self._moments[key]
 
     def elements(self, output: str, *others: str) -> pd.DataFrame:
-        """Return array outputs with one row for each ``element``, numbered in C order."""
+        """Return array outputs with one row for each ``element``, numbered in C order.
+
+        The `others` broadcast to `output`, so one truth serves a whole penalty path.
+        """
+        if "element" in self.plan.factors:
+            raise ValueError("The factor 'element' hides the elements of arrays. Rename it.")
         pieces, replicates = [], self.table["replicate"].unique()
         for cell in self.plan.cells:
             for method in self.plan.methods:
-                arrays = [self.array(name, method, **cell) for name in (output, *others)]
-                try:
-                    wide = np.broadcast_arrays(*(a.reshape(len(a), -1) for a in arrays))
-                except ValueError as error:
-                    raise ValueError(f"{output!r} and {others} differ in size.") from error
+                wide = self._by_element(method, cell, output, *others)
                 row, element = np.indices(wide[0].shape).reshape(2, -1)
                 columns: dict[str, Any] = {name: [level] * len(row) for name, level in cell.items()}
                 columns |= {"element": element, "replicate": replicates[row], "method": method}
@@ -255,15 +256,31 @@ class Results(Reportable):
     def _losses(
         self, output: str, method: str, cell: Mapping[str, Any], loss: str | None
     ) -> FloatArray:
-        values = self.array(output, method, **cell)
         if loss is None:
-            return values
+            return self.array(output, method, **cell)
         check_choice("loss", loss, _LOSSES)
         if not self._has(f"{TRUE}{output}"):
             raise ValueError(f"loss needs the truth of {output!r}. Declare it in Study(truth=).")
-        truth = self.array(f"{TRUE}{output}", method, **cell)
-        errors = values.reshape(len(values), -1) - truth.reshape(len(truth), -1)
-        return np.asarray(_LOSSES[loss](errors).mean(axis=1))
+        values, truth = self._by_element(method, cell, output, f"{TRUE}{output}")
+        return np.asarray(_LOSSES[loss](values - truth).mean(axis=1))
+
+    def _by_element(self, method: str, cell: Mapping[str, Any], *names: str) -> list[FloatArray]:
+        """Return outputs as (replicates, elements), all in the shape of the first array."""
+        arrays = [self.array(name, method, **cell) for name in names]
+        shape = next((a.shape for a in arrays if a.ndim > 1), arrays[0].shape)
+        wide = []
+        for name, a in zip(names, arrays, strict=True):
+            own = a.shape[1:]
+            same = [k for k in own if k > 1] == [k for k in shape[1:] if k > 1]
+            padded = shape if same else (len(a), *[1] * (len(shape) - a.ndim), *own)
+            try:
+                wide.append(np.broadcast_to(a.reshape(padded), shape).reshape(len(a), -1))
+            except ValueError as error:
+                raise ValueError(
+                    f"{name!r} has the shape {own}, which does not fit the shape {shape[1:]} of "
+                    f"{names[0]!r} from {method!r}. Put a path's axis first."
+                ) from error
+        return wide
 
     def _document(self) -> Document:
         from .reporting.studies import study_document

@@ -12,6 +12,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from neurobasis.core.checks import check_choice, check_integer, check_number
 from neurobasis.core.seeds import spawn_seeds
@@ -22,8 +23,8 @@ from neurobasis.core.versions import software_versions
 from .engine.blocks import TRUE
 from .engine.calls import Batched, as_outputs, unstack
 from .engine.collect import check_size, collect
-from .engine.design import Cell, as_cells, cell_key, plain_cell
-from .engine.fingerprint import fingerprint, name_of
+from .engine.design import Cell, as_cells, cell_key, digest, plain_cell
+from .engine.fingerprint import fingerprint, generators_in, name_of
 from .engine.plan import Plan
 from .engine.schedule import execute, missing_work
 from .engine.store import Store, coverage, read_blocks
@@ -78,6 +79,7 @@ class Study:
         consecutive draws. It serves to reproduce older studies.
     version : str, optional
         A store recognises the functions by their code. With a version, it takes your word instead.
+        A store that was begun without one names, when it refuses, the version that it will accept.
 
     Examples
     --------
@@ -119,7 +121,7 @@ class Study:
             sorted(check_choice("shared", f, self.cells[0]) for f in as_names(shared))
         )
         self.moments = tuple(as_names(moments))
-        self.aims, self.version = str(aims), version
+        self.aims, self.version = str(aims), None if version is None else str(version)
         self.measures = tuple(check_choice("measures", m, MEASURES) for m in as_names(measures))
         self.comparator = check_choice("comparator", comparator, [None, *methods])
         self.interval = check_choice("interval", interval, RULES)
@@ -142,7 +144,7 @@ class Study:
             cells=tuple(map(dict, self.cells)),
             generator_name=name_of(self.generate),
             generator=identify(self.generate),
-            truth=identify(self.truth) if callable(self.truth) else fingerprint(self.truth),
+            truth=identify(self.truth) if callable(self.truth) else _digest_of(self.truth),
             methods={name: identify(method) for name, method in self.methods.items()},
             measures=self.measures,
             comparator=self.comparator,
@@ -217,7 +219,7 @@ class Study:
                 table = results.performance(**columns)
                 check_choice("measure", measure, table["measure"].unique())
                 rows = table[table["measure"] == measure]
-                worst = float(rows["mcse"].max())
+                worst = float(_cautious_errors(rows).max())
                 if math.isnan(worst):
                     raise ValueError(f"measure {measure!r} has no error: {rows['note'].iloc[0]}.")
                 if worst <= mcse:
@@ -274,7 +276,8 @@ class Study:
         return spawn_seeds(random_state, 1)[0] >> (31 if legacy else 0)
 
     def _recipe(self, seed: int) -> Recipe:
-        return Recipe(self.generate, self.methods, self.truth, seed, self.shared, self.stream)
+        functions = (self.generate, self.methods, self.truth)
+        return Recipe(*functions, seed, self.shared, self.stream, bool(generators_in(functions)))
 
     def _open(
         self, store: PathLike | None, n_replicates: int, random_state: RandomStateLike
@@ -282,7 +285,10 @@ class Study:
         folder = None if store is None else Store(store)
         if random_state is None and folder and folder.plan:
             random_state = folder.plan.seed
-        return folder, self.plan(n_replicates, random_state)
+        plan = self.plan(n_replicates, random_state)
+        if folder and folder.plan and self.version == folder.plan.code_label:
+            plan = plan.with_code_of(folder.plan, truth=callable(self.truth))
+        return folder, plan
 
     def _run(
         self, plan: Plan, wanted: range, store: Store | None, n_jobs: int | None, progress: bool
@@ -291,7 +297,8 @@ class Study:
         recipe, methods = self._recipe(plan.seed), list(self.methods)
         if store is None:
             work = missing_work(self.cells, methods, wanted, {})
-            blocks: Any = chain.from_iterable(execute(recipe, work, n_jobs, progress))
+            done = execute(recipe, work, n_jobs, progress)
+            blocks: Any = chain.from_iterable(each for each, _ in done)
         else:
             plan = replace(store.adopt(plan), n_replicates=plan.n_replicates)
             work = missing_work(self.cells, methods, wanted, coverage(store.entries(repair=True)))
@@ -307,6 +314,18 @@ class Study:
                 *(len(failed), len(errors), errors.iloc[failed[0]]),
             )
         return results
+
+
+def _digest_of(truth: Mapping[str, Any] | None) -> str:
+    """Hash constant truths by value, alike under every version of Python and NumPy."""
+    return digest({str(k): np.asarray(v, dtype=float).tolist() for k, v in (truth or {}).items()})
+
+
+def _cautious_errors(rows: pd.DataFrame) -> pd.Series:
+    """A share of 0 or 1 has an error of 0 by luck, so take that at its far Wilson limit."""
+    width = rows["upper"] - rows["lower"]
+    at_bound = (rows["rule"] == "wilson") & (rows["mcse"] == 0)
+    return rows["mcse"].mask(at_bound, (width * (1 - width) / rows["n"]).abs() ** 0.5)
 
 
 def _count(name: str, value: int) -> int:

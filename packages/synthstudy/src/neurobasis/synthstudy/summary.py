@@ -55,7 +55,7 @@ def performance(
     ----------
     table : DataFrame or path
         One row for each cell, replicate and method, in any order. A missing or infinite estimate
-        is a failure.
+        is a failure, and its limits and p-value do not count, unless the method has only those.
     estimate, se : str
         The columns of estimates and of their standard errors.
     truth : float or str, optional
@@ -195,11 +195,7 @@ def _measures(of: Estimator, own: Columns, null: float) -> dict[str, Measure]:
         average = centre + of.mean(np.where(limits, spread, np.nan)).value
         found["bias_eliminated_coverage"] = of.coverage(lower, upper, average)
         found["rejection"] = of.share(((lower > null) | (upper < null))[limits])
-        if np.isinf(lower).any() or np.isinf(upper).any():
-            note = "some intervals are unbounded"
-            found["interval_width"] = Measure(np.inf, n=int(limits.sum()), note=note)
-        else:
-            found["interval_width"] = of.mean(upper - lower)
+        found["interval_width"] = of.mean(upper - lower)
     if own.p_value is not None:
         alpha = round(1 - of.level, 12)
         found["rejection"] = of.share(own.p_value[~np.isnan(own.p_value)] <= alpha)
@@ -224,6 +220,6 @@ def _default_target(name: str, found: dict[str, Measure]) -> float:
 
 
 def _needed(measure: Measure, target: float) -> float:
-    if not (measure.mcse > 0 and target > 0):
+    if not (0 < measure.mcse < np.inf and target > 0):
         return np.nan
     return at_least(measure.n * (measure.mcse / target) ** 2)

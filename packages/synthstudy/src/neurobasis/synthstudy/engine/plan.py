@@ -67,6 +67,21 @@ class Plan:
         fixed = [getattr(self, name) for name in _FIXED]
         return digest([fixed, self.methods, sorted(map(cell_key, self.cells))])[:16]
 
+    @property
+    def code_label(self) -> str:
+        """The ``version`` by which a study vouches that its functions are this plan's."""
+        label = self.generator.removeprefix("version ")
+        return label if label != self.generator else label[:8]
+
+    def with_code_of(self, earlier: Plan, *, truth: bool) -> Plan:
+        """Take the functions to be those of an earlier plan; the `truth` too, if it is one."""
+        return replace(
+            self,
+            generator=earlier.generator,
+            truth=earlier.truth if truth else self.truth,
+            methods={name: earlier.methods.get(name, code) for name, code in self.methods.items()},
+        )
+
     def extending(self, earlier: Plan, where: str) -> Plan:
         """Return this plan with its additions marked, or refuse one that is no extension."""
         keys = set(map(cell_key, self.cells))
@@ -83,10 +98,15 @@ class Plan:
         if lost := [cell for cell in earlier.cells if cell_key(cell) not in keys]:
             changes.append(f"the design lacks the cell ({describe(lost[0])})")
         if changes:
+            vouched = self.with_code_of(earlier, truth=False)
+            advice = (vouched.hash != self.hash or self.truth != earlier.truth) * (
+                " Another Python version also changes how code looks. If you are sure that the "
+                f"functions compute what they did, pass Study(version={earlier.code_label!r})."
+            )
             raise ValueError(
                 f"The store {where} belongs to another plan ({earlier.hash}, not {self.hash}): "
                 f"{'; '.join(changes)}. Choose another store, or restore the plan. Cells, methods "
-                "and replicates may be added; for edits that change no result, see Study(version=)."
+                f"and replicates may be added.{advice}"
             )
         known = set(map(cell_key, earlier.cells))
         added = [f"cell {describe(cell)}" for cell in self.cells if cell_key(cell) not in known]

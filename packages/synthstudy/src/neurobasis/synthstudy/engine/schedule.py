@@ -43,8 +43,8 @@ def missing_work(
 
 def execute(
     recipe: Recipe, work: list[Task], n_jobs: int | None, progress: bool
-) -> Iterator[list[Block]]:
-    """Yield the blocks of each task, in the order of the work."""
+) -> Iterator[tuple[list[Block], float]]:
+    """Yield the blocks of each task and the seconds that it took, in the order of the work."""
     total = sum(task.stop - task.start for task in work)
     pace = _Pace(recipe, total, n_jobs)
     tasks = pace.cut(work)
@@ -54,7 +54,7 @@ def execute(
         for blocks, seconds in answers:
             pace.observe(blocks, seconds)
             bar.update(len(blocks[0].seconds))
-            yield blocks
+            yield blocks, seconds
 
 
 class _Pace:

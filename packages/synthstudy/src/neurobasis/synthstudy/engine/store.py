@@ -28,6 +28,8 @@ FORMAT_VERSION = 1
 _FORMAT = "neurobasis-synthstudy"
 _CHECKPOINT_SECONDS = 0.4
 _CHECKPOINT_BYTES = 2**25
+#: Workers deliver in bursts, and the next task may be an hour away.
+_MOST_UNSAVED_SECONDS = 2.0
 
 
 class Entry(NamedTuple):
@@ -81,18 +83,20 @@ class Store:
                 warnings.warn(f"{problem}; its replicates are run again.", stacklevel=4)
         return entries
 
-    def write(self, tasks: Iterable[list[Block]]) -> None:
+    def write(self, tasks: Iterable[tuple[list[Block], float]]) -> None:
         """Store blocks as they arrive, and those in hand when the run is interrupted."""
         waiting: list[Block] = []
-        last, n_bytes = monotonic(), 0
+        last, n_bytes, unsaved = monotonic(), 0, 0.0
         try:
-            for blocks in tasks:
+            for blocks, seconds in tasks:
                 waiting += blocks
+                unsaved += seconds
                 n_bytes += sum(v.nbytes for block in blocks for v in block.columns.values())
-                if monotonic() - last > _CHECKPOINT_SECONDS or n_bytes > _CHECKPOINT_BYTES:
+                due = monotonic() - last > _CHECKPOINT_SECONDS or unsaved > _MOST_UNSAVED_SECONDS
+                if due or n_bytes > _CHECKPOINT_BYTES:
                     ready, waiting = waiting, []
                     self._write_part(ready)
-                    last, n_bytes = monotonic(), 0
+                    last, n_bytes, unsaved = monotonic(), 0, 0.0
         finally:
             if waiting:
                 self._write_part(waiting)

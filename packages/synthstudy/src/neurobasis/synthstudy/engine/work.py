@@ -1,6 +1,7 @@
 """What a worker does: draw consecutive replicates of one cell and apply the methods."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
@@ -22,6 +23,7 @@ from .calls import (
     unstack,
 )
 from .design import RESERVED, Cell, cell_key, digest
+from .randomness import StrayDrawsError, drawn_from, own_generators_refused
 
 _MOST_CHARACTERS = 2000
 
@@ -36,6 +38,8 @@ class Recipe:
     seed: int
     shared: tuple[str, ...]
     stream: str
+    #: Whether the functions can reach a random generator of their own.
+    holds_generators: bool
 
     @property
     def batch_size(self) -> int:
@@ -90,8 +94,10 @@ class _Outcome(NamedTuple):
 
 def run_task(recipe: Recipe, task: Task) -> tuple[list[Block], float]:
     """Return one block for each method, and the seconds that all took."""
+    functions = (recipe.generate, recipe.methods, recipe.truth)
+    guard = own_generators_refused(functions) if recipe.holds_generators else nullcontext()
     # One BLAS thread, so that rounding does not depend on the number of workers.
-    with single_threaded(), recorded_warnings() as log:
+    with guard, single_threaded(), recorded_warnings() as log:
         began = perf_counter()
         runs = [MethodRun(recipe, task.cell, name, log) for name in task.methods]
         singles = [run for run in runs if not isinstance(run.function, Batched)]
@@ -111,11 +117,14 @@ def _draws(recipe: Recipe, task: Task, log: list[str]) -> Iterator[tuple[range, 
     generate = recipe.generate
     fixed = None if callable(recipe.truth) else recipe.true_values(None, cell)
 
-    def draw(numbers: Sequence[int]) -> list[Any]:
+    def generated(rngs: list[Any]) -> list[Any]:
         if isinstance(generate, Batched):
-            sets = unstack(generate.func(list(map(stream, numbers)), **cell), len(numbers))
-        else:
-            sets = [generate(stream(numbers[0]), **cell)]
+            return unstack(generate.func(rngs, **cell), len(rngs))
+        return [generate(rngs[0], **cell)]
+
+    def draw(numbers: Sequence[int]) -> list[Any]:
+        rngs = list(map(stream, numbers))
+        sets = generated(rngs) if numbers[0] else drawn_from(rngs, generated)
         if size > 1:  # The generator may fill one buffer again and again.
             sets = private_copy(sets)
         return [(d, recipe.true_values(d, cell) if fixed is None else fixed) for d in sets]
@@ -204,7 +213,7 @@ class MethodRun:
 def _attempt(function: Callable[..., Any], log: list[str], *arguments: Any) -> _Outcome:
     try:
         value, error = function(*arguments), ""
-    except MemoryError:  # A fact about the machine, which must not be stored as one about a method.
+    except (MemoryError, StrayDrawsError):  # These must not be stored as facts about a method.
         raise
     except Exception as failure:
         value, error = None, f"{type(failure).__name__}: {failure}"[:_MOST_CHARACTERS]

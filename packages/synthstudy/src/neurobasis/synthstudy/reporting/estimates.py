@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from neurobasis.core.tables import TableLike
@@ -36,7 +37,9 @@ def report_estimates(table: TableLike, path: PathLike, **settings: Any) -> pd.Da
 def estimates_document(table: TableLike, **settings: Any) -> tuple[Document, pd.DataFrame]:
     """Return the report and the summary."""
     summary = performance(table, **settings)
-    given = {name: value for name, value in settings.items() if value not in (None, [], ())}
+    given = {
+        name: value for name, value in settings.items() if value is not None and np.size(value)
+    }
     document = Document("Simulation study").section("Settings")
     source = table.attrs.get("source", "a DataFrame") if isinstance(table, pd.DataFrame) else table
     document.facts({"table": str(source)} | given)

@@ -10,6 +10,13 @@ from neurobasis.core.report.formatting import format_value
 
 from ..stats.measures import MEASURES
 
+# pdfLaTeX stops at these, and names of methods and factors are full of them.
+_SYMBOLS = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ≤≥≈∞"
+_COMMANDS = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
+    "upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega "
+    "le ge approx infty"
+)
 _LATEX = (
     {
         "\\": r"\textbackslash{}",
@@ -21,7 +28,9 @@ _LATEX = (
         "–": "--",
         "²": r"\textsuperscript{2}",
         "…": r"\dots{}",
+        "−": "$-$",
     }
+    | {mark: f"$\\{name}$" for mark, name in zip(_SYMBOLS, _COMMANDS.split(), strict=True)}
     | {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {mark: f"{{{mark}}}" for mark in "[]*"}
 )

@@ -58,6 +58,8 @@ class Estimator:
 
     def mean(self, values: FloatArray) -> Measure:
         (x,) = _present(values)
+        if np.isinf(x).any():
+            return _unbounded(x)
         if len(x) < 2:
             return _too_few(x)
         return self._t(_mean(x), _sd(x) / math.sqrt(len(x)), len(x))
@@ -65,6 +67,8 @@ class Estimator:
     def root_mean_square(self, values: FloatArray, *, jackknife: bool = False) -> Measure:
         (x,) = _present(values)
         n, squares = len(x), x**2
+        if np.isinf(squares).any():
+            return _unbounded(squares)
         if n < 2:
             return _too_few(np.abs(x))
         root, spread = math.sqrt(_mean(squares)), _sd(squares)
@@ -91,6 +95,8 @@ class Estimator:
             return Measure(n=n, note=_needs(n, 3))
         if not (sd := _sd(x)):
             return Measure(n=n, note="the empirical SE is 0")
+        if np.isinf(s).any():
+            return _unbounded(s)
         variance = _mean(s**2)
         ratio = math.sqrt(variance) / sd
         of_model = (_sd(s**2) / variance) ** 2 / (4 * n) if variance else 0.0
@@ -155,7 +161,7 @@ class Estimator:
 
 
 def _present(*columns: FloatArray) -> list[FloatArray]:
-    rows = np.logical_and.reduce([np.isfinite(column) for column in columns])
+    rows = np.logical_and.reduce([~np.isnan(column) for column in columns])
     return [column[rows] for column in columns]
 
 
@@ -171,6 +177,13 @@ def _variances_without_each(x: FloatArray) -> FloatArray:
     n, squares = len(x), (x - _mean(x)) ** 2
     rest = squares.sum() - squares * n / (n - 1)
     return np.where(rest > 1e-14 * squares.sum(), rest, 0.0) / (n - 2)
+
+
+def _unbounded(x: FloatArray) -> Measure:
+    """Leaving infinite values out would flatter the method that gave them."""
+    infinite = x[np.isinf(x)]
+    note = f"unbounded: {len(infinite)} values are infinite"
+    return Measure(sum(set(infinite.tolist())), n=len(x), note=note)
 
 
 def _too_few(x: FloatArray) -> Measure:
