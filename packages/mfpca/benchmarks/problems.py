@@ -61,7 +61,8 @@ def planar(seed, n_curves, n_times):
 
 def checksum(answer):
     """Equal sums show that the two sides agree; the cross-checks compare every number."""
-    return {"sum of squares": f"{np.nansum(np.square(answer['numbers'])):.10g}"}
+    total = np.nansum(np.square(answer["numbers"]))
+    return {"sum of squares": total, "its decimals 5-8": round(total * 1e8) % 10_000}
 
 
 def recovery(answer, latent, covariance):
