@@ -107,10 +107,8 @@ def performance(
     --------
     >>> table = pd.DataFrame({"method": "a", "replicate": [1, 2, 3], "b": [0.4, 0.6, 0.8]})
     >>> summary = performance(table, estimate="b", truth=0.5).set_index("measure")
-    >>> summary.loc[["bias"], ["value", "mcse", "n"]].round(3)
-             value   mcse  n
-    measure
-    bias       0.1  0.115  3
+    >>> summary.loc["bias", ["value", "mcse", "n"]].astype(float).round(3).tolist()
+    [0.1, 0.115, 3.0]
     """
     named: dict[str, Any] = {"lower": lower, "upper": upper, "df": df, "p_value": p_value}
     data = Estimates(
