@@ -4,6 +4,8 @@ import os
 import shutil
 import sys
 import tempfile
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 import nox
@@ -25,6 +27,7 @@ PEER_PYTHONS = {
     for name, project in PACKAGES.items()
     if "peers" in project["dependency-groups"]
 }
+SUITES = [*PACKAGES, "integration"]
 TESTED_EXTRAS = ("images", "excel")
 # Sessions run side by side, so each keeps to one core.
 ONE_CORE = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
@@ -67,6 +70,35 @@ def pytest(session, folders, *arguments, env=None):
             session.run("pytest", "-q", *(arguments or folders), *session.posargs, env=env)
 
 
+def suite(session, name, *options):
+    """Install and run one package's tests, or those of the whole family."""
+    if name == "integration":
+        tools = group(FAMILY, "test", "bench")
+        session.install(*wheels(session, *PACKAGES), *tools, *options)
+        pytest(session, ["tests-integration", "benchmarks", "docs"], "tests-integration")
+    else:
+        session.install(*wheels(session, name), *group(PACKAGES[name], "test"), *options)
+        folders = ["tests-wheel", f"packages/{name}/tests"]
+        pytest(session, folders, env={"NEUROBASIS_WHEEL": str(wheel(session, name))})
+
+
+def floors():
+    """Every lower bound that a member declares, as an exact version."""
+    for package in PACKAGES.values():
+        extras = package["project"].get("optional-dependencies", {}).values()
+        for requirement in chain(package["project"]["dependencies"], *extras):
+            name, _, floor = requirement.partition(">=")
+            if floor:
+                yield f"{name.partition('[')[0]}=={floor}"
+
+
+@contextmanager
+def fresh_copy():
+    """The project's files in a temporary directory, as a clone would hold them."""
+    with tempfile.TemporaryDirectory(prefix="neurobasis-copy-") as outside:
+        yield shutil.copytree(ROOT, Path(outside, "neurobasis"), ignore=CACHES)
+
+
 @nox.session
 def build(session):
     """Build each sdist, and its wheel from that sdist, in isolation."""
@@ -97,9 +129,7 @@ def lint(session):
 @nox.parametrize("name", list(PACKAGES), ids=list(PACKAGES))
 def tests(session, name):
     """Test one package in an environment that holds only its wheel and core's."""
-    session.install(*wheels(session, name), *group(PACKAGES[name], "test"))
-    folders = ["tests-wheel", f"packages/{name}/tests"]
-    pytest(session, folders, env={"NEUROBASIS_WHEEL": str(wheel(session, name))})
+    suite(session, name)
 
 
 @nox.session(requires=["build"])
@@ -125,8 +155,15 @@ def torch(session):
 @nox.session(requires=["build"])
 def integration(session):
     """Test all wheels together, through public names only."""
-    session.install(*wheels(session, *PACKAGES), *group(FAMILY, "test", "bench"))
-    pytest(session, ["tests-integration", "benchmarks"], "tests-integration")
+    suite(session, "integration")
+
+
+@nox.session
+def install(session):
+    """Install from a clone and from a git URL, in each way that docs/install.md shows."""
+    session.install(*group(FAMILY, "install"))
+    with fresh_copy() as copy:
+        pytest(session, ["tests-install"], env={"NEUROBASIS_SOURCE": str(copy)})
 
 
 @nox.session(requires=["build"])
@@ -141,13 +178,28 @@ def newcomer(session):
     """Run the README's demo command, as written, in a fresh copy of the project."""
     lines = (ROOT / "README.md").read_text(encoding="utf-8").splitlines()
     (command,) = (line for line in lines if line.endswith("neurobasis tfa demo"))
-    with tempfile.TemporaryDirectory(prefix="neurobasis-newcomer-") as outside:
-        copy = shutil.copytree(ROOT, Path(outside, "neurobasis"), ignore=CACHES)
+    with fresh_copy() as copy:
         before = set(copy.rglob("*.html"))
         with session.chdir(copy):
             session.run("bash", "-c", command, env=ONE_CORE | {"PIP_COMPILE": "0"}, silent=True)
         if not {p for p in copy.rglob("*.html") if ".venv" not in p.parts} - before:
             session.error("The demo wrote no report.")
+
+
+@nox.session(python="3.11", requires=["build"], default=False)
+@nox.parametrize("name", SUITES, ids=SUITES)
+def lowest(session, name):
+    """Run the tests on the oldest Python, with each dependency at its declared lower bound."""
+    constraints = Path(session.create_tmp(), "floors.txt")
+    constraints.write_text("\n".join(floors()), encoding="utf-8")
+    suite(session, name, "--constraint", constraints)
+
+
+@nox.session(python="3.13", requires=["build"], default=False, reuse_venv=False)
+@nox.parametrize("name", SUITES, ids=SUITES)
+def newest(session, name):
+    """Run the tests on Python 3.13, with the newest release of each dependency."""
+    suite(session, name)
 
 
 @nox.session(requires=["build"], default=False)
