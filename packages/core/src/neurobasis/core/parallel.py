@@ -1,12 +1,16 @@
 """Ordered parallel maps and progress bars."""
 
 import sys
+import warnings
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sized
+from contextlib import closing
+from functools import partial
 from typing import Any, TypeVar
 
 from neurobasis.core.checks import check_integer
 
-__all__ = ["parallel_map", "progress_bar"]
+__all__ = ["parallel_map", "progress_bar", "runs_here"]
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -57,14 +61,83 @@ def parallel_map(
     def results() -> Generator[Result, None, None]:
         from joblib import Parallel, delayed
 
-        tasks = (delayed(function)(item) for item in items)
-        with progress_bar(total=total, description=description, progress=progress) as bar:
+        if runs_here(n_jobs):
+            answers = (function(item) for item in items)
+        elif (backend := _dask_backend()) is not None:
+            answers = _cluster_map(backend, function, items, n_jobs)
+        else:
             pool = Parallel(n_jobs=n_jobs, return_as="generator", batch_size=batch_size or "auto")
-            for result in pool(tasks):
+            answers = pool(delayed(function)(item) for item in items)
+        bar = progress_bar(total=total, description=description, progress=progress)
+        with bar, closing(answers):
+            for result in answers:
                 bar.update()
                 yield result
 
     return results()
+
+
+def runs_here(n_jobs: int | None) -> bool:
+    """Tell whether :func:`parallel_map` would do the work in the calling thread.
+
+    Examples
+    --------
+    >>> runs_here(None), runs_here(2)
+    (True, False)
+    """
+    from joblib import effective_n_jobs
+
+    return n_jobs == 1 or (_dask_backend() is None and effective_n_jobs(n_jobs) == 1)
+
+
+def _dask_backend() -> Any:
+    from joblib.parallel import get_active_backend
+
+    backend, _ = get_active_backend()
+    return backend if type(backend).__name__ == "DaskDistributedBackend" else None
+
+
+def _cluster_map(
+    backend: Any, function: Callable[[Item], Result], items: Iterable[Item], n_jobs: int | None
+) -> Generator[Result, None, None]:
+    """Submit to the back end's client, so that the scheduler can repeat any task.
+
+    joblib itself leaves a large item on one worker, where it is lost with that worker; waits for
+    ever on a task that the scheduler gave up; and stays at home while a cluster has one core.
+    """
+    from distributed import KilledWorker
+    from distributed.protocol.pickle import dumps, loads
+
+    client = backend.client
+    pending: deque[Any] = deque()
+
+    def run(task: bytes) -> Any:
+        # Unpickled here, a missing package is an ordinary error. Dask would stop the worker.
+        return loads(task)()
+
+    def room() -> int:  # Asked each time, since a cluster grows as its jobs leave the queue.
+        return n_jobs if n_jobs and n_jobs > 0 else 2 * max(sum(client.nthreads().values()), 1)
+
+    def next_result() -> Any:
+        with backend.retrieval_context():  # Frees the thread, if this is itself a worker's task.
+            return pending.popleft().result()
+
+    try:
+        for item in items:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Sending large graph")
+                pending.append(client.submit(run, dumps(partial(function, item)), pure=False))
+            while len(pending) >= room():
+                yield next_result()
+        while pending:
+            yield next_result()
+    except KilledWorker as error:
+        raise ChildProcessError(
+            "Every Dask worker that tried one of the tasks died. Give the workers more memory, "
+            "or see their logs for another cause."
+        ) from error
+    finally:
+        pending.clear()  # Dask drops the tasks that nobody refers to.
 
 
 def progress_bar(

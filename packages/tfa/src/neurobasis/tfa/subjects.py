@@ -1,15 +1,18 @@
 """Several subjects' inputs: listed, named, and checked from their headers, but not yet read."""
 
+import glob
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from neurobasis.core.images import inspect_images
+from neurobasis.core.images.masks import is_mni152
 from neurobasis.tfa.grids import is_grid, list_files
 from neurobasis.tfa.inputs import Recording, check_columns, check_coords, read_recording
 
@@ -35,12 +38,15 @@ class Subject:
     runs: Any
     mask: Any
     confounds: Any
+    folder: Path = field(default_factory=Path.cwd)
 
     def read(self) -> Recording:
-        """Read the subject's data."""
-        return read_recording(
-            self.X, coords=self.coords, runs=self.runs, mask=self.mask, confounds=self.confounds
+        """Read the subject's data, with paths relative to the folder where it was listed."""
+        X, mask, confounds = (
+            _anchored(given, self.folder) for given in (self.X, self.mask, self.confounds)
         )
+        mask = self.mask if is_mni152(self.mask) else mask
+        return read_recording(X, coords=self.coords, runs=self.runs, mask=mask, confounds=confounds)
 
     def inspect(self) -> None:
         """Raise the errors that show in headers and shapes."""
@@ -88,6 +94,16 @@ def list_subjects(
         with named(subject.name):
             subject.inspect()
     return subjects
+
+
+def _anchored(given: Any, folder: Path) -> Any:
+    """Make paths and patterns absolute: a worker may have another working directory."""
+    if isinstance(given, list | tuple):
+        return type(given)(_anchored(item, folder) for item in given)
+    if not isinstance(given, str | os.PathLike):
+        return given
+    path = Path(given).expanduser()
+    return folder / path if (folder / path).exists() else glob.escape(str(folder)) / path
 
 
 def _each(name: str, values: Any, n: int) -> list[Any]:

@@ -7,10 +7,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from joblib import effective_n_jobs
 
 from neurobasis.core.folds import Fold
-from neurobasis.core.parallel import parallel_map, progress_bar
+from neurobasis.core.parallel import parallel_map, progress_bar, runs_here
 from neurobasis.core.threads import one_blas_pool
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
@@ -79,7 +78,7 @@ def solve(
     """
     blocks = plan.blocks(columns, n_jobs)
     work.blocks = len(blocks)
-    serial = Workspace(plan.problem) if effective_n_jobs(n_jobs) == 1 else None
+    serial = Workspace(plan.problem) if runs_here(n_jobs) else None
 
     def each(end: Finish, given: list[Any]) -> Iterator[Any]:
         task = partial(_run_block, plan.problem, tuning, nests, end, serial)

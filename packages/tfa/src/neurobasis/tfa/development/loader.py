@@ -109,10 +109,12 @@ def load_development_fmri(
         if n:
             found = fetch_development_fmri(n, data_dir=data_dir, age_group=group, verbose=0)
             order = np.argsort(found.phenotypic["participant_id"].to_numpy())
-            files += [(Path(found.func[i]), Path(found.confounds[i])) for i in order]
+            files += [
+                (Path(found.func[i]).absolute(), Path(found.confounds[i]).absolute()) for i in order
+            ]
             tables.append(found.phenotypic.iloc[order])
     cache = files[0][0].parent / "neurobasis" if cache_dir is None else Path(cache_dir).expanduser()
-    task = partial(_cached_subject, cache, bool(clean))
+    task = partial(_cached_subject, cache.absolute(), bool(clean))
     subjects = parallel_map(task, files, n_jobs=n_jobs, progress=progress, description="Subjects")
     data, spaces, confounds = map(list, zip(*subjects, strict=True))
     return DevelopmentData(data, spaces, confounds, pd.concat(tables, ignore_index=True))
