@@ -41,6 +41,13 @@ def test_every_text_stays_text():
     assert (frame["srcdoc"], frame["sandbox"]) == (name, "allow-scripts")
 
 
+def test_names_wrap_after_underscores_and_stay_text():
+    name = "<b>_r2"
+    page = Report("Fit").facts({name: 1}).table(pd.DataFrame({name: [1]})).html()
+    assert page.startswith("<!DOCTYPE html>")
+    assert page.count("&lt;b&gt;_<wbr>r2") == 2
+
+
 def test_page_is_self_contained_and_names_its_software(tmp_path):
     report = Report("R² fit").section("A").figure(new_figure(1, 1)).section("B")
     page = Page(report)

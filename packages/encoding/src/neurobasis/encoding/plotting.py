@@ -102,7 +102,8 @@ def plot_alphas(model: Any, *, ax: Axes | None = None) -> Axes:
     counts = np.bincount(np.searchsorted(view.grid, chosen), minlength=len(view.grid))
     ax.bar(np.arange(len(counts)), 100 * counts / max(len(chosen), 1))
     ticks = np.arange(0, len(counts), math.ceil(len(counts) / 10))
-    ax.set_xticks(ticks, [f"{alpha:.3g}" for alpha in view.grid[ticks]], rotation=45, ha="right")
+    labels = [f"{float(f'{alpha:.3g}'):g}" for alpha in view.grid[ticks]]  # 3150, not 3.15e+03
+    ax.set_xticks(ticks, labels, rotation=45, ha="right")
     ax.set(xlabel="Alpha", ylabel="Selections (%)")
     return ax
 

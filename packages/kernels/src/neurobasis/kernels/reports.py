@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .latent.base import LatentModel
 
 _MOST_FIGURES = 4
-_SAMPLES_SHOWN = 300
+_SAMPLES_SHOWN = 100
 _PEAK = "Onset trades against shape and scale, so compare responses by their peak time."
 
 

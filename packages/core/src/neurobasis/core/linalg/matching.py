@@ -22,7 +22,8 @@ def match_components(
     metric : {"sqeuclidean", "correlation", "abs_correlation"}
         The least total squared distance, or the greatest total Pearson correlation. Use
         ``"abs_correlation"`` where a component's sign is arbitrary. A constant row has
-        correlation 0 with every other.
+        correlation 0 with every other. Under squared distance, one stray estimate can displace
+        several good pairs, so count recovered components by their nearest estimates instead.
 
     Returns
     -------
