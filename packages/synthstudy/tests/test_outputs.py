@@ -91,6 +91,11 @@ def test_digits_follow_the_error(value, mcse, text):
     assert with_error(value, mcse) == text
 
 
+def test_errors_far_below_their_value():
+    assert with_error(1.0, 1e-17) == "1 (0)"
+    assert with_error(250.0, 1e-8) == "2.50000000000 (0.00000000010)e2"
+
+
 def test_names_stay_text(tmp_path):
     name = r"<script>|$\bad{$ 5%_"
     results = toy({name: mean, "other": mean}, aims=name, comparator=name).run(5, 0)

@@ -44,11 +44,13 @@ def with_error(value: float, mcse: float) -> str:
     >>> with_error(0.0167662, 0.00477868), with_error(31.0463, 3.9375), with_error(12345.6, 321)
     ('0.0168 (0.0048)', '31.0 (3.9)', '12350 (320)')
     """
+    if math.isfinite(value) and mcse < abs(value) * 1e-14:  # Mere rounding.
+        mcse = 0
     if not (math.isfinite(value) and math.isfinite(mcse) and mcse > 0):
         return format_value(value) + (" (0)" if mcse == 0 else "")
-    digits = 1 - int(f"{max(mcse, abs(value) * 1e-14):.1e}".partition("e")[2])
-    if not -6 <= digits <= 8:
-        power = math.floor(math.log10(max(abs(value), mcse)))
+    digits = 1 - int(f"{mcse:.1e}".partition("e")[2])
+    power = math.floor(math.log10(max(abs(value), mcse)))
+    if power and not -6 <= digits <= 8:
         return f"{with_error(value / 10**power, mcse / 10**power)}e{power}"
     value, mcse = round(value, digits) + 0.0, round(mcse, digits)
     return f"{value:.{max(digits, 0)}f} ({mcse:.{max(digits, 0)}f})"
