@@ -1,0 +1,83 @@
+"""Every command keeps users' names as text, and earlier outputs whole."""
+
+import csv
+import html
+import multiprocessing
+import shutil
+import signal
+from contextlib import chdir
+from importlib.metadata import entry_points
+
+import pytest
+from command_examples import COMMANDS, FORMULA, SCRIPT, WITH_NAMES, run_into_trouble
+from typer.main import get_group
+
+from neurobasis.core.cli import main
+
+# Each troubled run has its own process, forked from one that has done the imports.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["matplotlib.pyplot", "nilearn.maskers", "scipy.stats", "typer"])
+
+
+@pytest.fixture(scope="module")
+def finished(request, tmp_path_factory):
+    """Run a command to its end, and give its arguments and the folder of its outputs."""
+    folder = tmp_path_factory.mktemp("command").resolve()
+    target = "out/evidence.json" if request.param == "mfpca qualify" else "out"
+    with chdir(folder):
+        arguments = [*request.param.split(), *COMMANDS[request.param](), "--out", target]
+        assert main(arguments) == 0
+    shutil.copytree(folder / "out", folder / "first")
+    return request.param, arguments, folder
+
+
+every_command = pytest.mark.parametrize("finished", COMMANDS, indirect=True)
+
+
+def test_every_command_has_an_example():
+    assert set(COMMANDS) == {
+        f"{point.name} {name}"
+        for point in entry_points(group="neurobasis.commands")
+        for name in get_group(point.load()).commands
+    }
+
+
+@every_command
+def test_names_stay_text(finished):
+    command, _, folder = finished
+    pages = [path.read_text("utf-8") for path in folder.glob("first/*.html")]
+    notes = [path.read_text("utf-8") for path in folder.glob("first/*.md")]
+    cells = [
+        cell
+        for path in folder.glob("first/*.tsv")
+        for row in csv.reader(path.read_text("utf-8").splitlines(), delimiter="\t")
+        for cell in row
+    ]
+    assert not any(SCRIPT in text.replace("\\<", "") for text in pages + notes)
+    assert not [cell for cell in cells if cell.lstrip().startswith(("=", "-A1"))]
+    shown = html.unescape(" ".join(pages)) + " ".join(cells)
+    assert (SCRIPT in shown, FORMULA in shown) == (command in WITH_NAMES,) * 2
+
+
+@every_command
+@pytest.mark.parametrize(
+    ("trouble", "status"),
+    [("full disk", 2), (signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)],
+    ids=["full disk", "Ctrl-C", "kill"],
+)
+def test_trouble_leaves_earlier_outputs_whole(finished, trouble, status):
+    _, arguments, folder = finished
+    shutil.rmtree(out := folder / "out")
+    out.mkdir()
+    earlier = {path.name: b"earlier " + path.read_bytes() for path in (folder / "first").iterdir()}
+    for name, content in earlier.items():
+        (out / name).write_bytes(content)
+
+    process = PROCESSES.Process(target=run_into_trouble, args=(arguments, out, trouble))
+    process.start()
+    process.join()
+    assert process.exitcode == status
+    assert {name: (out / name).read_bytes() for name in earlier} == earlier
+    litter = [path.name for path in out.iterdir() if path.name not in earlier]
+    assert all(name.startswith(".unfinished-") for name in litter)
+    assert len(litter) == (trouble == signal.SIGKILL)
