@@ -1,22 +1,41 @@
 """Sphinx settings. The API pages document the installed packages."""
 
+import os
 from importlib.metadata import version as installed_version
+
+os.environ["MPLBACKEND"] = "agg"
 
 project = "neurobasis"
 copyright = "2027, the neurobasis developers"
 release = installed_version("neurobasis-core")
 
-extensions = ["myst_parser", "sphinx.ext.autodoc", "numpydoc"]
-exclude_patterns = ["_build"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "numpydoc", "sphinx_gallery.gen_gallery"]
+exclude_patterns = ["_build", "gallery", "examples/*.ipynb"]
 default_role = "py:obj"
 
-myst_enable_extensions = ["colon_fence", "deflist", "dollarmath"]
+# Formulas are written in Unicode: MathJax would need the network to show them.
+myst_enable_extensions = ["colon_fence", "deflist"]
 myst_heading_anchors = 3
 
 autodoc_default_options = {"members": True, "member-order": "bysource"}
 autodoc_typehints = "none"
 numpydoc_show_class_members = False
 
+# The scripts in gallery/ run at every build, and their pages go to examples/, which git ignores.
+sphinx_gallery_conf = {
+    "examples_dirs": "gallery",
+    "gallery_dirs": "examples",
+    "within_subsection_order": "FileNameSortKey",
+    "run_stale_examples": True,
+    "abort_on_example_error": True,
+    "download_all_examples": False,
+    "write_computation_times": False,
+    "min_reported_time": float("inf"),
+    "show_signature": False,
+}
+
+html_static_path = ["_static"]
+html_css_files = ["manual.css"]
 html_theme = "furo"
 html_title = "neurobasis"
 
