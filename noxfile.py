@@ -31,7 +31,8 @@ SUITES = [*PACKAGES, "integration"]
 TESTED_EXTRAS = ("images", "excel")
 # Sessions run side by side, so each keeps to one core.
 ONE_CORE = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-CACHES = shutil.ignore_patterns(".*", "__pycache__", "_build", "dist")
+# Not copied: among them docs/_build and docs/examples, which another session may be writing.
+CACHES = shutil.ignore_patterns(".*", "__pycache__", "_build", "dist", "examples")
 
 group = nox.project.dependency_groups
 
