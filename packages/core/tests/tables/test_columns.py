@@ -9,6 +9,7 @@ from neurobasis.core.tables import (
     label_column,
     numeric_column,
     read_table,
+    select_columns,
     time_column,
 )
 
@@ -133,3 +134,12 @@ def test_other_times(table_of):
     zoned = pd.to_datetime(["2024-02-01 01:00+01:00"])
     frame = pd.DataFrame({"zoned": zoned, "day": [dt.date(2024, 2, 1)]})
     assert time_column(frame, "zoned") == time_column(frame, "day") == np.datetime64("2024-02-01")
+
+
+def test_patterns_select_each_column_once_in_any_case():
+    table = pd.DataFrame(np.eye(4), columns=["CSF", "trans_x", "trans_x_power2", "cosine00"])
+    chosen = select_columns(table, "trans_?, csf,trans_x", optional=["cosine*", "spike*"])
+    assert list(chosen) == ["trans_x", "CSF", "cosine00"]
+    for patterns in ("rot_?", " ,"):
+        with pytest.raises(ValueError, match=r"--columns .* matches no column .* CSF"):
+            select_columns(table, patterns, name="--columns")

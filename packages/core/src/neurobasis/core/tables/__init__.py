@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING
 from neurobasis.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from .columns import find_column, label_column, numeric_column, numeric_columns, time_column
+    from .columns import (
+        find_column,
+        label_column,
+        numeric_column,
+        numeric_columns,
+        select_columns,
+        time_column,
+    )
     from .reading import TableLike, read_table
     from .writing import write_table
 else:
@@ -18,6 +25,7 @@ __all__ = [
     "numeric_column",
     "numeric_columns",
     "read_table",
+    "select_columns",
     "time_column",
     "write_table",
 ]

@@ -2,6 +2,7 @@
 
 import datetime as dt
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,27 @@ def numeric_columns(
     chosen = list(table.columns) if names is None else [names] if isinstance(names, str) else names
     columns = [numeric_column(table, name, allow_missing=allow_missing) for name in chosen]
     return np.column_stack(columns) if columns else np.empty((len(table), 0))
+
+
+def select_columns(
+    table: pd.DataFrame, patterns: str, optional: Sequence[str] = (), *, name: str = "The pattern"
+) -> pd.DataFrame:
+    """Keep the columns that match comma-separated patterns, such as ``trans_?,csf``, in any case.
+
+    Each pattern must match a column, unless it is `optional`. Errors call the patterns `name`.
+    """
+    required = [pattern for pattern in map(str.strip, patterns.split(",")) if pattern] or [patterns]
+    chosen: list[Hashable] = []
+    for pattern in [*required, *optional]:
+        names = [column for column in table if fnmatchcase(str(column).lower(), pattern.lower())]
+        if not names and pattern not in optional:
+            source = table.attrs.get("source", "the table")
+            raise ValueError(
+                f"{name} {pattern!r} matches no column of {source}, "
+                f"which begins with: {', '.join(map(str, table.columns[:12]))}."
+            )
+        chosen += names
+    return table[list(dict.fromkeys(chosen))]
 
 
 def label_column(
