@@ -17,7 +17,7 @@ def bands_of(X, widths):
 
 
 def fit(X, Y, widths, train, alpha, theta, scale="split", nuisance=None):
-    """Return coefficients, and the predictions of all rows with the nuisance's part of them."""
+    """Return coefficients, and the predictions of all rows with the nuisance's centred part."""
     N = np.column_stack([np.ones(len(X))] + ([] if nuisance is None else [nuisance]))
     deviation = {"split": X[train], "once": X}.get(scale)
     deviation = np.ones(X.shape[1]) if deviation is None else deviation.std(axis=0, ddof=1)
@@ -29,7 +29,7 @@ def fit(X, Y, widths, train, alpha, theta, scale="split", nuisance=None):
     stacked = np.vstack([Z[train], np.sqrt(alpha) * np.eye(X.shape[1])])
     right = np.vstack([(Y - base)[train], np.zeros((X.shape[1], Y.shape[1]))])
     B = np.linalg.lstsq(stacked, right, rcond=1e-11)[0]
-    return B * gain[:, None], base + Z @ B, base - Y[train].mean(axis=0)
+    return B * gain[:, None], base + Z @ B, base - base.mean(axis=0)
 
 
 def score(Y, P, metric):
@@ -46,6 +46,7 @@ def losses(X, Y, widths, folds, candidates, metric="mse", **settings):
         seen, predicted = [], []
         for train, test in folds:
             _, P, nuisance = fit(X, Y, widths, train, alpha, theta, **settings)
+            nuisance -= nuisance[np.unique(np.concatenate([train, test]))].mean(axis=0)
             seen.append((Y - nuisance)[test])
             predicted.append((P - nuisance)[test])
         table.append(score(np.vstack(seen), np.vstack(predicted), metric))

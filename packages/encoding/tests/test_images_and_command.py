@@ -168,6 +168,22 @@ def test_command_refuses_a_voxel_with_a_nan_in_every_run(study):
         command()
 
 
+def test_nuisance_tables_may_have_gaps_and_columns_that_are_not_wanted(study):
+    for run in range(3):
+        table = pd.DataFrame(np.loadtxt(f"run{run}_motion.txt") + 50, columns=["trans_x", "dvars"])
+        table.loc[0, "dvars"] = np.nan
+        table.fillna(table.mean()).to_csv(f"clean{run}.csv", index=False)
+        table[f"motion_outlier{run}"] = np.eye(40)[run]
+        table.to_csv(f"confounds{run}.tsv", sep="\t", index=False, na_rep="n/a")
+    command("--nuisance", "clean?.csv", "--delays", "1")
+    expected = load("out/result.zip").metrics
+    options = ["--nuisance", "confounds?.tsv", "--delays", "1"]
+    command(*options, "--nuisance-columns", "DVARS,trans_?")
+    assert_allclose(load("out/result.zip").metrics, expected, rtol=1e-4)
+    with pytest.raises(ValueError, match="Choose some with --nuisance-columns"):
+        command(*options)
+
+
 def test_haxby(tmp_path):
     folder = Path(os.environ.get("NEUROBASIS_TEST_DATA", "")) / "fmri" / "haxby"
     if not folder.is_dir():

@@ -279,3 +279,36 @@ def test_refusals_come_when_the_model_is_made(settings, message):
     settings = {"Y": Y, "design": DESIGN} | settings
     with pytest.raises((ValueError, TypeError), match=message):
         banded_ridge_model(settings.pop("Y"), **settings)
+
+
+@pytest.mark.parametrize("widths", [(14, 16), (30, 40)])
+@pytest.mark.parametrize("metric", ["mse", "correlation"])
+def test_outer_folds_share_their_factors_even_if_those_do_not_fit_in_memory(widths, metric):
+    X, Y = dense.simulate(60, widths, 6)
+    design = feature_sets_design(dense.bands_of(X, widths), runs=RUNS)
+    settings = {"design": design, "metric": metric, "delta_sets": "a", "theta_grid_points": 4}
+    ample, tight = run(Y, **settings), run(Y, memory_limit_mb=2, **settings)
+    assert_array_equal(tight.chosen["full"], ample.chosen["full"])
+    assert_allclose(tight.inner_scores["full"], ample.inner_scores["full"], rtol=1e-9)
+    refits = sum(len(set(row)) for chosen in tight.chosen.values() for row in chosen)
+    for result in (ample, tight):  # Six inner training sets serve the twelve inner folds.
+        fits = result.provenance["n_fits_by_model"]
+        assert 6 * 9 < fits["without_a"] < fits["full"] <= 6 * 36 + refits
+        assert result.provenance["n_decompositions_by_model"] == fits
+
+
+def test_a_masked_response_is_missing():
+    masked = np.ma.array(Y, mask=np.broadcast_to(np.arange(12) == 3, Y.shape).copy())
+    assert np.flatnonzero(run(masked).metrics["r2"].isna()).tolist() == [3]
+    masked[7, 0] = np.ma.masked
+    with pytest.raises(ValueError, match="row 7 of response 0"):
+        run(masked)
+    with pytest.raises(ValueError, match="row 0, column 3"):
+        feature_sets_design({"a": masked})
+
+
+def test_too_many_nuisance_columns_or_too_few_runs_are_refused():
+    with pytest.raises(ValueError, match="leave nothing of a training set of 30"):
+        run(design=feature_sets_design(BANDS, runs=RUNS, nuisance=np.eye(60)[:, :30]))
+    with pytest.raises(ValueError, match="three or more runs"):
+        run(design=feature_sets_design(BANDS, runs=RUNS // 2))

@@ -5,6 +5,7 @@ import tracemalloc
 from itertools import product
 
 import numpy as np
+import pandas as pd
 import pytest
 import ridge_reference as dense
 from numpy.testing import assert_allclose, assert_array_equal
@@ -197,3 +198,32 @@ def test_saturation_warns():
 def test_refusals(settings, inputs, message):
     with pytest.raises((TypeError, ValueError), match=message):
         BandedRidgeCV(**settings).fit(X, Y, **inputs)
+
+
+def test_delays_pad_a_feature_far_from_zero_with_its_mean():
+    X, Y = dense.simulate(80, (2, 2), 6)
+    X -= X.mean(axis=0)
+    X[:, 3] = np.arange(80) % 10 == 0  # Events are absent outside a run.
+    offset = [100, -1e4, 0, 0]
+    expected = BandedRidgeCV().fit(add_delays(X, [0, 2], RUNS), Y, RUNS)
+    ridge = BandedRidgeCV(delays=[0, 2]).fit(X + offset, Y, RUNS)
+    assert_allclose(
+        ridge.predict(X[:9] + offset), expected.predict(add_delays(X[:9], [0, 2])), atol=1e-8
+    )
+    design = feature_sets_design({"a": X + offset}, runs=RUNS, delays=[2])
+    assert_allclose(design.X - offset, add_delays(X, [2], RUNS), atol=1e-8)
+
+
+def test_the_columns_of_tables_are_matched_by_name(tmp_path):
+    X, Y = (pd.DataFrame(each).add_prefix("c") for each in dense.simulate(80, (3, 4), 6))
+    tables = X.iloc[:, :5], Y, X.iloc[:, 5:]
+    BandedRidgeCV().fit({"a": tables[0]}, Y, nuisance=tables[2]).save(tmp_path / "model.zip")
+    ridge = load(tmp_path / "model.zip")
+
+    def score(band, Y, nuisance):
+        return ridge.score_responses({"a": band}, Y, nuisance=nuisance)
+
+    expected = score(*(table.to_numpy() for table in tables))
+    assert_allclose(score(*(table.iloc[:, ::-1] for table in tables)), expected)
+    with pytest.raises(ValueError, match="Band 'a' needs the columns of the fit"):
+        ridge.predict({"a": X.iloc[:, 1:6]})

@@ -13,6 +13,7 @@ from neurobasis.encoding import (
     noise_ceiling,
     permutation_test,
     refit_permutation_test,
+    run_banded_ridge,
     split_r2,
 )
 
@@ -71,3 +72,27 @@ def test_the_refitting_test_is_calibrated_out_of_fold(with_nuisance):
     p = refit_permutation_test(model, n_permutations=39).table["p"]
     assert (p[50:] <= 0.05).mean() == pytest.approx(0.05, abs=0.015)
     assert (p[:50] <= 0.05).all()
+
+
+def test_a_nuisance_that_drifts_between_runs_is_not_credited_to_the_features():
+    rng, runs = np.random.default_rng(0), np.arange(240) // 60
+    X, noise = rng.standard_normal((240, 4)), rng.standard_normal((240, 200))
+    nuisance = runs + rng.standard_normal(240)
+    design = feature_sets_design({"a": X}, runs=runs, nuisance=nuisance)
+    for metric in ("mse", "correlation"):
+        weak, strong = (
+            run_banded_ridge(banded_ridge_model(Y, design, metric=metric))
+            for Y in (noise, noise + 10 * nuisance[:, None])
+        )
+        assert strong.metrics["r2"].median() < 0
+        assert_allclose(strong.metrics, weak.metrics, atol=1e-8)
+
+
+def test_the_held_out_test_is_calibrated_when_features_follow_the_nuisance():
+    rng, runs = np.random.default_rng(0), np.arange(200) // 50
+    nuisance = smooth(rng, 400, 3)
+    X = nuisance + 0.3 * smooth(rng, 400, 3)
+    Y = smooth(rng, 400, 3000) + nuisance @ rng.standard_normal((3, 3000))
+    ridge = BandedRidgeCV().fit(X[:200], Y[:200], nuisance=nuisance[:200])
+    test = permutation_test(ridge, X[200:], Y[200:], runs, nuisance[200:], n_permutations=199)
+    assert (test.table["p"] <= 0.05).mean() == pytest.approx(0.05, abs=0.015)

@@ -64,6 +64,10 @@ def fit(
         list[Path] | None,
         typer.Option(metavar="FILES", help="Tables of unpenalised columns, one for each run."),
     ] = None,
+    nuisance_columns: Annotated[
+        str | None,
+        typer.Option(metavar="NAMES", help="Which of them, such as 'trans_?,rot_?'. Default: all."),
+    ] = None,
     detrend: Annotated[
         bool, typer.Option(help="Remove each run's linear trend from voxels and features.")
     ] = True,
@@ -112,6 +116,8 @@ def fit(
     from neurobasis.encoding.responses import read_responses
 
     start, lags = time.perf_counter(), _lags(delays)
+    if nuisance_columns and not nuisance:
+        raise ValueError("--nuisance-columns needs tables; give them with --nuisance.")
     with staged_directory(out) as stage, workers(jobs, scheduler) as n_jobs:
         headers = inspect_images(bold, mask=mask, name="BOLD")
         lengths, tr = headers.run_lengths, headers.t_r if tr is None else tr
@@ -127,7 +133,8 @@ def fit(
         }
         fixed = None
         if nuisance:
-            table = read_band("--nuisance", _files(nuisance, bold), lengths, tr)
+            files, columns = _files(nuisance, bold), nuisance_columns or "*"
+            table = read_band("--nuisance", files, lengths, tr, confounds=columns)
             fixed = clean_runs(table.to_numpy(), runs, detrend=detrend)
         images = read_images(bold, mask=mask, allow_nonfinite=True, name="BOLD")
         read_responses(images, len(runs))  # Cleaning would spread a stray NaN over its run.

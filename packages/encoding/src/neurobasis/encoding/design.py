@@ -12,6 +12,8 @@ from neurobasis.core.images import run_codes
 from neurobasis.core.memory import require_memory
 from neurobasis.core.typing import FloatArray, IntArray
 
+_FAR_FROM_ZERO = 6  # standard deviations
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FeatureSetsDesign:
@@ -69,7 +71,8 @@ def feature_sets_design(
         Whether neighbouring rows depend on each other, so that folds need runs or a purge.
         Delays imply it.
     delays : sequence of int, optional
-        Lags in samples. Every copy of a feature stays in its band.
+        Lags in samples. Every copy of a feature stays in its band. Outside a run a feature is 0,
+        or at its mean if that is over six standard deviations from 0.
     nuisance : array of shape (n_samples, n_nuisance), optional
         Unpenalised columns. Each training set regresses them out of features and responses.
     precomputed : bool
@@ -83,7 +86,8 @@ def feature_sets_design(
     bands = read_bands(feature_sets, "feature_sets")
     if precomputed:
         bands = {name: kernel_features(name, kernel) for name, kernel in bands.items()}
-    return build_design(bands, runs, bool(time_series), delays, nuisance, bool(precomputed))
+    pads = None if delays is None else padding(bands)
+    return build_design(bands, runs, bool(time_series), delays, nuisance, bool(precomputed), pads)
 
 
 def build_design(
@@ -93,6 +97,7 @@ def build_design(
     delays: Sequence[int] | None,
     nuisance: ArrayLike | None,
     precomputed: bool,
+    pads: dict[str, FloatArray] | None,
 ) -> FeatureSetsDesign:
     """Assemble bands that have been checked."""
     if precomputed and delays is not None:
@@ -101,7 +106,7 @@ def build_design(
     widths = {name: band.shape[1] * len(lags) for name, band in bands.items()}
     require_memory(16 * n * sum(widths.values()), "The design", "Use fewer features or delays.")
     codes = run_codes(runs, n)
-    X = np.hstack([_delayed(band, lags, codes) for band in bands.values()])
+    X = np.hstack([_delayed(x, lags, codes, pads[b] if pads else 0) for b, x in bands.items()])
     if nuisance is not None:
         nuisance = matrix("nuisance", nuisance).astype(np.float64)
         if len(nuisance) != n:
@@ -111,6 +116,19 @@ def build_design(
     labels = None if runs is None else np.asarray(runs)
     time_series = time_series or delays is not None
     return FeatureSetsDesign(X, widths, labels, time_series, lags, nuisance, precomputed)
+
+
+def padding(bands: dict[str, FloatArray]) -> dict[str, FloatArray]:
+    """Return what delays read outside a run: 0, or the mean of a feature that is never near 0.
+
+    Zeros in such a feature would be outliers that swamp its real variation.
+    """
+    pads = {}
+    for name, X in bands.items():
+        mean, spread = X.mean(axis=0, dtype=np.float64), X.std(axis=0, dtype=np.float64)
+        far = (np.abs(mean) > _FAR_FROM_ZERO * spread) & X.all(axis=0)
+        pads[name] = np.where(far, mean.clip(X.min(axis=0), X.max(axis=0)), 0)
+    return pads
 
 
 def add_delays(X: ArrayLike, delays: Sequence[int], runs: ArrayLike | None = None) -> FloatArray:
@@ -125,7 +143,7 @@ def add_delays(X: ArrayLike, delays: Sequence[int], runs: ArrayLike | None = Non
            [0., 1., 0., 3.]])
     """
     values = matrix("X", X)
-    return _delayed(values, _lags(delays), run_codes(runs, len(values)))
+    return _delayed(values, _lags(delays), run_codes(runs, len(values)), 0)
 
 
 def delay_major(widths: tuple[int, ...], n_delays: int) -> IntArray:
@@ -154,6 +172,8 @@ def matrix(name: str, value: Any) -> FloatArray:
         values = np.asarray(value)
         if values.dtype.kind not in "biufO":
             raise TypeError(f"dtype {values.dtype}")
+        if np.ma.is_masked(value):
+            values = np.where(value.mask, np.nan, values)
         values = values if values.dtype == np.float32 else values.astype(np.float64, copy=False)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must hold real numbers only ({error}).") from None
@@ -197,11 +217,11 @@ def _lags(delays: Any) -> tuple[int, ...]:
     return lags
 
 
-def _delayed(X: FloatArray, lags: tuple[int, ...], codes: IntArray) -> FloatArray:
+def _delayed(X: FloatArray, lags: tuple[int, ...], codes: IntArray, pad: ArrayLike) -> FloatArray:
     if lags == (0,):
         return X
     stretch = np.r_[0, np.cumsum(np.diff(codes) != 0)]
-    copies, rows = np.zeros((len(X), len(lags), X.shape[1]), X.dtype), np.arange(len(X))
+    copies, rows = np.full((len(X), len(lags), X.shape[1]), pad, X.dtype), np.arange(len(X))
     for position, lag in enumerate(lags):
         source = rows - lag
         inside = (source >= 0) & (source < len(X))

@@ -14,11 +14,11 @@ from neurobasis.core.folds import FoldsLike
 from neurobasis.core.memory import require_memory
 from neurobasis.core.typing import FloatArray, PathLike, RandomStateLike
 
-from .design import build_design, delay_major
+from .design import build_design, delay_major, padding
 from .engine.fitting import band_predictions, standardised_coefficients
 from .metrics import prediction_scores, split_r2
 from .responses import Responses, read_responses, to_image
-from .training import fit_design, read_features
+from .training import fit_design, match_columns, read_features
 
 
 class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -38,7 +38,7 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
     theta : array of shape (n_thetas, n_bands), dict or DataFrame, optional
         Rows that sum to 1. None is the uniform row and 19 seeded draws.
     delays : sequence of int, optional
-        Lags in samples. They stop at the edges of runs, and stay in their feature's band.
+        Lags in samples, as in :func:`feature_sets_design`. They stop at the edges of runs.
     cv : int, splitter or list of (train, test)
         A count gives contiguous folds or, with several runs, at most that many folds of whole runs.
     scale : bool
@@ -165,7 +165,17 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         bands = read_features(self, X, reset=True)
         n = len(next(iter(bands.values())))
         responses = read_responses(y, n, runs=runs, mask=self.mask, zscore=self.zscore_runs)
-        design = build_design(bands, responses.runs, True, self.delays, nuisance, self.precomputed)
+        tables = {f"Band {str(b)!r}": X[b] for b in X} if isinstance(X, Mapping) else {}
+        tables = ({} if self.precomputed else tables) | {"y": y, "nuisance": nuisance}
+        self._columns = {
+            name: list(map(str, table.columns))
+            for name, table in tables.items()
+            if hasattr(table, "columns")
+        }
+        self._padding = None if self.delays is None else padding(bands)
+        design = build_design(
+            bands, responses.runs, True, self.delays, nuisance, self.precomputed, self._padding
+        )
         self.__dict__.update(fit_design(self, design, responses))
         return self
 
@@ -183,7 +193,9 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         training means. The bands share the intercept and the nuisance equally.
         """
         check_is_fitted(self)
-        parts = self._predictions(read_features(self, X, reset=False), runs, nuisance)
+        parts, effect = self._predictions(read_features(self, X, reset=False), runs, nuisance)
+        if nuisance is not None:
+            parts = (part + effect / len(self.bands_) for part in parts)
         if by_band:
             return dict(zip(self.bands_, map(self._shaped, parts), strict=True))
         total = next(parts)
@@ -207,7 +219,7 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
     ) -> Any:
         """Return a DataFrame of each response's mse, correlation, r2 and split_r2_<band>.
 
-        The fitted effect of `nuisance` is removed from the responses, not credited to the model.
+        `nuisance` is regressed out of features and responses, with the training rows' coefficients.
         """
         import pandas as pd
 
@@ -268,10 +280,12 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
 
     def _predictions(
         self, bands: dict[str, FloatArray], runs: ArrayLike | None, nuisance: ArrayLike | None
-    ) -> Iterator[FloatArray]:
+    ) -> tuple[Iterator[FloatArray], FloatArray | float]:
+        """Return each band's prediction with the nuisance regressed out, and the nuisance's."""
         delays = None if self._kernel_maps else self.delays_
-        design = build_design(bands, runs, True, delays, nuisance, False)
-        new, offset = (design.X - self._center) * self._gain, self._means
+        nuisance = match_columns("nuisance", nuisance, self._columns)
+        design = build_design(bands, runs, True, delays, nuisance, False, self._padding)
+        new, effect = (design.X - self._center) * self._gain, 0.0
         if design.nuisance is not None:
             center, in_features, in_responses = self._nuisance
             if design.nuisance.shape[1] != len(center):
@@ -280,12 +294,12 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
                     f"with {len(center)}."
                 )
             new -= (design.nuisance - center) @ in_features
-            offset = offset + (design.nuisance - center) @ in_responses
-        for part in band_predictions(
-            self._weights, self.theta_, new, self._train, self._widths, None
-        ):
-            part += offset / len(bands)
-            yield part.astype(self._means.dtype, copy=False)
+            effect = ((design.nuisance - center) @ in_responses).astype(self._means.dtype)
+        parts = band_predictions(self._weights, self.theta_, new, self._train, self._widths, None)
+        share = self._means / len(bands)
+        return (
+            np.add(part, share, out=part).astype(share.dtype, copy=False) for part in parts
+        ), effect
 
     def _held_out(
         self, X: Any, y: Any, runs: ArrayLike | None, nuisance: ArrayLike | None
@@ -294,17 +308,16 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         check_is_fitted(self)
         bands = read_features(self, X, reset=False)
         n = len(next(iter(bands.values())))
+        y = match_columns("y", y, self._columns)
         responses = read_responses(y, n, runs=runs, space=self.space_, zscore=self.zscore_runs)
         if responses.data.shape[1] != len(self.alpha_):
             raise ValueError(
                 f"Y has {responses.data.shape[1]} responses, but the model has {len(self.alpha_)}."
             )
+        parts, effect = self._predictions(bands, responses.runs, nuisance)
         observed = responses.read(np.arange(len(self.alpha_)))
-        parts = dict(zip(bands, self._predictions(bands, responses.runs, None), strict=True))
-        if nuisance is not None:
-            full = sum(self._predictions(bands, responses.runs, nuisance))
-            observed = observed - (full - sum(parts.values()))
-        return observed, parts, responses
+        observed = observed if nuisance is None else observed - effect
+        return observed, dict(zip(bands, parts, strict=True)), responses
 
     def _shaped(self, values: FloatArray) -> FloatArray:
         return values[:, 0] if self._flat else values

@@ -8,12 +8,14 @@ import numpy as np
 import pandas as pd
 
 from neurobasis.core.checks import check_integer, check_number
+from neurobasis.core.images import confound_matrix
 from neurobasis.core.tables import (
     TableLike,
     label_column,
     numeric_column,
     numeric_columns,
     read_table,
+    select_columns,
 )
 from neurobasis.core.tables.cells import name_key
 
@@ -76,9 +78,17 @@ def event_features(events: TableLike, n_samples: int, tr: float) -> pd.DataFrame
 
 
 def read_band(
-    name: str, files: Sequence[Path], lengths: Sequence[int], tr: float | None
+    name: str,
+    files: Sequence[Path],
+    lengths: Sequence[int],
+    tr: float | None,
+    *,
+    confounds: str | None = None,
 ) -> pd.DataFrame:
-    """Stack one events file or feature table for each run, matching their columns by name."""
+    """Stack one events file or feature table for each run, matching their columns by name.
+
+    `confounds` are patterns that choose a table's columns, whose gaps then take the run's mean.
+    """
     if len(files) != len(lengths):
         raise ValueError(
             f"{name} has {len(files)} file(s), but there are {len(lengths)} run(s). "
@@ -95,6 +105,10 @@ def read_band(
             )
         if is_events and tr is not None:
             part = event_features(file, length, tr)
+        elif len(table) == length and confounds:
+            table = select_columns(table, confounds, name=f"{name}-columns")
+            filled = confound_matrix(table, np.zeros(length, np.intp))
+            part = pd.DataFrame(filled, columns=table.columns)
         elif len(table) == length:
             part = pd.DataFrame(numeric_columns(table), columns=table.columns)
         else:
@@ -108,7 +122,10 @@ def read_band(
             raise ValueError(f"{name} mixes events files and feature tables, as at {file}.")
         if not is_events and set(part.columns) != set(parts[0].columns):
             odd = sorted(set(part.columns) ^ set(parts[0].columns))[:5]
-            raise ValueError(f"{file} and {files[0]} need the same columns, but differ in {odd}.")
+            remedy = f" Choose some with {name}-columns." if confounds else ""
+            raise ValueError(
+                f"{file} and {files[0]} need the same columns, but differ in {odd}.{remedy}"
+            )
     return pd.concat(parts, ignore_index=True).fillna(0.0)
 
 

@@ -66,7 +66,7 @@ def read_responses(
     if isinstance(Y, MaskedData):
         runs = Y.runs if runs is None and Y.runs.any() else runs
         Y, space = Y.data, Y.space
-    data = np.asarray(Y)
+    data = np.where(Y.mask, np.nan, Y.data) if np.ma.is_masked(Y) else np.asarray(Y)
     if data.dtype.kind == "O":
         data = data.astype(np.float64)
     if data.dtype.kind not in "biuf":
@@ -83,7 +83,7 @@ def read_responses(
     broken = np.flatnonzero(~np.isfinite(ends).all(axis=0))
     partly = broken[~np.isnan(np.fmax.reduce(data, axis=0)[broken])] if len(broken) else broken
     if len(partly):
-        row = np.isfinite(data[:, partly[0]]).argmin()
+        row = int(np.isfinite(data[:, partly[0]]).argmin())
         raise ValueError(
             f"Y has NaN or infinity in {len(partly):,} response(s), first in row {row} of response "
             f"{partly[0]}. Fill or drop them: only responses that are NaN throughout are skipped."

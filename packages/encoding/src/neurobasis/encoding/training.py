@@ -20,9 +20,9 @@ from neurobasis.core.typing import FloatArray
 from . import candidates as grid
 from .design import FeatureSetsDesign, kernel_features, read_bands
 from .diagnostics import SelectionWarning, saturation_notice, summarise_selection
-from .engine.driver import Block, Fit, Nest, Work, solve
+from .engine.driver import Block, Fit, Work, solve
 from .engine.fitting import Tuning, refit
-from .engine.folds import on_host
+from .engine.folds import Nest, on_host
 from .engine.planning import make_plan
 from .engine.problem import Workspace
 from .engine.splits import Candidate, Split
@@ -45,7 +45,8 @@ def read_features(ridge: Any, X: Any, reset: bool) -> dict[str, FloatArray]:
             raise ValueError(f"X holds {len(stack)} kernel(s); give one for each of {names}.")
         X = dict(zip(names, stack, strict=True))
     if isinstance(X, Mapping) and not issparse(X):
-        bands = read_bands(X, "X")
+        known = {} if reset else ridge._columns
+        bands = read_bands({b: match_columns(f"Band {str(b)!r}", X[b], known) for b in X}, "X")
         found = {name: band.shape[1] for name, band in bands.items()}
         wanted = found if layout is None else {str(name): size for name, size in layout.items()}
         if set(found) != set(wanted) or (found != wanted and not (precomputed and reset)):
@@ -76,6 +77,22 @@ def read_features(ridge: Any, X: Any, reset: bool) -> dict[str, FloatArray]:
     bands = {name: kernel_features(name, kernel) for name, kernel in bands.items()}
     ridge._kernel_maps = {name: F / np.sum(F**2, axis=0) for name, F in bands.items()}
     return bands
+
+
+def match_columns(name: str, table: Any, known: Mapping[str, list[str]]) -> Any:
+    """Put a DataFrame's columns in the order that they had in the fit."""
+    if name not in known or not hasattr(table, "columns"):
+        return table
+    found, wanted = list(map(str, table.columns)), known[name]
+    if found == wanted:
+        return table
+    if sorted(found) != sorted(wanted) or len(set(found)) < len(found):
+        raise ValueError(
+            f"{name} needs the columns of the fit, but has {found[:8]} for {wanted[:8]}. "
+            "Rename them, or give an array."
+        )
+    labels = dict(zip(found, table.columns, strict=True))
+    return table[[labels[column] for column in wanted]]
 
 
 def fit_design(ridge: Any, design: FeatureSetsDesign, responses: Responses) -> dict[str, Any]:

@@ -1,32 +1,25 @@
 """Blocks of responses, taken through tuning and refitting here or on workers."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from neurobasis.core.folds import Fold
 from neurobasis.core.parallel import parallel_map, progress_bar, runs_here
 from neurobasis.core.threads import one_blas_pool
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
 from .fitting import Tuned, Tuning, tune
+from .folds import Nest
 from .planning import Plan
 from .problem import Problem, Workspace
 from .selection import pool
 from .splits import Split
 
 _TILE = 256
-
-
-class Nest(NamedTuple):
-    """Rows to fit on, and the folds that tune the fit."""
-
-    rows: IntArray
-    folds: list[Fold]
 
 
 class Block(NamedTuple):
@@ -53,7 +46,7 @@ Finish = Callable[[Block, Iterator[Fit]], Any]
 class Work:
     """Counts of what was done, summed over workers, and the fullest cache in bytes."""
 
-    counts: Counter[str] = field(default_factory=Counter)
+    counts: Counter[Hashable] = field(default_factory=Counter)
     peak_bytes: int = 0
     blocks: int = 0
 
@@ -131,18 +124,18 @@ def _run_block(
     finish: Finish,
     space: Workspace | None,
     item: tuple[FloatArray, list[list[Tuned]] | None],
-) -> tuple[Any, Counter[str], int]:
+) -> tuple[Any, Counter[Hashable], int]:
     space = space or Workspace(problem)
     space.counts = Counter()
     block, given = _normalised(space, item[0]), item[1]
 
     def fits() -> Iterator[Fit]:
-        for position, (rows, folds) in enumerate(nests):
+        for position, (rows, _) in enumerate(nests):
             whole, y = Split(space, rows), space.take(block.y, rows, 1)
             if given:
                 yield Fit(whole, y, whole.inputs(y), given[position])
             else:
-                models, inputs = tune(whole, folds, y, block.norms, tuning)
+                models, inputs = tune(whole, nests, position, y, block.norms, tuning)
                 yield Fit(whole, y, inputs, models)
 
     return finish(block, fits()), space.counts, space.peak_bytes

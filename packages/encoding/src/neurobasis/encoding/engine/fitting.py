@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from neurobasis.core.arrays import namespace_for, to_numpy
-from neurobasis.core.folds import Fold
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
-from .folds import on_host
+from .folds import Nest, on_host
 from .problem import band_slices
 from .scoring import Scorer
 from .search import Search, can_adapt
@@ -51,17 +50,21 @@ class Tuned(NamedTuple):
 
 
 def tune(
-    whole: Split, folds: list[Fold], y: Array, norms: FloatArray, tuning: Tuning
+    whole: Split, nests: list[Nest], step: int, y: Array, norms: FloatArray, tuning: Tuning
 ) -> tuple[list[Tuned], Array]:
-    """Tune every model on responses that were divided by `norms`. Also return their inputs."""
-    n_responses, problem = y.shape[0], whole.problem
+    """Tune every model in one nest, on responses divided by `norms`. Also return their inputs."""
+    n_responses, problem, folds = y.shape[0], whole.problem, nests[step].folds
     only = Tuned(np.zeros((n_responses, 1), np.intp), np.full((n_responses, 1), np.nan))
     if all(len(model) == 1 for model in tuning.models):
         return [only] * len(tuning.models), whole.inputs(y)
     size = len(whole.train) if problem.dual else problem.X.shape[1]
     all_factors = sum(map(len, tuning.models)) * (len(folds) + 1) ** 2 * size**2 * 4
     revisit, keep = any(map(tuning.adapts, tuning.models)), all_factors < problem.cache_bytes
-    scorer = Scorer(whole, folds, y, tuning.metric == "correlation", revisit, keep)
+    # Where the factors do not fit, their smaller operators may wait for the later nests instead.
+    n_waiting = len(set().union(*tuning.models)) * (len(nests) ** 2 // 4)
+    waiting = n_waiting * max(len(fold.test) for fold in folds) * size * problem.dtype.itemsize
+    later = [] if keep or revisit or waiting > 0.8 * problem.cache_bytes else nests[step + 1 :]
+    scorer = Scorer(whole, folds, y, tuning.metric == "correlation", revisit, keep, later)
     search = Search(scorer)
 
     def outcome(model: list[Candidate]) -> Tuned:

@@ -1,5 +1,6 @@
 """Held-out residuals of a candidate: fold by fold, or for all folds from one factor."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -7,10 +8,17 @@ import numpy as np
 
 from neurobasis.core.arrays import to_numpy
 from neurobasis.core.folds import Fold
-from neurobasis.core.typing import Array, FloatArray
+from neurobasis.core.typing import Array, FloatArray, IntArray
 
 from .algebra import Root, fold_symmetric, inverse_cholesky, lower_gram, thin_product
 from .splits import Candidate, Split, mix
+
+
+class Nest(NamedTuple):
+    """Rows to fit on, and the folds that tune the fit."""
+
+    rows: IntArray
+    folds: list[Fold]
 
 
 class FoldSystem:
@@ -27,6 +35,8 @@ class FoldSystem:
         self.inside, self.held = (np.searchsorted(whole.train, rows) for rows in fold)
         self.outside = np.setdiff1d(np.arange(len(whole.train)), self.inside)
         self.rotate = rotate and not whole.problem.dual
+        #: A fold of a later nest with the same training rows, whose operators are made here too.
+        self.twin: FoldSystem | None = None
 
     @cached_property
     def _readout(self) -> tuple[Array, Array | None]:
@@ -75,7 +85,14 @@ class FoldSystem:
         return inputs, targets, floor
 
     def operator(self, candidate: Candidate, keep: bool) -> Array:
+        if (ready := self.space.pop((self, candidate))) is not None:
+            return ready
         root = self.split.root(candidate, keep)
+        if twin := self.twin:
+            self.space.cached((twin, candidate), lambda: twin._operator(candidate, root))
+        return self._operator(candidate, root)
+
+    def _operator(self, candidate: Candidate, root: Root) -> Array:
         if self.split.problem.dual:
             readout = mix(self.split.cross_kernels(self.test, root.matrix.dtype), candidate.theta)
         else:
@@ -84,17 +101,46 @@ class FoldSystem:
 
     def observed(self, y: Array) -> Array:
         """Return the held-out responses, less what the training rows ascribe to the nuisance."""
-        return observed(self.split, self.space.take(y, self.inside, 1), y, self.held, self.test)
+        y_train, y_test = (self.space.take(y, rows, 1) for rows in (self.inside, self.held))
+        return without_nuisance(self.split, y_train, y_test, self.test, self.whole.train)[0]
 
 
-def observed(split: Split, y_train: Array, y: Array, held: Array, test: Array) -> Array:
-    """Return ``y[:, held]`` less the nuisance fit of `split` at the rows `test`."""
+def fold_systems(
+    whole: Split, folds: list[Fold], rotate: bool, later: Sequence[Nest]
+) -> list[FoldSystem]:
+    """Return the folds' systems, each with its twin among the `later` nests.
+
+    When one run is left out at both levels, every inner training set occurs in two nests.
+    """
+    space, systems = whole.space, []
+    twins = {fold.train.tobytes(): (rows, fold) for rows, inner in later for fold in inner}
+
+    def key(rows: IntArray, fold: Fold) -> tuple[bytes, ...]:
+        return rows.tobytes(), fold.train.tobytes(), fold.test.tobytes()
+
+    for fold in folds:
+        system = space.started.pop(key(whole.train, fold), None) or FoldSystem(whole, fold, rotate)
+        if (found := twins.get(system.split.key)) and key(*found) not in space.started:
+            system.twin = FoldSystem(Split(space, found[0]), found[1], rotate)
+            system.twin.split = system.split
+            space.started[key(*found)] = system.twin
+        systems.append(system)
+    return systems
+
+
+def without_nuisance(
+    split: Split, y_train: Array, y_test: Array, test: IntArray, pooled: IntArray
+) -> tuple[Array, Array]:
+    """Return held-out responses and the intercept, with the nuisance at its mean over `pooled`.
+
+    All folds need the same mean. Each training set's own would put one offset in both responses
+    and predictions, which pooled scores would credit to the model.
+    """
     space = split.space
-    values = space.take(y, held, 1)
     if split.basis.shape[1] == 1:
-        return values
-    centred = split.basis_at(test) - split.basis.mean(axis=0)
-    return values - (y_train @ space.put(split.basis)) @ space.put(centred).T
+        return y_test, space.xp.mean(y_train, axis=1)
+    loadings, mean = y_train @ space.put(split.basis), split.basis_at(pooled).mean(axis=0)
+    return y_test - loadings @ space.put(split.basis_at(test) - mean).T, loadings @ space.put(mean)
 
 
 class Factors(NamedTuple):

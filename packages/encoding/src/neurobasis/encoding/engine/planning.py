@@ -70,6 +70,12 @@ def make_plan(
     n_test = max((len(fold.test) for fold in folds), default=0)
     n_candidates = len({candidate for model in tuning.models for candidate in model})
 
+    if nuisance is not None and nuisance.shape[1] >= n_train - 1:
+        raise ValueError(
+            f"nuisance has {nuisance.shape[1]} columns, which leave nothing of a training set of "
+            f"{n_train} rows. Choose fewer."
+        )
+
     def needs(dual: bool, spectral: bool) -> tuple[float, float]:
         """Bytes for the design and one system in float64, and for each response of a block."""
         fixed = 8 * (2 * n * p + (n_bands + 3) * n * n if dual else 3 * n * p + 4 * p * p)

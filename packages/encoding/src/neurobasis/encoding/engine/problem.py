@@ -60,9 +60,11 @@ class Workspace:
         self.xp, self.device = namespace_for(problem.device)
         self.dtype = getattr(self.xp, problem.dtype.name)
         self.precisions = [self.dtype, self.xp.float64][: 1 + (problem.dtype == np.float32)]
-        self.counts: Counter[str] = Counter()
+        self.counts: Counter[Hashable] = Counter()
         self.peak_bytes = 0
         self.tick: Callable[[], object] = lambda: None
+        #: Folds of later nests that have been started early, by their rows.
+        self.started: dict[Hashable, Any] = {}
         self._bytes = 0
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
 
@@ -98,6 +100,16 @@ class Workspace:
             self._bytes += int(size)
             self.peak_bytes = max(self.peak_bytes, self._bytes)
         return value
+
+    def pop(self, key: Hashable) -> Any:
+        """Return and forget what is stored under `key`, if anything."""
+        value, size = self._entries.pop(key, (None, 0))
+        self._bytes -= size
+        return value
+
+    def count(self, work: str, candidate: Hashable) -> None:
+        """Count work in total and for its candidate."""
+        self.counts.update([work, (work, candidate)])
 
     def _size(self, value: Any) -> int:
         if isinstance(value, list | tuple):

@@ -1,6 +1,6 @@
 """The pooled cross-validation loss of one candidate, for any subset of a block of responses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +9,7 @@ from neurobasis.core.folds import Fold
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
 from .algebra import fold_symmetric, quadratic_form
-from .folds import Factors, FoldSystem, OneFactor, on_host
+from .folds import Factors, Nest, OneFactor, fold_systems, on_host
 from .splits import Candidate, Split
 
 #: How far a bound must exceed the best loss before it is believed, by bytes of precision.
@@ -21,7 +21,8 @@ class Scorer:
     """Scores candidates on the responses `y`, of shape (responses, rows of `whole`).
 
     The loss is the sum of squared errors, or minus the correlation. `revisit` caches what scoring
-    a candidate again would need, and `keep` the factors that other outer folds share.
+    a candidate again would need, and `keep` the factors that other outer folds share. The `later`
+    nests get their operators from the factors made here.
     """
 
     def __init__(
@@ -32,13 +33,16 @@ class Scorer:
         correlation: bool,
         revisit: bool,
         keep: bool,
+        later: Sequence[Nest] = (),
     ) -> None:
         self.whole, self.space, self.xp = whole, whole.space, whole.xp
         self.y, self.correlation, self.revisit, self.keep = y, correlation, revisit, keep
         self._token = object()
         self.n_responses = int(y.shape[0])
         joint = _one_factor_pays(whole, folds, revisit)
-        self.systems = [FoldSystem(whole, fold, not correlation and not joint) for fold in folds]
+        self.systems = fold_systems(
+            whole, folds, not (correlation or joint), () if joint else later
+        )
         self.n_scored = sum(len(fold.test) for fold in folds)
         problem = whole.problem
         one_scaling = problem.scale is not None
@@ -135,8 +139,7 @@ class Scorer:
                 else:
                     inputs, targets = (take(part, rows) for part in self._prepared[k][:2])
                 cut = max(1, round(share * operator.shape[0]))
-                errors = inputs @ operator[:cut, :].T
-                parts.append(targets[:, :cut] - errors)
+                parts.append(targets[:, :cut] - inputs @ operator[:cut, :].T)
             return parts
 
         return residuals

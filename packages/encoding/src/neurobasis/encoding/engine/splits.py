@@ -125,7 +125,7 @@ class Split:
         """Factor the penalised system, in higher precision or spectrally where that is needed."""
 
         def build() -> Root:
-            self.space.counts["fits"] += 1
+            self.space.count("fits", candidate)
             if candidate.alpha > 0 and not self.problem.spectral:
                 for dtype in self.space.precisions:
                     if (root := self.cholesky_root(candidate, dtype)) is not None:
@@ -136,7 +136,7 @@ class Split:
 
     def cholesky_root(self, candidate: Candidate, dtype: Any) -> Root | None:
         xp, alpha, grams = self.xp, self.penalty(candidate), self.grams(dtype)
-        self.space.counts["decompositions"] += 1
+        self.space.count("decompositions", candidate)
         if self.problem.dual:
             # The kernel is null on the unpenalised basis. Filling that in changes no fit.
             size = alpha + self.typical
@@ -164,7 +164,7 @@ class Split:
         xp, theta = self.xp, candidate.theta
 
         def decompose() -> tuple[Array, Array]:
-            self.space.counts["decompositions"] += 1
+            self.space.count("decompositions", candidate)
             size = max(len(self.train), self.problem.X.shape[1])
             floor = float(np.finfo(self.problem.dtype).eps) ** 2 * 100 * size
             if self.problem.dual:

@@ -49,7 +49,12 @@ def nested_folds(
     if tune_crossval is None:
         units = np.arange(n) if runs is None else codes
         fewest = min(len(np.unique(units[fold.train])) for fold in outer)
-        each = [max(min(_MOST_BY_DEFAULT, fewest), 2)] * len(outer)
+        if tuned and fewest < 2:
+            raise ValueError(
+                "An outer training set holds one run, but tuning needs two. Give three or more "
+                "runs and outer folds, or leave out the runs and set purge and outer_crossval."
+            )
+        each = [min(_MOST_BY_DEFAULT, fewest)] * len(outer)
     elif isinstance(tune_crossval, numbers.Integral):
         each = [check_integer("tune_crossval", tune_crossval, minimum=2)] * len(outer)
     elif isinstance(tune_crossval, str | bytes) or not (

@@ -61,7 +61,8 @@ class BandedRidgeResult(Saveable):
         Responses that are constant, all NaN or have no usable candidate. Their results are NaN.
     space : ImageSpace or None
     provenance : dict
-        The settings, the solver and why, counts of work, the cache's use and any notices.
+        The settings, the solver and why, counts of work, the cache's use and any notices. In the
+        counts by model, work on a candidate counts for every model that lists it.
     """
 
     metrics: pd.DataFrame

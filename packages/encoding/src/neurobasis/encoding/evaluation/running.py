@@ -12,14 +12,14 @@ from neurobasis.core.typing import FloatArray
 from neurobasis.encoding.candidates import chosen_values
 from neurobasis.encoding.design import delay_major
 from neurobasis.encoding.diagnostics import summarise_selection, warn_of_selection
-from neurobasis.encoding.engine.driver import Block, Fit, Nest, Work, solve
+from neurobasis.encoding.engine.driver import Block, Fit, Work, solve
 from neurobasis.encoding.engine.fitting import (
     Tuning,
     band_predictions,
     refit,
     standardised_coefficients,
 )
-from neurobasis.encoding.engine.folds import observed, on_host
+from neurobasis.encoding.engine.folds import Nest, on_host, without_nuisance
 from neurobasis.encoding.engine.planning import MIB
 from neurobasis.encoding.engine.problem import Workspace
 from neurobasis.encoding.engine.splits import Split
@@ -96,6 +96,13 @@ def run_banded_ridge(
         "n_blocks": work.blocks,
         "n_fits": work.counts["fits"],
         "n_decompositions": work.counts["decompositions"],
+        **{
+            f"n_{kind}_by_model": {
+                name: sum(work.counts[kind, candidate] for candidate in listed)
+                for name, listed in zip(names, model.tuning.models, strict=True)
+            }
+            for kind in ("fits", "decompositions")
+        },
         "n_gram_matrices": work.counts["gram_matrices"],
         "solver_cache_hits": work.counts["cache_hits"],
         "solver_cache_evictions": work.counts["cache_evictions"],
@@ -164,8 +171,9 @@ class _OutOfFold:
                 seen = np.empty((n, n_responses), problem.dtype)
                 totals = np.empty((len(fit.models), n, n_responses), problem.dtype)
                 by_band = np.empty((len(problem.widths), n, n_responses), problem.dtype)
-            seen[test] = on_host(observed(whole, fit.y, block.y, test, test)).T
-            level = on_host(whole.xp.mean(fit.y, axis=1))
+            held = whole.space.take(block.y, test, 1)
+            held, level = map(on_host, without_nuisance(whole, fit.y, held, test, np.arange(n)))
+            seen[test] = held.T
             new = whole.standardised(test)
             train = whole.standardised(whole.train) if problem.dual else None
             for m, (model, tuned) in enumerate(zip(self.tuning.models, fit.models, strict=True)):
@@ -186,7 +194,8 @@ class _OutOfFold:
                 if m == 0 and self.retention.weights != "none":
                     kept, intercept = self._weights(fit, weights, theta, train)
                     out["weights", k] = (kept * block.norms[:, None]).astype(problem.dtype)
-                    out["intercept", k] = (level + intercept) * block.norms + block.means
+                    intercept += on_host(whole.xp.mean(fit.y, axis=1))
+                    out["intercept", k] = intercept * block.norms + block.means
 
         out["split_r2",] = np.column_stack(list(split_r2(seen, dict(enumerate(by_band))).values()))
         for m, total in enumerate(totals):
