@@ -2,7 +2,7 @@
 
 import warnings
 from copy import deepcopy
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,6 +25,7 @@ from neurobasis.tfa.model.problem import Problem, Solution
 from neurobasis.tfa.model.scaling import Standardize, Standardized, column_blocks
 from neurobasis.tfa.model.statistics import FitStatistics, count_parameters
 from neurobasis.tfa.model.weights import solve_weights
+from neurobasis.tfa.new_data import Scaling, scale_new_data
 from neurobasis.tfa.settings import (
     check_locations,
     check_settings,
@@ -32,8 +33,6 @@ from neurobasis.tfa.settings import (
     ridge_penalty,
     scaling_advice,
 )
-
-Scaling = Literal["own", "fitted"]
 
 
 class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -110,6 +109,8 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
     ridge_, width_bounds_
         The penalty and the bounds that were used.
     means_, scales_ : ndarray of shape (n_runs, n_voxels), or None if X was fitted as it is
+    cleaned_ : bool
+        Whether confounds were regressed out first. ``means_`` are then those of what was left.
     coords_, runs_ : ndarray of shape (n_voxels, D), (n_samples,)
     space_ : ImageSpace or None
         The mask and grid of image input.
@@ -194,7 +195,8 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
             raise TypeError("The second argument of fit is ignored; pass coordinates as coords=.")
         check_settings(self)
         namespace_for(self.device)  # a missing GPU is reported before any file is read
-        recording = read_recording(X, coords=coords, runs=runs, mask=self.mask, confounds=confounds)
+        reading = {"coords": coords, "runs": runs, "confounds": confounds}
+        recording = read_recording(X, mask=self.mask, exact=self.mode == "exact", **reading)
         data = Standardized.of(recording.data, recording.runs, self.standardize)
         for advice in scaling_advice(self, data):
             warnings.warn(advice, stacklevel=2)
@@ -238,7 +240,7 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.n_iter_, self.stop_reason_ = len(best.trace) - 1, best.reason
         self.converged_ = best.reason in ("converged", "precision")
         self.ridge_, self.width_bounds_ = ridge, problem.full.width_bounds
-        self.means_, self.scales_ = data.means, data.scales
+        self.means_, self.scales_, self.cleaned_ = data.means, data.scales, recording.cleaned
         self.coords_, self.runs_, self.space_ = recording.coords, recording.runs, recording.space
         self.n_features_in_ = len(recording.coords)
 
@@ -271,7 +273,8 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         scaling : {"own", "fitted"}
             Where the fit was z-scored, each new run is z-scored by itself, since runs differ in
             baseline. For further samples of a lone fitted run, ``"fitted"`` uses that run's means
-            and standard deviations; a single sample, which has none, always does.
+            and standard deviations; a single sample, which has none, always does. Data that are
+            not z-scored by themselves need ``confounds`` exactly if the fit had them.
         """
         return self._project(*self._read(X, coords, runs, confounds, scaling))[0]
 
@@ -313,7 +316,8 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         """Return the reconstruction (n_samples, n_voxels) from weights (n_samples, K).
 
         It is in the fitted space. ``original_units`` undoes the fit's z-scoring; after a fit to
-        several runs, that needs one row of ``W`` for each fitted sample.
+        several runs, that needs one row of ``W`` for each fitted sample. Confounds, and the means
+        that were removed with them, are not restored.
         """
         weights, k = np.asarray(W, dtype=float), len(self._factors)
         if weights.ndim not in (1, 2) or weights.shape[-1] != k:
@@ -404,20 +408,9 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         space = self.space_ if coords is None else None
         if coords is None and space is None:
             coords = None if is_image(X) else self.coords_
-        new = read_recording(X, coords=coords, runs=runs, confounds=confounds, space=space)
-        points = self._check_dimensions(new.coords)
-        if self.means_ is None:
-            return Standardized(new.data, new.runs, None, None), points
-        if scaling == "own" and len(self.weights_) == 1:
-            return Standardized.over_locations(new.data), points
-        if scaling == "own" and len(new.data) > 1:
-            return Standardized.of(new.data, new.runs, True), points
-        if len(self.means_) > 1 or not np.array_equal(points, self.coords_):
-            raise ValueError(
-                "X can take the fitted means and standard deviations only after a fit to one run "
-                "at the same voxels. Pass whole runs, which are z-scored by themselves."
-            )
-        return Standardized(new.data, np.zeros_like(new.runs), self.means_, self.scales_), points
+        reading = {"coords": coords, "runs": runs, "confounds": confounds}
+        new = read_recording(X, space=space, exact=self.mode == "exact", **reading)
+        return scale_new_data(self, new, scaling), self._check_dimensions(new.coords)
 
     def _project(self, data: Standardized, coords: FloatArray) -> tuple[FloatArray, float]:
         # A model fitted on a GPU has to open and work on a machine without one.

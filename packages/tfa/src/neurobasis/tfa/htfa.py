@@ -25,9 +25,10 @@ from neurobasis.tfa.model.fields import Factors
 from neurobasis.tfa.model.priors import FactorPrior
 from neurobasis.tfa.model.scaling import Standardize
 from neurobasis.tfa.model.statistics import FitStatistics
+from neurobasis.tfa.new_data import check_new_subject
 from neurobasis.tfa.settings import check_settings, explicit_start
 from neurobasis.tfa.study import Study
-from neurobasis.tfa.subjects import list_subjects
+from neurobasis.tfa.subjects import in_order, list_subjects
 
 
 class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
@@ -156,7 +157,7 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
         y: Any = None,
         *,
         coords: Any = None,
-        groups: ArrayLike | None = None,
+        groups: Any = None,
         subject_ids: Sequence[Any] | None = None,
         runs: Sequence[Any] | None = None,
         confounds: Sequence[Any] | None = None,
@@ -173,7 +174,8 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
             Ignored.
         coords : array of shape (n_voxels, 2 or 3), or a list with one per subject, optional
         groups : array of shape (n_subjects,) or (n_subjects, n_levels), optional
-            Strings or integers, with the outermost level first.
+            Strings or integers, with the outermost level first. A dict, or a Series or DataFrame
+            that is indexed by the subjects' names, is taken by name.
         subject_ids : list, optional
             Names for messages and tables. No participant may occur twice.
         runs, confounds : list with one item per subject, optional
@@ -186,6 +188,7 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
         reading = {"coords": coords, "runs": runs, "confounds": confounds}
         study = self._study(X, mask=self.mask, subject_ids=subject_ids, **reading)
         n = len(study.subjects)
+        groups = in_order(groups, [subject.name for subject in study.subjects])
         tree = Tree.of(groups, n)
         if n < 2:
             raise ValueError("X holds one subject, and a hierarchy needs at least two. Use TFA.")
@@ -196,6 +199,11 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
         if free_fits is not None and len(free_fits) != n:
             raise ValueError(
                 f"free_fits has {len(free_fits)} items; give one for each of {n} subjects."
+            )
+        if any(getattr(fit, "prior", None) is not None for fit in free_fits or ()):
+            raise ValueError(
+                "free_fits were fitted under a prior, which hides how far subjects differ. Give "
+                "separate TFA fits, or leave free_fits out."
             )
 
         with study.sketched():
@@ -325,7 +333,7 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
         Parameters
         ----------
         X, coords, runs, confounds
-            As in :meth:`fit`. Arrays without ``coords`` lie at ``coords_``.
+            As in :meth:`fit`. Arrays without ``coords`` lie at the fitted subjects' common voxels.
         groups : list, optional
             A key of ``group_centers_`` for each subject, to use that group's template.
         mask : optional
@@ -337,6 +345,8 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
         if coords is None and isinstance(X, list | tuple | np.ndarray) and len(X):
             first = X[0][0] if isinstance(X[0], list | tuple) else X[0]
             if isinstance(first, np.ndarray) and first.ndim <= 2:
+                if not all(np.array_equal(s.coords_, self.coords_) for s in self.subjects_):
+                    raise ValueError("The fitted subjects differ in their voxels; give coords.")
                 coords, mask = self.coords_, None
         study = self._study(X, coords=coords, mask=mask, runs=runs, confounds=confounds)
         n = len(study.subjects)
@@ -347,7 +357,10 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
                 f"found {keys}."
             )
         requests = [[(self._priors[key], self._priors[key].mean)] for key in keys]
-        return [model for (model,) in study.fit_subjects(requests)]
+        models = [model for (model,) in study.fit_subjects(requests)]
+        for subject, model in zip(study.subjects, models, strict=True):
+            check_new_subject(subject.name, model, self)
+        return models
 
     def transform(self, X: Any, **reading: Any) -> list[FloatArray]:
         """Return the weights (n_samples, K) of each new subject; see :meth:`fit_subjects`.

@@ -35,6 +35,8 @@ class Recording:
         The mask and grid, unless the data came as columns with coordinates.
     owned : bool
         Whether `data` is a fresh copy, which may be overwritten.
+    cleaned : bool
+        Whether confounds have been regressed out, and with them each run's mean.
     """
 
     data: NDArray[Any]
@@ -42,6 +44,7 @@ class Recording:
     runs: NDArray[np.intp]
     space: ImageSpace | None
     owned: bool
+    cleaned: bool = False
 
 
 def read_recording(
@@ -52,6 +55,7 @@ def read_recording(
     mask: Any = None,
     confounds: Any = None,
     space: ImageSpace | None = None,
+    exact: bool = False,
 ) -> Recording:
     """Read and check one subject's data.
 
@@ -81,6 +85,8 @@ def read_recording(
         One row per sample. They are regressed out of each run with its mean and linear trend.
     space : ImageSpace, optional
         A fitted model's space, to read new data with its mask. Overrides `mask`.
+    exact : bool
+        Whether to read images in float64 rather than float32. Arrays keep their precision.
 
     Returns
     -------
@@ -97,7 +103,7 @@ def read_recording(
     elif is_image(X):
         if coords is not None and space is None:
             raise ValueError("X is an image, which has its own coordinates; leave out coords.")
-        masked = read_images(X, name="X", **options)
+        masked = read_images(X, dtype=np.float64 if exact else np.float32, name="X", **options)
     else:
         parts = _as_runs(X)
         if not is_grid(parts[0], coords, space):
@@ -105,7 +111,8 @@ def read_recording(
                 space = _space_of_columns(mask)
             return _from_columns(parts, coords, runs, confounds, space)
         masked = read_grids(parts, coords, **options)
-    return Recording(masked.data, masked.space.coords, masked.runs, masked.space, owned=True)
+    space, cleaned = masked.space, confounds is not None
+    return Recording(masked.data, space.coords, masked.runs, space, owned=True, cleaned=cleaned)
 
 
 def check_coords(coords: ArrayLike) -> NDArray[np.float64]:
@@ -129,7 +136,8 @@ def _reused(
     if space is not None and not np.array_equal(space.coords, recording.coords):
         raise ValueError("X was read with another mask than the model's; read it with space=.")
     runs = recording.runs if runs is None else runs
-    return _from_columns([recording.data], recording.coords, runs, confounds, recording.space)
+    lent = _from_columns([recording.data], recording.coords, runs, confounds, recording.space)
+    return replace(lent, cleaned=lent.cleaned or recording.cleaned)
 
 
 def _from_columns(
@@ -164,7 +172,7 @@ def _from_columns(
     if confounds is not None:
         out = data if owned else None
         data, owned = clean_runs(data, codes, confounds=confounds, detrend=True, out=out), True
-    return Recording(data, points, codes, space, owned)
+    return Recording(data, points, codes, space, owned, cleaned=confounds is not None)
 
 
 def check_columns(data: NDArray[Any], n_voxels: int, name: str) -> None:

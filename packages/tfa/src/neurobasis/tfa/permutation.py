@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
+from scipy.spatial.distance import cdist
 from sklearn.utils.validation import check_is_fitted
 
 from neurobasis.core.archive import Saveable
@@ -25,11 +25,13 @@ from neurobasis.tfa.hierarchy.template import from_table
 from neurobasis.tfa.hierarchy.tree import Tree
 from neurobasis.tfa.htfa import HTFA
 from neurobasis.tfa.model.fields import Factors
+from neurobasis.tfa.subjects import in_order
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _BLOCK = 2**21  # entries
+_SAME_DATA = 0.01  # between fingerprints
 _NAMES = {"centers": "Centres", "widths": "Log widths", "connectivity": "Connectivity (Fisher z)"}
 
 
@@ -109,7 +111,7 @@ def permutation_test(
     model: HTFA,
     X: Any = None,
     *,
-    groups: ArrayLike | None = None,
+    groups: Any = None,
     level: int = 0,
     n_permutations: int | None = None,
     method: str = "fast",
@@ -130,7 +132,7 @@ def permutation_test(
     X : optional
         The data that were fitted, for ``method="refit"``.
     groups : array of shape (n_subjects,) or (n_subjects, n_levels), optional
-        By default those that were fitted.
+        As in :meth:`HTFA.fit`; by default those that were fitted.
     level : int
         The level to test; 0 is the outermost.
     n_permutations : int, optional
@@ -162,8 +164,13 @@ def permutation_test(
     refit = check_choice("method", method, ["fast", "refit"]) == "refit"
     if refit == (X is None) or (reading and not refit):
         raise ValueError("Give X, the fitted data, with method='refit' and only then.")
+    if _started_from_labels(model):
+        raise ValueError(
+            "The model's init was fitted to these subjects with groups, so the labels have shaped "
+            "every fit. Start from a fit without groups, or leave init out."
+        )
     n = len(model.subjects_)
-    tree = Tree.of(model.groups_ if groups is None else groups, n)
+    tree = Tree.of(model.groups_ if groups is None else in_order(groups, model.subject_ids_), n)
     if not tree.n_levels:
         raise ValueError("The model was fitted without groups; give groups, one for each subject.")
     level = check_integer("level", level, minimum=0, maximum=tree.n_levels - 1)
@@ -191,6 +198,16 @@ def permutation_test(
     return GroupTest(_table(statistics), null, names, labels, reference, level, method, seed)
 
 
+def _started_from_labels(model: HTFA) -> bool:
+    start = model.init
+    while isinstance(start, HTFA):
+        gaps = cdist(start._fingerprints, model._fingerprints, "chebyshev")
+        if start.groups_ is not None and gaps.min() <= _SAME_DATA:
+            return True
+        start = start.init
+    return False
+
+
 def _refits(
     model: HTFA,
     X: Any,
@@ -205,7 +222,7 @@ def _refits(
     with study.sketched():
         known = model._fingerprints
         same = len(known) == len(study.fingerprints)
-        if not same or not np.allclose(study.fingerprints, known, rtol=0, atol=0.01):
+        if not same or not np.allclose(study.fingerprints, known, rtol=0, atol=_SAME_DATA):
             raise ValueError(
                 "X is not what the model was fitted to. Give the same subjects in the same order, "
                 "with the same runs and confounds."

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from neurobasis.core.images import ImageSpace
-from neurobasis.core.parallel import parallel_map, progress_bar
+from neurobasis.core.parallel import parallel_map, progress_bar, runs_here
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray
 from neurobasis.tfa.estimator import TFA
@@ -38,11 +38,12 @@ from neurobasis.tfa.settings import (
     ridge_penalty,
     scaling_advice,
 )
-from neurobasis.tfa.subjects import Subject, named
+from neurobasis.tfa.subjects import Subject, check_place, named
 
 #: Candidate strengths, over the one at which prior and data weigh about equally.
 _RELATIVE_STRENGTHS = 10.0 ** np.array([2, 1, 0.3, -0.3, -1, -1.8, -2.8, -4])
 _ENOUGH_FACTORS = 300  # over all subjects, for one held-out half to settle the strength
+_SMALL_ARRAY = 10**6  # bytes, up to which joblib sends an array through a pipe
 
 #: A prior, or None, and the start or starts of a fit under it.
 Request = tuple[FactorPrior | None, Any]
@@ -64,12 +65,26 @@ class Study:
     @contextmanager
     def sketched(self) -> Iterator[None]:
         """Read every subject, and keep its stand-in until the block ends."""
+        given = self.subjects
         with TemporaryDirectory(prefix="neurobasis-") as folder:
-            self._sketch(Path(folder))
-            yield
+            try:
+                self._sketch(Path(folder))
+                yield
+            finally:
+                self.subjects = given  # An open mapping would keep its file from being deleted.
+
+    def _mapped(self, folder: Path) -> Iterator[Subject]:
+        """Put large arrays in files for the workers, which joblib would do anew in each pass."""
+        self.subjects = subjects = list(self.subjects)
+        for i, X in enumerate(subject.X for subject in subjects):
+            if type(X) is np.ndarray and X.dtype.kind in "iuf" and X.nbytes > _SMALL_ARRAY:
+                np.save(path := folder / f"data-{i}.npy", X)
+                subjects[i] = replace(subjects[i], X=np.load(path, mmap_mode="r"))
+            yield subjects[i]
 
     def _sketch(self, folder: Path) -> None:
-        results = self._map("Reading", partial(_sketch, self.model), self.subjects)
+        subjects = self.subjects if runs_here(self.n_jobs) else self._mapped(folder)
+        results = self._map("Reading", partial(_sketch, self.model), subjects)
         for subject, (stand_in, place, length, advice) in zip(self.subjects, results, strict=True):
             d = self._places[0][0].shape[1] if self._places else place[0].shape[1]
             if place[0].shape[1] != d:
@@ -91,7 +106,9 @@ class Study:
             self.fingerprints.append(fingerprint)
             for text in advice:
                 self.advice.setdefault(text, []).append(subject.name)
-        self._check_overlap()
+        boxes = np.array([stand_in.box for stand_in, _ in self._sketches])
+        for subject, box in zip(self.subjects, boxes, strict=True):
+            check_place(subject.name, box, np.median(boxes, axis=0))
         self.coords, self.space = _union(self._places)
         self.length = float(np.sqrt(squared_scale(self.coords) / 2))
 
@@ -180,26 +197,17 @@ class Study:
         self._places.append((coords, space))
         return coords, space
 
-    def _check_overlap(self) -> None:
-        boxes = np.array([stand_in.box for stand_in, _ in self._sketches])
-        low, high = np.median(boxes, axis=0)
-        middles, slack = boxes.mean(axis=1), 0.1 * (high - low).max()
-        outside = ((middles < low - slack) | (middles > high + slack)).any(axis=1)
-        if outside.any():
-            raise ValueError(
-                f"Subject {self.subjects[outside.argmax()].name!r} has its voxels around "
-                f"{middles[outside.argmax()].round(1).tolist()}, away from the others. Register "
-                "all subjects to one space."
-            )
-
 
 def _apply(task: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    # glibc keeps freed memory only once it has seen a large block freed. A fresh worker has not,
+    # and would spend a fourteenth of its time faulting in the pages of every temporary array.
+    np.empty(30 * 2**20, dtype=np.uint8)
     return task(*arguments)
 
 
 def _sketch(model: TFA, subject: Subject) -> tuple[StandIn, tuple[Any, Any], int, list[str]]:
     with named(subject.name), open_backend(None, exact=False) as backend:
-        recording = subject.read()
+        recording = subject.read(exact=model.mode == "exact")
         check_locations(recording.coords, model.n_factors)
         data = Standardized.of(recording.data, recording.runs, model.standardize)
         if not data.summary.variance:
@@ -213,7 +221,7 @@ def _sketch(model: TFA, subject: Subject) -> tuple[StandIn, tuple[Any, Any], int
 def _fit(model: TFA, subject: Subject, requests: Sequence[Request]) -> list[TFA]:
     fitted = []
     with named(subject.name):
-        recording = subject.read()
+        recording = subject.read(exact=model.mode == "exact")
         data = Standardized.of(recording.data, recording.runs, model.standardize)
         for prior, start in requests:
             own = copy(model)

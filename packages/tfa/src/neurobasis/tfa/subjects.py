@@ -3,7 +3,7 @@
 import glob
 import os
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,8 +13,11 @@ import numpy as np
 
 from neurobasis.core.images import inspect_images
 from neurobasis.core.images.masks import is_mni152
+from neurobasis.core.typing import FloatArray
 from neurobasis.tfa.grids import is_grid, list_files
 from neurobasis.tfa.inputs import Recording, check_columns, check_coords, read_recording
+
+_MOST_STRETCH = 3  # between the longest sides of two subjects' bounding boxes
 
 
 @contextmanager
@@ -40,13 +43,15 @@ class Subject:
     confounds: Any
     folder: Path = field(default_factory=Path.cwd)
 
-    def read(self) -> Recording:
+    def read(self, *, exact: bool = False) -> Recording:
         """Read the subject's data, with paths relative to the folder where it was listed."""
         X, mask, confounds = (
             _anchored(given, self.folder) for given in (self.X, self.mask, self.confounds)
         )
         mask = self.mask if is_mni152(self.mask) else mask
-        return read_recording(X, coords=self.coords, runs=self.runs, mask=mask, confounds=confounds)
+        return read_recording(
+            X, coords=self.coords, runs=self.runs, mask=mask, confounds=confounds, exact=exact
+        )
 
     def inspect(self) -> None:
         """Raise the errors that show in headers and shapes."""
@@ -94,6 +99,36 @@ def list_subjects(
         with named(subject.name):
             subject.inspect()
     return subjects
+
+
+def check_place(name: Hashable, box: FloatArray, usual: FloatArray) -> None:
+    """Refuse a subject in another space or unit. A box is its lowest and its highest corner."""
+    extent, own = (usual[1] - usual[0]).max(), (box[1] - box[0]).max()
+    middle, slack = box.mean(axis=0), 0.1 * extent
+    if ((middle < usual[0] - slack) | (middle > usual[1] + slack)).any():
+        found = f"its voxels around {middle.round(1).tolist()}, away from the others"
+    elif not extent / _MOST_STRETCH < own < extent * _MOST_STRETCH:
+        found = f"voxels that span {own:.3g}, where the others' span {extent:.3g}"
+    else:
+        return
+    raise ValueError(f"Subject {name!r} has {found}. Register all subjects to one space and unit.")
+
+
+def in_order(groups: Any, names: list[Hashable]) -> Any:
+    """Return labels in the subjects' order, if they are indexed by the subjects' names."""
+    if isinstance(groups, Mapping):
+        if missing := [name for name in names if name not in groups]:
+            raise ValueError(f"groups has no label for subject {missing[0]!r}; add one.")
+        return [groups[name] for name in names]
+    if not hasattr(groups, "loc") or Counter(groups.index) != Counter(names):
+        return groups
+    if list(groups.index) != names and all(isinstance(name, int) for name in names):
+        # Such an index may as well be the row numbers of a table that has been sorted.
+        raise ValueError(
+            "groups is indexed by the subjects' numbers, in another order than X. Pass "
+            "groups.to_dict() to go by those numbers, or groups.to_numpy() to go by position."
+        )
+    return groups.loc[names]
 
 
 def _anchored(given: Any, folder: Path) -> Any:

@@ -127,7 +127,7 @@ def compare_kernels(
     reading = {"coords": coords, "runs": runs, "confounds": confounds}
     subject = list_inputs(model, X, **reading)[0]
     with named(subject.name) if group else nullcontext():
-        first = subject.read()
+        first = subject.read(exact=base.mode == "exact")
     if not group:
         X, reading = first, {}
     models = {

@@ -88,7 +88,7 @@ def fit_group(
         typer.Option(
             metavar="NAMES",
             help="The columns to use, or none. Default: all, or of fMRIPrep's tables "
-            "'trans_?,rot_?,csf,white_matter' and any cosines.",
+            "'trans_?,rot_?,csf,white_matter', any cosines and non-steady-state volumes.",
         ),
     ] = None,
     template_update: Annotated[

@@ -14,7 +14,7 @@ from neurobasis.tfa.subjects import named
 from .confounds import confound_columns, read_confounds
 
 _BOLD = "desc-preproc_bold.nii"
-_ONE_OF = ("space", "res", "task", "echo")
+_ONE_OF = ("space", "cohort", "res", "task", "echo", "part")
 _NOT_IN_CONFOUNDS = re.compile(r"_(space|cohort|res|echo)-[^_]+")
 _SUBJECT = re.compile(r"(?<![a-z0-9])sub-[a-z0-9]+", re.IGNORECASE)
 
@@ -67,7 +67,7 @@ def find_subjects(
             f"{files[lone.index(True)]} is a single volume among time series. Leave out masks and "
             "anatomical images."
         )
-    tables = read_confounds(confounds, columns, inputs) if confounds else None
+    tables = read_confounds(confounds, columns, files) if confounds else None
     return Layout(files, ids, mask, tables, folder, f"{len(files)} subjects")
 
 
@@ -102,7 +102,9 @@ def _fmriprep(folder: Path, select: str | None, mask: str | None, columns: str |
     wanted = {entity.strip() for entity in (select or "").split(",")} - {""}
     runs = {}
     for subject in sorted((p for p in folder.glob("sub-*") if p.is_dir()), key=natural_key):
-        files = sorted(subject.glob(f"**/sub-*_{_BOLD}*"), key=natural_key)
+        # A run that has been unpacked beside its archive is still one run.
+        found = [file for end in (".gz", "") for file in subject.glob(f"**/sub-*_{_BOLD}{end}")]
+        files = sorted({str(f).removesuffix(".gz"): f for f in found}.values(), key=natural_key)
         runs[subject.name] = [file for file in files if wanted <= set(file.name.split("_"))]
         if not runs[subject.name]:
             raise ValueError(
@@ -133,7 +135,8 @@ def _fmriprep(folder: Path, select: str | None, mask: str | None, columns: str |
 
 def _common_mask(runs: list[Path]) -> Any:
     """Return the mask of one run, or an image of the voxels that are in every run's."""
-    files = [_beside(run, run.name, ["desc-brain_mask.nii*"], "Give --mask.") for run in runs]
+    endings = ["desc-brain_mask.nii.gz", "desc-brain_mask.nii"]
+    files = [_beside(run, run.name, endings, "Give --mask.") for run in runs]
     if len(files) == 1:
         return files[0]
     grid = inspect_images(runs).grid
@@ -147,12 +150,13 @@ def _confounds(run: Path, columns: str | None) -> Any:
     file = _beside(run, name, endings, "Use --confound-columns none to do without.")
     if columns:
         return confound_columns(file, columns)
-    return confound_columns(file, "trans_?,rot_?,csf,white_matter", optional=["cosine*"])
+    optional = ["cosine*", "non_steady_state_outlier*"]
+    return confound_columns(file, "trans_?,rot_?,csf,white_matter", optional)
 
 
 def _beside(run: Path, name: str, endings: list[str], remedy: str) -> Path:
     stem = name[: name.index(_BOLD)]
     for ending in endings:
-        for file in run.parent.glob(stem + ending):
+        if (file := run.with_name(stem + ending)).exists():
             return file
     raise FileNotFoundError(f"There is no {stem}{endings[0]} beside {run}. {remedy}")

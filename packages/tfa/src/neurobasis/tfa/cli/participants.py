@@ -1,5 +1,6 @@
 """The table of participants, joined to the subjects that were found."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,11 @@ def label_subjects(
             "each map, in the same order."
         )
     ids = layout.ids or names
+    # A spreadsheet saves 007 as 7. That stands for a subject if no other has the same number.
+    numbers = [re.sub(r"^0+(?=\d+$)", "", _key(name)) for name in ids]
+    for name, number in zip(ids, numbers, strict=True):
+        if number in names and numbers.count(number) == 1:
+            rows.setdefault(_key(name), rows[number])
     if missing := [name for name in ids if _key(name) not in rows]:
         raise ValueError(
             f"Subject {missing[0]!r} has no row in {participants}, whose {_ID} begins with "

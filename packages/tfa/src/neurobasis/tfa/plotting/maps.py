@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -243,5 +244,6 @@ def standardized_sample(model: Any, recording: Recording, sample: int) -> NDArra
     frame = np.empty(len(recording.coords))
     for block in column_blocks(recording.data.shape):
         data, coords = recording.data[:, block], recording.coords[block]
-        frame[block] = model.standardized(data, coords=coords, runs=recording.runs)[sample]
+        part = replace(recording, data=data, coords=coords, space=None)
+        frame[block] = model.standardized(part, coords=coords)[sample]
     return frame
