@@ -197,7 +197,7 @@ def test_dates_and_durations_work_throughout(planted):
         ({"measurement_error": [[1, 2], [2, 1]]}, "no negative variance or eigenvalue"),
         ({"measurement_error": [1, 1, 1]}, "2 variances"),
         ({"grid": [0, 1]}, "3 or more increasing"),
-        ({"grid": [5, 6, 7]}, "Too few curves: 0 .* between 5 and 7"),
+        ({"grid": [5, 6, 7]}, "Too few curves: 0 .* from 5 to 7"),
         ({"channel_weights": [1, 0]}, "2 positive numbers"),
         ({"n_components": 0}, "n_components"),
     ],
@@ -212,7 +212,7 @@ def test_unusable_curves(planted):
     for wrong, message in [
         (curves[:2], "Too few curves: 2"),
         (replace(curves, values=curves.values * [1, 0]), "'y' is constant"),
-        (replace(curves, values=curves.values * [np.nan, 1]), "'x' has 0 observation"),
+        (replace(curves, values=curves.values * [np.nan, 1]), "'x' is observed in only 0 curve"),
         (Curves.from_arrays([[0], [1], [2]], [[1], [2], [4]]), "No curve has two times"),
         (curves.with_groups([1] * 120), "one group"),
         (curves.to_table(), "Curves.from_table"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -21,7 +21,7 @@ from neurobasis.core.tables import (
 )
 from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.mfpca.model.sample import Sample
-from neurobasis.mfpca.timeaxis import TimeAxis, read_times
+from neurobasis.mfpca.timeaxis import SINCE_FIRST, TimeAxis, compact_dates, read_times
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -129,12 +129,12 @@ class Curves(Saveable):
         codes, ids = index.factorize(sort=True)
         ids = ids.set_names(list(map(str, keys)))
         members = None if groups is None else _curve_groups(table, groups, codes, ids)
-        raw = time_column(table, time)
+        raw = compact_dates(time_column(table, time))
         axis = TimeAxis.of(raw, str(time))
         times = axis.numbers(raw, "time")
         if since_first:
             times = times - pd.Series(times).groupby(codes).transform("min").to_numpy()
-            axis = replace(axis, name=f"{time} since first", calendar=False)
+            axis = replace(axis, name=f"{time}{SINCE_FIRST}", calendar=False)
         return cls(*_arrange(codes, times, values, len(ids)), ids, tuple(names), members, axis)
 
     @classmethod
@@ -155,7 +155,8 @@ class Curves(Saveable):
             For each curve, an array of times, or a list with one such array for each channel.
         values : list
             For each curve, an array of shape (times, channels) or (times,), or a list with one
-            array for each channel if the times are given so.
+            array for each channel if the times are given so. NaN or a mask means not observed,
+            and the columns of DataFrames are matched by name.
         ids, groups : array of shape (curves,), optional
             Labels. The default ids count from 0.
         channels : list of str, optional
@@ -173,6 +174,8 @@ class Curves(Saveable):
             raise ValueError(
                 f"times and values need one entry per curve; found {n} and {len(values)}."
             )
+        if all(isinstance(each, pd.DataFrame) for each in values):
+            values, channels = _by_name(list(values), channels)
         parts = [_read_curve(i, *pair) for i, pair in enumerate(zip(times, values, strict=True))]
         filled = [part for part in parts if len(part[0])] or parts
         widths = {block.shape[1] for _, block in filled}
@@ -194,10 +197,14 @@ class Curves(Saveable):
         codes = np.repeat(np.arange(n), [len(own) for own, _ in parts])
         stacked = np.concatenate([block for _, block in filled])
         arrays = _arrange(codes, axis.numbers(raw, "times"), stacked, n)
-        return cls(*arrays, index, tuple(map(str, names)), None, axis).with_groups(groups)
+        labels = None if groups is None else np.asarray(groups)  # by position, like the curves
+        return cls(*arrays, index, tuple(map(str, names)), None, axis).with_groups(labels)
 
     def with_groups(self, groups: ArrayLike | None) -> Curves:
-        """Return the same curves with other groups, one label per curve."""
+        """Return the same curves with other groups, one label per curve.
+
+        A Series whose index holds the curves' ids is matched by id, and anything else by position.
+        """
         if groups is None:
             return replace(self, groups=None)
         if np.shape(groups) != (len(self),):
@@ -205,16 +212,19 @@ class Curves(Saveable):
                 f"groups must have one label for each of {len(self)} curves; "
                 f"found the shape {np.shape(groups)}."
             )
+        if isinstance(groups, pd.Series) and set(groups.index) == set(self.ids):
+            groups = groups.reindex(self.ids).to_numpy()
         return replace(self, groups=label_column(pd.DataFrame({"groups": groups}), "groups"))
 
     def to_table(self) -> pd.DataFrame:
         """Return the long table: the curve's labels, its group if any, time and the channels."""
-        table = self.ids[self.sample.curve].to_frame(index=False)
+        rows = self.sample.curve
+        columns = [(self.axis.name, self.axis.display(self.times))]
+        columns += zip(self.channels, self.values.T, strict=True)
         if self.groups is not None:
-            table["group"] = self.groups[self.sample.curve]
-        table[self.axis.name] = self.axis.display(self.times)
-        table[list(self.channels)] = self.values
-        return table
+            taken = self.axis.name == "group" or "group" in self.channels
+            columns.insert(0, ("group" + "_" * taken, self.groups[rows]))
+        return labelled_table(self.ids[rows], columns)
 
     @cached_property
     def sample(self) -> Sample:
@@ -240,10 +250,19 @@ class Curves(Saveable):
         text = f"{len(self):,} curves, {self.sample.sizes.sum():,} observations"
         text += f" of {', '.join(self.channels)}"
         if len(self.times):
-            ends = self.axis.display(np.array([self.times.min(), self.times.max()]))
-            low, high = (format(end, "%Y-%m-%d" if self.axis.calendar else "g") for end in ends)
-            text += f", {self.axis.label} from {low} to {high}"
+            text += f", {self.axis.label} from {self.axis.span(self.times.min(), self.times.max())}"
         return f"<Curves: {text}>"
+
+
+def labelled_table(ids: pd.Index, columns: Iterable[tuple[str, Any]]) -> pd.DataFrame:
+    """Put columns after the labels. A name that is taken gets a trailing underscore."""
+    table = ids.to_frame(index=False)
+    for name, values in columns:
+        free = name
+        while free in table:
+            free += "_"
+        table[free] = values
+    return table
 
 
 def _names(names: Any) -> list[Any]:
@@ -261,10 +280,27 @@ def _curve_groups(table: pd.DataFrame, name: Hashable, codes: IntArray, ids: pd.
     return groups
 
 
+def _by_name(frames: list[Any], channels: Any) -> tuple[list[Any], Any]:
+    """Put the columns of all frames in one order: that of the channels if they name them."""
+    found = list(dict.fromkeys(name for frame in frames for name in frame.columns))
+    if channels is not None and set(channels) >= set(found):
+        found = list(channels)
+    if channels is None and all(isinstance(name, str) for name in found):
+        channels = found
+    return [frame.reindex(columns=found).astype(float) for frame in frames], channels
+
+
 def _read_curve(i: int, times: Any, values: Any) -> tuple[Any, FloatArray]:
     if np.iterable(times) and len(times) and np.ndim(next(iter(times))) == 1:  # type: ignore[arg-type]
         return _read_channels(i, list(times), list(values))
-    own, block = read_times(times, f"times[{i}]"), np.atleast_1d(np.asarray(values, dtype=float))
+    own = read_times(times, f"times[{i}]")
+    try:
+        block: FloatArray = np.atleast_1d(np.ma.asarray(values, dtype=float).filled(np.nan))
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"The values of curve {i} are not an array of numbers ({error}). Use NaN for what was "
+            "not observed."
+        ) from None
     if block.ndim > 2 or len(block) != len(own):
         raise ValueError(
             f"Curve {i} has {len(own)} times, but values of shape {block.shape}. "

@@ -14,7 +14,7 @@ from neurobasis.core.checks import check_choice, check_integer
 from neurobasis.core.folds import FoldsLike
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import FloatArray, PathLike, RandomStateLike
-from neurobasis.mfpca import fitting, scoring
+from neurobasis.mfpca import design, fitting, scoring
 from neurobasis.mfpca.curves import Curves
 from neurobasis.mfpca.inference import bands, calibration
 from neurobasis.mfpca.inputs import check_curves, check_domain
@@ -47,7 +47,8 @@ class SparseMFPCA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[mi
     ----------
     n_components : int, optional
         How many components to report. Scores, predictions and losses use the whole covariance
-        regardless. By default the chosen rank, or for the smoother 99% of the variance.
+        regardless, but the likelihood's rank is at least this. By default the chosen rank, or for
+        the smoother 99% of the variance.
     method : {"auto", "likelihood", "smoother"}
         "auto" is the smoother given both bandwidths, and the likelihood given none.
     mean_bandwidth, covariance_bandwidth : float or duration, optional
@@ -159,6 +160,11 @@ class SparseMFPCA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[mi
         if self.n_components is not None:
             check_integer("n_components", self.n_components, minimum=1)
         grid, sample = check_domain(curves, self.grid, extrapolate=method == "likelihood")
+        notes = design.copy_cautions(sample)
+        if method == "likelihood":
+            notes += design.design_cautions(curves, sample, own_grid=self.grid is not None)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
         fit = fitting.fit_likelihood if method == "likelihood" else fitting.fit_smoother
         model, provenance, attributes = fit(self, curves, sample, grid)
         shares = model.eigenvalues / model.eigenvalues.sum()
@@ -179,6 +185,7 @@ class SparseMFPCA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[mi
         self.provenance_ = {
             "method": method,
             **provenance,
+            "warnings": notes + provenance["warnings"],
             "automatic_bandwidth_selection_performed": False,
             "n_curves": len(curves),
             "n_curves_without_observations": int(np.sum(sample.sizes == 0)),

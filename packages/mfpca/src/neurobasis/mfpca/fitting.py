@@ -96,6 +96,7 @@ def estimate_error(
     curves: Curves, sample: Sample, grid: FloatArray, random_state: RandomStateLike
 ) -> FloatArray:
     """Return the error covariance of the default likelihood fit."""
+    _check_variation(curves, sample)
     folds = _search_folds(curves, sample, None, random_state)
     ranks = [k for k in RANKS if k < min(len(fold.train) for fold in folds)] or [1]
     return Likelihood(sample, grid, None).fit(ranks, SIZES, folds, None).model.error
@@ -262,9 +263,7 @@ def refit(fit: Any, sample: Sample, *, afresh: bool = False) -> FactorModel:
     The likelihood starts from the fitted model, unless `afresh` keeps that from leaking in.
     """
     model: FactorModel = fit.model_
-    for name, column in zip(fit.curves_.channels, sample.values.T, strict=True):
-        if len(np.unique(column[~np.isnan(column)])) < 2:
-            raise FitFailure(f"Channel {name!r} varies in too few curves to hold some out.")
+    _check_variation(fit.curves_, sample)
     if fit.method_ == "likelihood":
         error = None if fit.provenance_["measurement_error"] != "declared" else model.error
         remainder = fit.provenance_["remainder"]
@@ -278,6 +277,12 @@ def refit(fit: Any, sample: Sample, *, afresh: bool = False) -> FactorModel:
     smoother = check_smoother(fit.curves_, fit.grid_, model.weights, record["weighting"], "project")
     bandwidths = (record["mean_bandwidth"], record["covariance_bandwidth"])
     return smoother.fit(sample, bandwidths, model.error).model
+
+
+def _check_variation(curves: Curves, sample: Sample) -> None:
+    for name, column in zip(curves.channels, sample.values.T, strict=True):
+        if len(np.unique(column[~np.isnan(column)])) < 2:
+            raise FitFailure(f"Channel {name!r} varies in too few curves to hold some out.")
 
 
 def _weight_rule(weights: FloatArray | None) -> str:

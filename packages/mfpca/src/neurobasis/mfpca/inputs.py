@@ -12,6 +12,7 @@ from neurobasis.core.typing import FloatArray, RandomStateLike
 from neurobasis.mfpca.curves import Curves
 from neurobasis.mfpca.model.sample import Sample
 from neurobasis.mfpca.model.smoother import Smoother
+from neurobasis.mfpca.timeaxis import SINCE_FIRST
 
 LEAST_CURVES = 3
 DEFAULT_NODES = 51
@@ -30,10 +31,17 @@ def check_curves(curves: Any, groups: Any = None) -> Curves:
 def check_new_curves(curves: Any, fitted: Curves) -> Curves:
     """Return new curves with the fitted channels in the fitted order."""
     new = check_curves(curves)
-    if new.axis.calendar != fitted.axis.calendar or len({new.axis.unit, fitted.axis.unit, ""}) > 2:
+    if new.axis.calendar != fitted.axis.calendar or new.axis.unit not in ("", fitted.axis.unit):
         raise ValueError(
             f"The new curves' times are {new.axis}, but the fitted ones were {fitted.axis}. "
             "Read both tables in the same way."
+        )
+    if {new.axis.name, fitted.axis.name} in [
+        {axis.name, axis.name + SINCE_FIRST} for axis in (new.axis, fitted.axis)
+    ]:
+        raise ValueError(
+            f"The new curves' times are {new.axis.name!r}, but the fitted ones were "
+            f"{fitted.axis.name!r}. Read both tables with the same since_first."
         )
     unnamed = tuple(f"channel_{a}" for a in range(len(fitted.channels)))
     if set(new.channels) == set(fitted.channels):
@@ -98,13 +106,11 @@ def check_domain(curves: Curves, grid: Any, *, extrapolate: bool) -> tuple[Float
                 f"{last:g}, {DEFAULT_NODES}); found {np.array2string(nodes, threshold=6)}."
             )
     sample = curves.sample.within(nodes[0], nodes[-1])
-    where = f" between {nodes[0]:g} and {nodes[-1]:g} (the times run from {first:g} to {last:g})"
+    wanted, seen = curves.axis.span(nodes[0], nodes[-1]), curves.axis.span(first, last)
+    where = f" from {wanted} (the times run from {seen})"
     _check_count(sample, where)
     overhang = max(first - nodes[0], nodes[-1] - last) / (last - first)
-    message = (
-        f"The grid runs from {nodes[0]:g} to {nodes[-1]:g}, but the times only from {first:g} to "
-        f"{last:g}. Narrow the grid"
-    )
+    message = f"The grid runs from {wanted}, but the times only from {seen}. Narrow the grid"
     if overhang > 1e-9 and not extrapolate:
         raise ValueError(f"{message}: the smoother does not extrapolate.")
     if overhang > 0.1:
@@ -114,10 +120,12 @@ def check_domain(curves: Curves, grid: Any, *, extrapolate: bool) -> tuple[Float
             "No curve has two times, so variation between curves cannot be told from error. "
             "Check that the curve's columns identify a curve and not a row."
         )
-    for name, column in zip(curves.channels, sample.values.T, strict=True):
-        seen = column[~np.isnan(column)]
-        if len(seen) < 3 or np.ptp(seen) == 0:
-            problem = f"has {len(seen)} observation(s)" if len(seen) < 3 else "is constant"
+    counts = np.count_nonzero(sample.counts, axis=0)
+    for name, column, count in zip(curves.channels, sample.values.T, counts, strict=True):
+        if count < LEAST_CURVES or np.nanmin(column) == np.nanmax(column):
+            problem = (
+                f"is observed in only {count} curve(s)" if count < LEAST_CURVES else "is constant"
+            )
             raise ValueError(f"Channel {name!r} {problem}{where}. Leave it out.")
     return nodes, sample
 

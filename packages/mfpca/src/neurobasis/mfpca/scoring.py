@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,9 @@ def new_sample(fit: Any, curves: Curves) -> tuple[Sample, pd.Index]:
     outside = whole.sizes.sum() - sample.sizes.sum()
     if outside and (fit.grid is None or not sample.sizes.any()):
         warnings.warn(
-            f"{outside} observation(s) lie outside the fitted times, {low:g} to {high:g}, and are "
-            "left out. Fit with a grid that covers them.",
+            f"{outside} observation(s) lie outside the fitted times, "
+            f"{fit.curves_.axis.span(low, high)}, and are left out. "
+            "Fit with a grid that covers them.",
             stacklevel=4,
         )
     return sample, curves.ids
@@ -43,11 +45,11 @@ def check_times(fit: Any, times: Any, derivative: int = 0) -> FloatArray:
     check_integer("derivative", derivative, minimum=0, maximum=2)
     at: FloatArray = fit.grid_ if times is None else fit.curves_.axis.numbers(times, "times")
     low, high = fit.domain_
-    slack = 1e-9 * (high - low)
+    slack, text = 1e-9 * (high - low), partial(fit.curves_.axis.text, extent=high - low)
     if not len(at) or (outside := (at < low - slack) | (at > high + slack)).any():
         raise ValueError(
-            f"times must lie between {low:g} and {high:g}; found "
-            f"{at[outside][0] if len(at) else 'none'}. Fit with a grid that covers them."
+            f"times must lie between {text(low)} and {text(high)}; found "
+            f"{text(at[outside][0]) if len(at) else 'none'}. Fit with a grid that covers them."
         )
     return at
 

@@ -5,13 +5,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from neurobasis.mfpca.curves import labelled_table
+
 
 def score_table(fit: Any) -> pd.DataFrame:
     """Return each training curve's labels, number of observations and scores."""
     curves = fit.curves_
-    table = pd.DataFrame(fit.scores_, columns=fit.get_feature_names_out())
-    table.insert(0, "n_observations", curves.sample.within(*fit.grid_[[0, -1]]).sizes)
-    return pd.concat([curves.ids.to_frame(index=False), table], axis=1)
+    sizes = curves.sample.within(*fit.grid_[[0, -1]]).sizes
+    scores = zip(fit.get_feature_names_out(), fit.scores_.T, strict=True)
+    return labelled_table(curves.ids, [("n_observations", sizes), *scores])
 
 
 def component_table(fit: Any) -> pd.DataFrame:

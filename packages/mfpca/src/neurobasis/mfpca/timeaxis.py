@@ -11,6 +11,9 @@ from neurobasis.core.checks import check_number
 from neurobasis.core.tables import time_column
 from neurobasis.core.typing import FloatArray
 
+SINCE_FIRST = " since first"  # ends the name of times that count from each curve's first
+_LAST_DAY = 100_000  # Pandas has no dates much further from 1970.
+
 
 @dataclass(frozen=True)
 class TimeAxis:
@@ -54,8 +57,29 @@ class TimeAxis:
         """Return dates for a calendar axis, and otherwise the numbers."""
         return pd.to_datetime(times, unit="D").round("ms") if self.calendar else times
 
+    def span(self, low: float, high: float) -> str:
+        """Write a range of times for a message."""
+        return f"{self.text(low, high - low)} to {self.text(high, high - low)}"
+
+    def text(self, time: float, extent: float) -> str:
+        """Write a time with enough digits to place it in a range of the given extent."""
+        if self.calendar and abs(time) < _LAST_DAY:
+            style = "%Y-%m-%d" if extent >= 3 else "%Y-%m-%d %H:%M:%S"
+            return format(self.display(np.array([time]))[0], style).removesuffix(" 00:00:00")
+        return format(time, ".15g" if abs(time) > 1e3 * extent > 0 else "g")
+
     def __str__(self) -> str:
         return "dates" if self.calendar else self.unit or "plain numbers"
+
+
+def compact_dates(times: Any) -> Any:
+    """Return numbers such as 20240131 as dates if all of them are, and other times unchanged."""
+    if times.dtype.kind != "f" or not np.all(
+        (times > 1900e4) & (times < 2100e4) & (times % 1 == 0)
+    ):
+        return times
+    dates = pd.to_datetime(times.astype(int).astype(str), format="%Y%m%d", errors="coerce")
+    return dates.to_numpy() if len(dates) and not dates.hasnans else times
 
 
 def read_times(times: Any, name: str) -> Any:

@@ -18,7 +18,7 @@ from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import FloatArray, IntArray, PathLike, RandomStateLike
 from neurobasis.mfpca import fitting, scoring
-from neurobasis.mfpca.curves import Curves
+from neurobasis.mfpca.curves import Curves, labelled_table
 from neurobasis.mfpca.model.basis import trapezoid_weights
 from neurobasis.mfpca.model.prediction import predicted, simultaneous_factor, variances
 from neurobasis.mfpca.model.sample import Sample
@@ -60,12 +60,13 @@ class Bands(Saveable):
     def to_table(self) -> pd.DataFrame:
         """Return one row per function, time and channel."""
         function, time, channel = np.indices(self.estimate.shape).reshape(3, -1)
-        table = self.ids[function].to_frame(index=False)
-        table[self.axis.name] = self.axis.display(self.times[time])
-        table["channel"] = np.array(self.channels)[channel]
+        columns = [
+            (self.axis.name, self.axis.display(self.times[time])),
+            ("channel", np.array(self.channels)[channel]),
+        ]
         for name in ("estimate", "standard_error", "lower", "upper"):
-            table[name] = getattr(self, name).ravel()
-        return table
+            columns.append((name, getattr(self, name).ravel()))
+        return labelled_table(self.ids[function], columns)
 
     def report(self, path: PathLike) -> None:
         """Write one self-contained HTML page."""

@@ -43,8 +43,12 @@ class Search:
         """Return the candidates' outcomes in order, and the error covariance that was used."""
         train, smoother = self.sample.take(fold.train), self.smoother
         error = self.error
+        pairs = list(product(self.mean_bandwidths, self.covariance_bandwidths))
         if error is None:
-            error = estimate_error(self.curves[fold.train], train, smoother.grid, self.seed)
+            try:
+                error = estimate_error(self.curves[fold.train], train, smoother.grid, self.seed)
+            except FitFailure as failure:
+                return [_failed(failure)] * len(pairs), np.full((len(smoother.names),) * 2, np.nan)
         held_out = Conditioner(self.sample.take(fold.test), Basis(smoother.grid, 1))
         outcomes: dict[tuple[float, float], Outcome] = {}
         means: dict[float, Mean] = {}
@@ -66,7 +70,6 @@ class Search:
                     outcomes[h, g] = _failed(failure)
                 else:
                     outcomes[h, g] = _judged(audit(held_out, model), spectrum)
-        pairs = product(self.mean_bandwidths, self.covariance_bandwidths)
         return [outcomes[pair] for pair in pairs], error
 
 
