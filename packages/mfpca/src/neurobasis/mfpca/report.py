@@ -83,7 +83,8 @@ def selection_report(selection: Any) -> Report:
         report.warning(note)
     report.text(selection.methods)
     _draw(report, [partial(plotting.plot_selection, selection)], "The star marks the winner.")
-    report.section("Candidates").table(selection.summary)
+    ranked = selection.summary.sort_values(["eligible", "loss"], ascending=[False, True])
+    report.section("Candidates").table(ranked, "Eligible candidates first, by rising loss.")
     folds = selection.fold_losses
     if len(failures := folds[folds["status"] != "ok"]):
         report.section("Failures").table(failures[["candidate", "fold", "reason", "message"]])
