@@ -255,15 +255,18 @@ HIERARCHY = [
 HIERARCHY += [
     Case(
         f"htfa-{name}",
-        f"{n_studies} studies of 10 + 10 subjects (centres with SD 0.5) in smooth noise. {what}",
+        f"{n_studies} studies of 5 + 5 subjects (centres with SD 0.5) in smooth noise, with "
+        f"`prior_strength={strength!r}`. {what}",
         None,
-        Call("groups:calibrate", {"n_studies": n_studies, "shift": shift}),
+        Call(
+            "groups:calibrate", {"n_studies": n_studies, "shift": shift, "prior_strength": strength}
+        ),
         quality=STUDY_QUALITY,
         rounds=1,
     )
-    for name, n_studies, shift, what in [
-        ("null", 200, 0.0, "The groups are alike. Target: a family-wise error of 5 %."),
-        ("power", 50, 1.0, "One group has one of the 4 factors moved by 1."),
+    for name, n_studies, shift, strength, what in [
+        ("null", 200, 0.0, 1.0, "The groups are alike. Target: a family-wise error of 5 %."),
+        ("power", 50, 1.5, "auto", "One group has one of the 3 factors moved by 1.5."),
     ]
 ] + [
     Case(

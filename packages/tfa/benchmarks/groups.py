@@ -56,17 +56,18 @@ def permute(stopwatch, X, coords, n_factors, seed):
         permutation_test(model, groups=np.arange(len(X)) % 2, random_state=seed)
 
 
-def calibrate(stopwatch, seed, n_studies, shift):
+def calibrate(stopwatch, seed, n_studies, shift, prior_strength):
     """How often any factor is declared different; with a shift, how often the shifted one is."""
-    groups, shifts, hits = np.repeat([0, 1], 10), np.zeros((4, 2)), []
+    groups, shifts, hits = np.repeat([0, 1], 5), np.zeros((3, 2)), []
     shifts[0, 0] = shift
-    options = {"n_factors": 4, "n_samples": 30, "center_sd": 0.5, "noise": 0.5, "smoothness": 1}
+    options = {"n_factors": 3, "n_samples": 30, "center_sd": 0.5, "noise": 0.5, "smoothness": 1}
     with stopwatch:
         for rng in np.random.default_rng(seed).spawn(n_studies):
             study = make_htfa_data(
                 (20, 20), groups=groups, group_shifts={1: shifts}, random_state=rng, **options
             )
-            model = HTFA(4, standardize=False).fit(study.data, coords=study.coords)
+            model = HTFA(3, standardize=False, prior_strength=prior_strength)
+            model.fit(study.data, coords=study.coords)
             test = permutation_test(model, groups=groups, n_permutations=199, random_state=rng)
             found = test.table["p_corrected"].to_numpy().reshape(3, -1) <= 0.05
             shifted = match_components(study.centers, model.centers_)[0]

@@ -1,15 +1,19 @@
-"""TFA against BrainIAK 0.12, where the two models coincide: Gaussians in 3-D, data as given.
+"""TFA and HTFA against BrainIAK 0.12, where the models coincide: Gaussians in 3-D, data as given.
 
 BrainIAK's arrays are (voxels, samples), and its parameters one vector of centres, then widths.
 """
 
+import warnings
+
 import numpy as np
 import pytest
+from brainiak.factoranalysis.htfa import HTFA as PeerHTFA
 from brainiak.factoranalysis.tfa import TFA as PeerTFA
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
+from sklearn.exceptions import ConvergenceWarning
 
-from neurobasis.tfa import TFA
+from neurobasis.tfa import HTFA, TFA
 
 SIDE, N_FACTORS, N_SAMPLES = 12, 4, 50
 COORDS = np.argwhere(np.ones((SIDE,) * 3)).astype(float)
@@ -18,14 +22,14 @@ WEIGHT_METHODS = {"ridge": "rr", "ols": "ols"}
 WIDTH_BOUNDS = tuple(ratio * 2 * COORDS.var(axis=0).max() for ratio in (0.02, 1.8))
 
 
-def simulate(seed):
+def simulate(seed, jitter=1):
     """Four Gaussians near the corners of a tetrahedron, scaled to an overall SD of 1.
 
     Only at that scale are the two libraries' residuals, and so their robust losses, the same.
     """
     rng = np.random.default_rng(seed)
     corners = np.array([[3, 3, 3], [8, 8, 3], [8, 3, 8], [3, 8, 8]])
-    centers = corners + rng.uniform(-1, 1, corners.shape)
+    centers = corners + rng.uniform(-jitter, jitter, corners.shape)
     widths = rng.uniform(3, 8, N_FACTORS)
     factors = np.exp(-cdist(centers, COORDS, "sqeuclidean") / widths[:, None])
     X = rng.standard_normal((N_SAMPLES, N_FACTORS)) @ factors
@@ -134,3 +138,61 @@ def test_centres_are_recovered_as_well(problem, start, mode):
         start = (centers, widths.ravel())
     ours = fit_ours(X, *settings, init=start, mode=mode)
     assert matched_error(ours.centers_, truth) <= 1.1 * matched_error(parameters(peer)[0], truth)
+
+
+def simulate_group(seed, n_subjects=2):
+    """Subjects whose centres lie about one set of corners, and their true centres."""
+    subjects = [simulate((seed, s), jitter=0.5) for s in range(n_subjects)]
+    return [X for X, _ in subjects], np.array([centers for _, centers in subjects])
+
+
+@pytest.fixture(scope="module")
+def group():
+    """Data, each subject's true centres, and BrainIAK's fit to all of the data."""
+    data, truth = simulate_group(0)
+    whole = {"voxel_ratio": 1, "tr_ratio": 1, "max_voxel": len(COORDS), "max_tr": N_SAMPLES}
+    peer = PeerHTFA(N_FACTORS, len(data), max_global_iter=2, max_local_iter=2, **whole)
+    np.random.seed(0)  # noqa: NPY002  (BrainIAK draws from the global generator)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        peer.fit([np.ascontiguousarray(X.T) for X in data], [COORDS] * len(data))
+    return data, truth, peer
+
+
+def follow(data, peer, n_rounds):
+    """The same update, loss and bounds, from BrainIAK's first template."""
+    centers, widths = peer.init_centers_widths(COORDS)
+    settings = {"template_update": "brainiak", "init": (centers, widths.ravel()), "loss": "soft_l1"}
+    ours = HTFA(N_FACTORS, standardize=False, width_bounds=WIDTH_BOUNDS, **settings)
+    with pytest.warns(ConvergenceWarning, match="max_rounds"):
+        return ours.set_params(max_rounds=n_rounds).fit(data, coords=COORDS)
+
+
+@pytest.mark.parametrize("settings", ["the peer's", "default"])
+def test_template_and_subjects_are_recovered_as_well(group, settings):
+    data, truth, peer = group
+    if settings == "default":
+        ours = HTFA(N_FACTORS, standardize=False).fit(data, coords=COORDS)
+    else:
+        ours = follow(data, peer, peer.max_global_iter)
+    mean, theirs = truth.mean(axis=0), peer.get_centers(peer.global_posterior_)
+    assert matched_error(ours.centers_, mean) <= 1.1 * matched_error(theirs, mean)
+    own = [peer.get_centers(row) for row in peer.local_posterior_.reshape(len(data), -1)]
+    errors = [
+        np.mean(list(map(matched_error, centers, truth)))
+        for centers in ([subject.centers_ for subject in ours.subjects_], own)
+    ]
+    assert errors[0] <= 1.1 * errors[1]
+
+
+def test_template_update_is_the_peers(group):
+    data, _, peer = group
+    ours = follow(data, peer, 1)
+    np.testing.assert_allclose(ours.center_covariance_, peer.global_centers_cov, atol=1e-12)
+    assert ours.width_variance_ == pytest.approx(peer.global_widths_var)
+    found = np.array([subject.centers_ for subject in ours.subjects_])
+    for k, first in enumerate(ours.center_history_[0]):
+        mean, covariance = peer._map_update(
+            first, peer.global_centers_cov, peer.global_centers_cov_scaled, found[:, k].T
+        )
+        np.testing.assert_allclose(ours.centers_[k], mean, atol=1e-10)
+        np.testing.assert_allclose(ours.template_center_covariance_, covariance, atol=1e-12)
