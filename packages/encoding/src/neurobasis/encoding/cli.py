@@ -16,6 +16,8 @@ from neurobasis.core.cli import Jobs, Scheduler, workers
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 _TABLES = (".tsv", ".csv", ".txt", ".par", ".1d", ".xlsx", ".tsv.gz")
+#: Seconds. A header above this holds milliseconds under the wrong unit.
+_LONGEST_TR = 60
 
 
 class Search(StrEnum):
@@ -120,7 +122,9 @@ def fit(
         raise ValueError("--nuisance-columns needs tables; give them with --nuisance.")
     with staged_directory(out) as stage, workers(jobs, scheduler) as n_jobs:
         headers = inspect_images(bold, mask=mask, name="BOLD")
-        lengths, tr = headers.run_lengths, headers.t_r if tr is None else tr
+        if tr is None and (headers.t_r or 0) <= _LONGEST_TR:
+            tr = headers.t_r
+        lengths = headers.run_lengths
         runs, by_run = np.repeat(np.arange(len(lengths)), lengths), len(lengths) > 2
         if not by_run and not purge:
             raise ValueError(

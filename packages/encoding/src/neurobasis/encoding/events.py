@@ -100,8 +100,8 @@ def read_band(
         kinds.add(is_events := _has(table, "onset") and _has(table, "duration"))
         if is_events and tr is None:
             raise ValueError(
-                f"{file} holds events, but the images' headers give no single repetition time. "
-                "Give it with --tr."
+                f"{file} holds events, but the images' headers give no single, plausible "
+                "repetition time. Give it with --tr."
             )
         if is_events and tr is not None:
             part = event_features(file, length, tr)

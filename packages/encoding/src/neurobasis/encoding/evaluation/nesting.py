@@ -46,14 +46,14 @@ def nested_folds(
     )
     outer = split(outer_crossval, random_state=seed, name="outer_crossval")
 
+    units = np.arange(n) if runs is None else codes
+    fewest = min(len(np.unique(units[fold.train])) for fold in outer)
+    if tuned and fewest < 2:
+        raise ValueError(
+            "An outer training set holds one run, but tuning needs two. Give three or more "
+            "runs and outer folds, or leave out the runs and set purge and outer_crossval."
+        )
     if tune_crossval is None:
-        units = np.arange(n) if runs is None else codes
-        fewest = min(len(np.unique(units[fold.train])) for fold in outer)
-        if tuned and fewest < 2:
-            raise ValueError(
-                "An outer training set holds one run, but tuning needs two. Give three or more "
-                "runs and outer folds, or leave out the runs and set purge and outer_crossval."
-            )
         each = [min(_MOST_BY_DEFAULT, fewest)] * len(outer)
     elif isinstance(tune_crossval, numbers.Integral):
         each = [check_integer("tune_crossval", tune_crossval, minimum=2)] * len(outer)
