@@ -13,6 +13,7 @@ from sklearn.model_selection import KFold, cross_val_score
 from neurobasis.mfpca import Curves, SparseMFPCA, make_sparse_curves
 from neurobasis.mfpca.model import variational
 from neurobasis.mfpca.model.basis import trapezoid_weights
+from neurobasis.mfpca.model.remainder import choose_remainder
 
 largest_rank = pytest.mark.filterwarnings("ignore:The chosen rank")
 
@@ -84,6 +85,15 @@ def test_few_long_curves_of_higher_rank_predict_new_ones():
     assert np.std(fit.predict(truth.curves[20:]) - truth.latent[20:, ::4]) < 0.015
     assert covered(fit, truth, 20).mean() > 0.9
     assert fit.eigenvalues_[0] == pytest.approx(np.var(truth.scores[:20, 0]), rel=0.25)
+
+
+def test_one_badly_missed_curve_is_evidence_of_a_remainder(likelihood_fit):
+    model = replace(likelihood_fit.model_, uncertainty=None)
+    new = make_sparse_curves(400, random_state=1).curves.sample
+    wave = 0.6 * np.cos(3 * np.pi * new.times) * (new.curve == 0)
+    missed = new.with_values(new.values + wave[:, None])
+    assert choose_remainder([model], [new], fixed_error=False) is None
+    assert choose_remainder([model], [missed], fixed_error=False) is not None
 
 
 def test_correlated_error_is_recovered_through_missing_values():

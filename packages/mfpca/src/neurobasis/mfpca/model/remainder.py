@@ -25,7 +25,10 @@ _LEAST_INTERVALS = 20
 _MOST_FUNCTIONS = 128  # over all channels
 _EFFORT = 4e5  # the sum of squared lengths of the held-out curves that are used
 _EVIDENCE = 2.0  # standard errors by which the held-out loss must fall
-_LARGEST_SE = 0.025  # A few badly missed curves inflate it, and are themselves the evidence.
+# A few badly missed curves inflate the standard error, and are themselves the evidence. So it is
+# capped, both per observation and in the log likelihood of all held-out curves together.
+_LARGEST_SE = 0.025
+_LARGEST_TOTAL_SE = 25.0
 _BOUNDS = np.log([(1e-4, 1e9), (0.01, 1.0), (1e-3, 4.0)])
 
 
@@ -77,8 +80,10 @@ def choose_remainder(
 
     def falls(after: FloatArray, by: float) -> bool:
         gains = before - after
-        return bool(gains.mean() > by * min(gains.std() / math.sqrt(len(gains)), _LARGEST_SE))
+        return bool(gains.mean() > by * min(gains.std() / math.sqrt(len(gains)), cap))
 
+    n_observations = sum(layout.sample.sizes.sum() for layout in layouts)
+    cap = min(_LARGEST_SE, _LARGEST_TOTAL_SE / n_observations)
     before, free = losses(None), 2 if fixed_error else 3
     starts = [
         np.log([variance, length, factor])[:free]
