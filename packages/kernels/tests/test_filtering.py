@@ -18,6 +18,7 @@ from neurobasis.kernels import (
     filter_drive,
     regressor,
 )
+from neurobasis.kernels.filtering import EventDesign, check_events
 
 KERNELS = [
     Gaussian(1.5, 4),
@@ -125,3 +126,17 @@ def test_bad_events():
     with pytest.raises(ValueError, match="one per onset"):
         regressor(Gamma(), [1], [0, 1, 2], amplitudes=[1, 2])
     assert not regressor(Gamma(), [1, 2], []).any()
+
+
+@pytest.mark.parametrize("duration", [0, 0.7])
+@pytest.mark.parametrize("kernel", [Gamma(2.5, 0.8, 1), BatemanSCR(0.4, 3, 1)], ids=repr)
+def test_a_large_design_and_its_derivatives_equal_direct_sums(kernel, duration):
+    times, onsets = np.arange(15000) / 100, np.array([3.2171, 20.5033, 31.0087])
+    events, names = check_events(onsets, duration, 1), tuple(kernel.parameters)
+    found = EventDesign(times, events, np.zeros(3, int), (-5, 100))(kernel, names)[..., 0]
+    lags = times - onsets[:, None]
+    if duration:
+        direct = kernel.jet(lags, 1, names) - kernel.jet(lags - duration, 1, names)
+    else:
+        direct = kernel.jet(lags, 0, names)
+    assert_allclose(found, direct.sum(axis=1), atol=1e-10)

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import toeplitz
 from scipy.optimize import curve_fit
-from scipy.signal import lfilter
+from scipy.signal import butter, filtfilt, lfilter
 
 from neurobasis.kernels import (
     BatemanSCR,
@@ -125,7 +125,7 @@ def test_intervals_cover_under_autoregressive_noise_and_white_ones_do_not():
 
 def test_whitening_is_exact_for_every_stretch():
     seen, times = np.arange(12)[None] != 5, np.arange(12.0)
-    whiten = Whitener(np.array([[0.7, -0.4]]), positions(times, seen, times == 0))
+    whiten = Whitener(np.array([[0.7, -0.4]]), *positions(times, seen, times == 0))
     impulse = lfilter([1], whiten.filter[0], np.eye(1, 300)[0])
     covariance = toeplitz(np.correlate(impulse, impulse, "full")[299:311])
     covariance[:6, 6:] = covariance[6:, :6] = 0
@@ -223,7 +223,8 @@ def test_whitening_does_not_erase_a_smooth_response(recordings):
     table = pd.read_csv(recordings / "picture_viewing_physiology.csv")
     response = Response(BatemanSCR(), bounds={"rise": (0.1, 1.99), "decay": (2, 20), "lag": (0, 6)})
     series, onsets = TimeSeries(table.eda, table.time), [10.24, 49.58, 92.24, 129.84]
-    fit = fit_response(series, response, onsets=onsets, window=(-1, 12))
+    with pytest.warns(UserWarning, match="stands out"):  # two of the four pictures have none
+        fit = fit_response(series, response, onsets=onsets, window=(-1, 12))
     assert fit.amplitudes.amplitude[0] > 1
     assert 2.72 < fit.kernel.peak_time < 4.70
 
@@ -238,3 +239,71 @@ def test_a_long_recording_is_searched_on_a_subset_and_refined_on_all():
 
     best = curve_fit(model, times, y, [1.5, 4, 1, 0, 0])[0]
     assert_allclose([fit.kernel.width, fit.kernel.lag], best[:2], rtol=1e-4)
+
+
+@pytest.mark.parametrize("gaps", ["random", "two rates"])
+def test_frequent_gaps_do_not_shrink_the_errors(gaps):
+    times, scores = np.arange(3000) / 10, []
+    signal, response = regressor(TRUTH, times, ONSETS[:25]), Response.lag_only(TRUTH)
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        y = (signal + lfilter([0.05], [1, -0.98], rng.normal(size=(2, 3500)))[:, 500:]).T
+        if gaps == "random":
+            series = TimeSeries(y[:, 0], times, rng.random(3000) > 0.3)
+        else:
+            series = TimeSeries(y, times, np.arange(3000)[:, None] % [1, 2] == 0)
+        fit = fit_response(series, response, onsets=ONSETS[:25])
+        last = fit.amplitudes.iloc[-1]
+        lag = (fit.kernel.lag - 4) / fit.standard_errors["lag"]
+        scores += [lag, (last.amplitude - 1) / last.standard_error]
+    assert 0.7 < np.sqrt(np.mean(np.square(scores))) < 1.3
+
+
+def test_whitening_joins_a_channel_across_frequent_gaps():
+    times, partial = np.arange(40.0), np.array([[0.7, -0.4], [0.5, 0.2]])
+    seen = np.array([times >= 0, times % 2 == 1])
+    x = np.random.default_rng(0).normal(size=(2, 3, 40)) * seen[:, None]
+    both = Whitener(partial, *positions(times, seen, times == 0))
+    alone, own = Whitener(partial[1:], np.arange(20)[None]), x[1:, :, 1::2]
+    assert_allclose(both(x[:, 0])[1, 1::2], alone(own[:, 0])[0])
+    assert_allclose(both.colour(x)[1, :, 1::2], alone.colour(own)[0])
+
+
+@pytest.mark.parametrize("offset", [0, 100, -1e6])
+def test_the_zero_of_a_drive_does_not_matter(offset):
+    grid = np.arange(-50, 450, 0.5)
+    whole = Matern32(1).sample(grid, random_state=0)
+    y = filter_drive(TRUTH, TimeSeries(whole, grid), TIMES)[:, 0] + noise(4, 0.1)
+    drive = TimeSeries(whole[100:900] + offset, grid[100:900])
+    fit = fit_response(TimeSeries(y, TIMES), WIDE, drive=drive)
+    found = [fit.kernel.width, fit.kernel.lag, *fit.amplitudes.amplitude]
+    assert_allclose(found, [1.5, 4, 1], atol=0.04)
+
+
+def test_conditions_that_cannot_be_told_apart_have_no_amplitude():
+    onsets = {"cue": ONSETS[::2], "picture": ONSETS[::2], "tone": ONSETS[1::2]}
+    fit = fit_response(TimeSeries(SIGNAL + noise(0, 0.05), TIMES), WIDE, onsets=onsets)
+    assert_allclose(fit.amplitudes.amplitude, [np.nan, np.nan, 1], atol=0.05)
+    assert fit.kernel.lag == pytest.approx(4, abs=0.03)
+
+
+@ignore_bounds
+def test_a_fit_to_noise_and_onsets_in_another_unit_are_called_out():
+    with pytest.warns(UserWarning, match=r"No amplitude stands out|on a bound") as caught:
+        [fit_response(TimeSeries(noise(i), TIMES), WIDE, onsets=ONSETS) for i in range(12)]
+    assert sum("stands out" in str(each.message) for each in caught) >= 10
+    with pytest.warns(UserWarning, match="34 of 35 events miss"):
+        fit_response(
+            TimeSeries(SIGNAL, TIMES),
+            Response(TRUTH, estimate=False),
+            onsets=(ONSETS - ONSETS[0]) * 1000,
+        )
+
+
+def test_a_low_pass_filter_does_not_shrink_the_amplitude():
+    found = []
+    for seed in range(8):
+        y = filtfilt(*butter(4, 0.6), SIGNAL + noise(seed, 0.3))
+        fit = fit_response(TimeSeries(y, TIMES), Response.lag_only(TRUTH), onsets=ONSETS)
+        found.append((fit.amplitudes.amplitude[0] - 1) / fit.amplitudes.standard_error[0])
+    assert np.sqrt(np.mean(np.square(found))) < 1.5

@@ -183,10 +183,60 @@ def test_command_reads_dates_decimal_commas_and_held_codes(table):
         ("--codes code --set lag=a", "--set takes"),
         ("--codes code --set rise=1", "'width', 'lag'"),
         ("--codes lamp", "--trigger"),
+        ("--codes light", "fractions"),
+        ("--events timed.csv --interval 0.5 --runs run", "follow its end"),
+        ("--trigger code", "third level"),
+        ("--events events.tsv --interval 0.5 --runs run", "need a column 'run'"),
     ],
 )
 def test_command_refusals(table, arguments, message, capsys, tmp_path):
-    table.assign(lamp=table.light.round()).to_csv("rec.csv", index=False)
+    table.assign(lamp=table.light.round(), run=TIMES // 150).to_csv("rec.csv", index=False)
+    pd.DataFrame({"onset": TIMES[ROWS], "run": TIMES[ROWS] // 150}).to_csv("timed.csv")
     assert run(arguments) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def assert_recovered(amplitudes):
+    fit = load("out/fit.zip")
+    assert fit.kernel.lag == pytest.approx(4, abs=0.02)
+    assert_allclose(fit.amplitudes.amplitude, amplitudes, atol=0.05)
+
+
+@pytest.mark.parametrize("line", ["lost samples", "noisy", "marks only"])
+def test_triggers_as_they_are_recorded(table, line):
+    if line == "lost samples":
+        table.loc[[30, 200, 201], "light"] = np.nan
+    elif line == "noisy":
+        table["light"] += np.random.default_rng(0).normal(0, 0.05, 600)
+        table.loc[ROWS + 2, "light"], table.loc[ROWS + 3, "light"] = 2.7, 2.3  # a bounce
+    else:
+        table["light"] = np.where(table.code, 1, np.nan)
+    table.to_csv("rec.csv", index=False)
+    assert run("--trigger light --each") == 0
+    assert_recovered(CODES)
+
+
+def test_equal_codes_in_successive_rows_do_not_turn_impulses_into_boxes(table):
+    table.loc[ROWS[0] + 1, "code"] = 1
+    table["Pupil"] += regressor(Gaussian(1.5, 4), TIMES, TIMES[ROWS[0] + 1])
+    table["code"] = table.code.map("{:03}".format)
+    table.to_csv("rec.csv", index=False)
+    assert run("--codes code") == 0
+    assert_recovered([1, 2])
+
+
+@pytest.mark.parametrize(
+    "source", ["--codes code", "--events events.csv", "--events events.csv --interval 0.5"]
+)
+def test_runs_with_their_own_clocks(source):
+    times, rng, runs, events = TIMES[:200], np.random.default_rng(0), [], []
+    for label, rows in (("b", [9, 60, 130, 197]), ("a", [30, 85, 150, 198])):
+        pupil = regressor(Gaussian(1.5, 4), times, times[rows]) + rng.normal(rows[0], 0.01, 200)
+        code = np.isin(np.arange(200), rows).astype(int)
+        runs.append(pd.DataFrame({"time": times, "pupil": pupil, "code": code, "run": label}))
+        events.append(pd.DataFrame({"onset": times[rows], "Run": label, "amplitude": rows}))
+    pd.concat(runs).to_csv("rec.csv", index=False)
+    pd.concat(events).to_csv("events.csv", index=False)
+    assert run(f"{source} --runs run") == 0
+    assert_recovered([1])

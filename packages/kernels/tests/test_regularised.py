@@ -214,6 +214,8 @@ def test_calibration(reference, pooling, latents):
     wider = model.calibrate(data, reference)
     assert "p2" not in model.loadings_
     assert wider.kernels_ == model.kernels_
+    assert wider.valid_["p2"]["slow"].all()
+    assert "p2" not in model.valid_
     assert_array_equal(wider.loadings_["p1"]["slow"], model.loadings_["p1"]["slow"])
     assert wider.participant_kernels_["p2"]["slow"].lag == pytest.approx(
         4 if pooling == "shared" else 5, abs=0.25

@@ -100,7 +100,8 @@ def fit(
         typer.Option(metavar="START STOP", help="Fit only these seconds around each onset."),
     ] = None,
     runs: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Run labels: each run has its own drift.")
+        str | None,
+        typer.Option(metavar="COLUMN", help="Run labels: each has its own drift and clock."),
     ] = None,
     drift: Annotated[int, typer.Option(metavar="DEGREE", help="Of the drift polynomial.")] = 1,
     noise: Annotated[str, typer.Option(metavar="MODEL", help="ar, white, or an order.")] = "ar",
@@ -110,6 +111,8 @@ def fit(
     Writes parameters.tsv, amplitudes.tsv, fit.zip and report.html. If anything fails, earlier
     results stay as they were.
     """
+    import numpy as np
+
     from neurobasis.core.outputs import staged_directory
     from neurobasis.core.tables import label_column, read_table
 
@@ -118,19 +121,25 @@ def fit(
 
     if sum(source is not None for source in (events, codes, trigger)) != 1:
         raise ValueError("Give the events with exactly one of --events, --codes and --trigger.")
+    if rest is not None and trigger is None:
+        raise ValueError("--rest is the resting level of --trigger; give both or neither.")
     if pool and each:
         raise ValueError("--pool and --each contradict one another; give one of them.")
     response = _response(family, parameter or [])
     with staged_directory(out) as stage:
         recording = read_table(table)
+        labels = None if runs is None else label_column(recording, runs)
         used = [name for name in (codes, trigger, runs) if name is not None]
-        series, names = tables.read_series(recording, signal or [], time, interval, used)
+        series, names, clocks = tables.read_series(
+            recording, signal or [], time, interval, used, labels
+        )
         if events is not None:
-            found = tables.listed_events(read_table(events))
+            listed = read_table(events, text=["trial_type", "condition"])
+            found = tables.listed_events(listed, runs, clocks)
         elif codes is not None:
-            found = tables.coded_events(recording, codes, series.times)
+            found = tables.coded_events(recording, codes, series.times, labels)
         else:
-            found = tables.triggered_events(recording, str(trigger), series.times, rest)
+            found = tables.triggered_events(recording, str(trigger), series.times, labels, rest)
         if duration is not None:
             found["durations"] = duration
         if pool:
@@ -142,16 +151,18 @@ def fit(
             response,
             **found,
             window=window,
-            runs=None if runs is None else label_column(recording, runs),
+            runs=labels,
             drift=drift,
             noise=int(noise) if noise.isdecimal() else noise.lower(),
             channels=names,
         )
         _write(stage, result, table.name)
     error = result.standard_errors["peak_time"]
+    longest = float(np.max(found.get("durations", 0)))
+    kind = f"of up to {longest:.3g} s" if longest else "as impulses"
     typer.echo(
-        f"{len(found['onsets'])} events: peak at {result.kernel.peak_time:.2f} s (standard error "
-        f"{error:.2g}), R² {result.r2:.3f}. Report: {out / 'report.html'}"
+        f"{len(found['onsets'])} events {kind}: peak at {result.kernel.peak_time:.2f} s "
+        f"(standard error {error:.2g}), R² {result.r2:.3f}. Report: {out / 'report.html'}"
     )
 
 

@@ -20,6 +20,7 @@ from .series import TimeSeries, check_series
 
 _PAIRS_AT_ONCE = 2**19
 _CELLS, _DEGREE = 256, 7
+_CACHED = 2**13
 
 
 def regressor(
@@ -58,7 +59,7 @@ def regressor(
     order = np.argsort(times, kind="stable")
     total = np.zeros(len(times))
     for integrations, rows, _, lags, weights in _event_terms(times[order], events, kernel.support):
-        values = weights * _integral(kernel, lags, integrations)
+        values = weights * _jet(kernel, lags, integrations)[0]
         first = rows.min()
         sums = np.bincount(rows - first, values)
         total[order[first : first + len(sums)]] += sums
@@ -136,14 +137,9 @@ def _event_terms(
             yield order, rows, event, lags, weights
 
 
-def _integral(kernel: Kernel, lags: FloatArray, order: int) -> FloatArray:
-    """Evaluate an integral of h, through a table where that is faster and as accurate."""
-    low, high = kernel.support
-
-    def exact(at: FloatArray) -> FloatArray:
-        values: FloatArray = kernel.jet(at, order)[0]
-        return values
-
+def _jet(kernel: Kernel, lags: FloatArray, order: int, names: Sequence[str] = ()) -> FloatArray:
+    """Do as `Kernel.jet`, through a table where that is faster and as accurate."""
+    (low, high), exact = kernel.support, partial(kernel.jet, order=order, names=names)
     if lags.size < 4 * _CELLS * _DEGREE or low == high or not kernel.parameters:
         return exact(lags)
     return _tabulated(exact, low, high, lags)
@@ -155,22 +151,26 @@ def _tabulated(
     """Interpolate by a polynomial in each cell where that is exact to rounding, else evaluate."""
     nodes = -np.cos(np.pi * np.arange(_DEGREE + 1) / _DEGREE)
     step = (high - low) / _CELLS
-    table = function(
-        np.clip(low + step * (np.arange(_CELLS) + (nodes[:, None] + 1) / 2), low, high)
-    )
-    coefficients = np.linalg.solve(np.vander(nodes), table)
+    at = np.clip(low + step * (np.arange(_CELLS) + (nodes[:, None] + 1) / 2), low, high)
+    table = function(at)
+    coefficients = np.linalg.solve(np.vander(nodes), table).swapaxes(0, 1).copy()
     # The leading coefficient is 2^(degree − 1) times the last Chebyshev one, a bound on the error.
-    rough = np.abs(coefficients[0]) > 2 ** (_DEGREE - 1) * 1e-13 * np.abs(table).max()
-    place = np.clip((x - low) / step, 0, _CELLS)
-    cell = np.minimum(place.astype(np.intp), _CELLS - 1)
-    local = 2 * (place - cell) - 1
-    values: FloatArray = coefficients[0].take(cell)
-    for row in coefficients[1:]:
-        values *= local
-        values += row.take(cell)
-    direct = np.flatnonzero(rough.take(cell) | (x <= low) | (x >= high))
-    values[direct] = function(x[direct])
-    return values
+    limit = 2 ** (_DEGREE - 1) * 1e-13 * np.abs(table).max(axis=(1, 2))
+    rough = (np.abs(coefficients[0]) > limit[:, None]).any(axis=0)
+    result, direct = np.empty((len(table), len(x))), (x <= low) | (x >= high)
+    for first in range(0, len(x), _CACHED):
+        part = slice(first, first + _CACHED)
+        place = np.clip((x[part] - low) / step, 0, _CELLS)
+        cell = np.minimum(place.astype(np.intp), _CELLS - 1)
+        local = 2 * (place - cell) - 1
+        values = coefficients[0].take(cell, axis=1)
+        for row in coefficients[1:]:
+            values *= local
+            values += row.take(cell, axis=1)
+        result[:, part] = values
+        direct[part] |= rough.take(cell)
+    result[:, direct] = function(x[direct])
+    return result
 
 
 class EventDesign:
@@ -212,7 +212,16 @@ class EventDesign:
         """Return (1 + names, times, conditions): the regressors and their derivatives."""
         total = np.zeros((self.shape[0] * self.shape[1], 1 + len(names)))
         for order, lags, matrix in self.terms:
-            total += matrix @ kernel.jet(lags, order, names).T
+            # The lags are sorted. Before the support all is zero, and after it constant.
+            first = np.searchsorted(lags, kernel.support[0])
+            stop = int(np.searchsorted(lags, kernel.support[1], side="right")) + 1
+            inside, values = (
+                _jet(kernel, lags[first:stop], order, names).T,
+                np.zeros((len(lags), 1 + len(names))),
+            )
+            values[first:stop] = inside
+            values[stop:] = values[min(stop, len(lags)) - 1]
+            total += matrix @ values
         return total.T.reshape(-1, *self.shape)
 
 

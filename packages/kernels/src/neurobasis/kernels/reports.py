@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from neurobasis.core.plotting import new_figure
 from neurobasis.core.report import Report
 
+from .known.result import doubts
 from .search import cautions
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ _PEAK = "Onset trades against shape and scale, so compare responses by their pea
 def response_report(fit: ResponseFit, subtitle: str | None = None) -> Report:
     """Describe a response to known events or a known drive."""
     report = Report("Estimated response", subtitle)
-    for caution in cautions(fit.converged, fit.active_bounds).values():
+    for caution in [*doubts(fit), *cautions(fit.converged, fit.active_bounds).values()]:
         report.warning(caution)
     noise = f"autoregressive, order {fit.ar_order}" if fit.ar_order else "white"
     report.section("Response").facts(
@@ -40,9 +41,9 @@ def response_report(fit: ResponseFit, subtitle: str | None = None) -> Report:
     report.table(fit.summary(), f"Intervals are 95%. {_PEAK}")
     if fit.ar_order and not fit.prewhitened:
         report.text(
-            "Whitening left no response, or moved the fit further than noise can explain, as it "
-            "does when the family does not hold at all frequencies. So these are least-squares "
-            "estimates, with standard errors for autoregressive noise."
+            "Whitening left no response, leaned on filtered frequencies, or moved the fit further "
+            "than noise can explain. So these are least-squares estimates, with standard errors "
+            "for autoregressive noise."
         )
     report.section("Amplitudes").table(fit.amplitudes).section("Fit").table(fit.channels)
     used = fit.series.times[fit.valid]

@@ -1,5 +1,6 @@
 """`fit_response`: its arguments, and the assembly of its result."""
 
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from neurobasis.kernels.series import TimeSeries, check_series
 
 from .inference import Outcome, account_for_noise, uncertainty
 from .regression import Design, Recording
-from .result import ResponseFit
+from .result import ResponseFit, doubts
 
 
 def fit_response(
@@ -57,6 +58,7 @@ def fit_response(
         A label for each event. ``range(events)`` gives each its own amplitude.
     drive : TimeSeries, optional
         In place of events: a known signal, as for `filter_drive`. Each column is a condition.
+        Its zero does not matter: outside its samples it rests at a level that is estimated.
     window : (float, float), optional
         Use only the samples this long before (negative) and after each onset. Each window has
         its own drift; windows that overlap are joined.
@@ -68,8 +70,7 @@ def fit_response(
         Autoregressive over successive samples, of an order up to 30 that BIC chooses; white; or
         autoregressive of the given order. See ``ResponseFit.prewhitened``.
     edges : {"extend", "drop"}
-        Take the input to be zero where none is given, or keep only the samples that
-        `Response.valid` admits.
+        Use every sample, or only those that `Response.valid` admits.
     channels : sequence, optional
         Names for the columns of `series`.
 
@@ -81,6 +82,8 @@ def fit_response(
     -----
     BoundWarning
         If an estimate lies on a bound.
+    UserWarning
+        If no amplitude stands out from the noise, or if most events miss the recording.
 
     Examples
     --------
@@ -122,12 +125,14 @@ def fit_response(
         if not valid.any():
             raise ValueError("No window holds a sample. Check that onsets use the same clock.")
         reach = response.support_envelope()
+        _warn_of_missed(events, reach, series.domain)
         make_design = partial(EventDesign, events=events, codes=codes, envelope=reach)
     elif window is not None or conditions is not None or np.any(durations):
         raise ValueError("window, conditions and durations describe events; a drive has none.")
     else:
         drive = check_series("drive", drive)
-        make_design, labels = partial(DriveDesign, drive), list(range(drive.values.shape[1]))
+        labels = list(range(drive.values.shape[1]))
+        make_design = partial(DriveDesign, _with_levels(drive) if edges == "extend" else drive)
 
     space = Coordinates(response)
     times, seen = series.times[valid], np.ascontiguousarray(series.mask[valid].T)
@@ -152,14 +157,16 @@ def fit_response(
             "Leave it out."
         )
     found = recording.search(plain)
-    if not found.point.informed.any():
+    if not found.point.informed[:, : len(labels)].any():
         raise ValueError(
             f"The input leaves no trace in the samples from {times[0]:g} to {times[-1]:g}. "
-            "Check that it uses the recording's clock and unit."
+            "Check that it varies, and uses the recording's clock and unit."
         )
     outcome = account_for_noise(found, recording, order)
     fit = _summarise(outcome, series, valid, labels, names)
     announce(fit.converged, fit.active_bounds)
+    for doubt in doubts(fit):
+        warnings.warn(doubt, stacklevel=2)
     return fit
 
 
@@ -183,6 +190,32 @@ def _events(
         )
     codes, unique = pd.factorize(labels, sort=True)
     return events, codes, unique.tolist()
+
+
+def _warn_of_missed(
+    events: FloatArray, reach: tuple[float, float], domain: tuple[float, float]
+) -> None:
+    missed = (events[0] + reach[0] > domain[1]) | (events[0] + events[1] + reach[1] < domain[0])
+    if 0.5 < missed.mean() < 1:
+        warnings.warn(
+            f"{missed.sum()} of {len(missed)} events miss the recording, which runs from "
+            f"{domain[0]:g} to {domain[1]:g}. Check that onsets use its clock and unit.",
+            stacklevel=3,
+        )
+
+
+def _with_levels(drive: TimeSeries) -> TimeSeries:
+    """Centre a drive, and add a column of ones for each span that its columns cover.
+
+    The amplitudes of those take up the steps at its ends, whose heights are not known.
+    """
+    seen = drive.mask
+    spans = seen.argmax(axis=0), seen[::-1].argmax(axis=0)
+    first = np.unique(spans, axis=1, return_index=True)[1]
+    values = np.where(seen, drive.values, 0)
+    centred = values - values.sum(axis=0) / np.maximum(seen.sum(axis=0), 1)
+    ones = np.ones((len(seen), len(first)))
+    return TimeSeries(np.c_[centred, ones], drive.times, np.c_[seen, seen[:, first]])
 
 
 def _runs(runs: ArrayLike | None, n: int) -> IntArray:
@@ -236,7 +269,11 @@ def _summarise(
         standard_errors=errors,
         covariance=pd.DataFrame(physical, index=list(space.names), columns=list(space.names)),
         amplitudes=pd.DataFrame(
-            {k: np.where(point.informed, v, np.nan).ravel() for k, v in amplitudes.items()}, where
+            {
+                k: np.where(point.estimable, v, np.nan)[:, : len(labels)].ravel()
+                for k, v in amplitudes.items()
+            },
+            where,
         ).reset_index(),
         channels=pd.DataFrame(
             {

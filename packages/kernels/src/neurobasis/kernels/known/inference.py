@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy import fft
 from scipy.special import chdtri
 
 from neurobasis.core.optimize import Minimum
@@ -12,6 +13,10 @@ from .noise import Whitener, reflections
 from .regression import Point, Recording
 
 _MOST_ROUNDS = 30
+_BLOCKS = 20
+# A stop band has this many times less noise power than the frequencies that carry the response,
+# and may hold at most this share of the whitened response.
+_STOP_BAND, _MOST_STOPPED = 300.0, 0.05
 # A sum of squared normals exceeds ten times its mean with a probability of at most 0.2%.
 _MOST_DISAGREEMENT = 10.0
 
@@ -42,7 +47,8 @@ def account_for_noise(plain: Minimum[Point], recording: Recording, order: int | 
 
     Both are consistent if the family holds, and then their difference varies less than the
     least-squares fit does. A larger one shows that whitening has magnified a misfit. Nor is
-    whitening of use if it leaves no response, as when it turns smooth data into rounding noise.
+    whitening of use if it leaves no response, as when it turns smooth data into rounding noise,
+    or if it leans on a stop band, from which a filter took the response along with the noise.
     """
     first, base, position = plain.point, plain.point.problem, recording.position
 
@@ -54,24 +60,39 @@ def account_for_noise(plain: Minimum[Point], recording: Recording, order: int | 
         return outcome(plain, base.whiten)
     problem = recording.regression(reflections(first.residuals, position, order))
     fallback = outcome(plain, problem.whiten)
-    if not problem.whiten.order:
+    reference = first.parts()[0]
+    if not problem.whiten.order or _leans_on_stop_band(reference, problem.whiten):
         return fallback
     limit = _MOST_DISAGREEMENT * uncertainty(first, problem.whiten).signal
     found = problem.refine(plain.x) if recording.long else problem.search(plain.x)
-    reference = first.parts()[0]
     for turn in range(_MOST_ROUNDS):
         signal = found.point.parts()[0]
         moved = base.drift.remove(base.whiten(signal - reference))
         if np.sum(moved**2, axis=1) @ (base.counts / first.squares) > limit:
             return fallback
         if turn and found.trace[0] - found.trace[-1] < 1e-3:
-            return outcome(found, problem.whiten) if _responds(found.point) else fallback
+            sound = _responds(found.point) and not _leans_on_stop_band(signal, problem.whiten)
+            return outcome(found, problem.whiten) if sound else fallback
         partial = reflections(base.drift.remove(base.whiten(base.y - signal)), position, order)
         if turn == 1:  # an order that kept changing could make the rounds cycle
             order = partial.shape[1]
         problem = recording.regression(partial)
         found = problem.refine(found.x)
     return outcome(found, problem.whiten, settled=False)
+
+
+def _leans_on_stop_band(signal: FloatArray, noise: Whitener) -> bool:
+    """Tell whether a fitted signal, once whitened, lies where the noise has been filtered out."""
+    shares = []
+    for own, seen, taps in zip(signal, noise.seen, noise.filter, strict=True):
+        values = own[seen] - own[seen].mean()
+        size = fft.next_fast_len(len(values), real=True)
+        power = np.abs(fft.rfft(values * np.hanning(len(values)), size)) ** 2
+        gain = np.abs(fft.rfft(taps, size)) ** 2
+        ranked = np.argsort(gain)
+        usual = gain[ranked[np.searchsorted(np.cumsum(power[ranked]), 0.9 * power.sum())]]
+        shares.append(power @ (gain * (gain > _STOP_BAND * usual)) / (power @ gain or 1))
+    return bool(np.mean(shares) > _MOST_STOPPED)
 
 
 def _responds(point: Point) -> bool:
@@ -81,11 +102,25 @@ def _responds(point: Point) -> bool:
     return bool(ratio > chdtri(point.rank.sum() + len(point.theta), 0.05))
 
 
+def _inflation(scores: FloatArray) -> FloatArray:
+    """Return the factor, at least 1, by which serial correlation raises the variance of a sum.
+
+    Moving sums give the estimate of Newey and West (1987).
+    """
+    width = max(scores.shape[-1] // _BLOCKS, 1)
+    sums = np.cumsum(np.pad(scores, [(0, 0)] * (scores.ndim - 1) + [(width, width)]), axis=-1)
+    joint = np.sum((sums[..., width:] - sums[..., :-width]) ** 2, axis=-1) / width
+    apart = np.sum(scores**2, axis=-1)
+    factors: FloatArray = np.divide(joint, apart, np.ones_like(apart), where=joint > apart)
+    return factors
+
+
 def uncertainty(point: Point, noise: Whitener) -> Uncertainty:
     """Propagate the noise to first order, whether or not the fit was whitened by it.
 
     Noise may be correlated between channels, so several channels get the sandwich estimate from
-    their scores, summed at each time.
+    their scores, summed at each time. So does autoregression over uneven intervals, whose
+    innovations are largest where the whitened regressors are, and may stay correlated.
     """
     problem, space = point.problem, point.problem.space
     active = space.active(point.theta)
@@ -104,20 +139,27 @@ def uncertainty(point: Point, noise: Whitener) -> Uncertainty:
     inverse = np.linalg.inv(information + np.diag(floor))
     weights = problem.counts / point.squares
     influence = inverse @ J * weights[:, None, None]
-    if len(X) > 1:
-        scores = np.einsum(
-            "cpn,cn->pn", influence, innovations * np.sqrt(problem.counts / left)[:, None]
-        )
+    uneven = noise.uneven and noise.order > 0
+    scaled = innovations * np.sqrt(problem.counts / left)[:, None]
+    if len(X) > 1 or uneven:
+        scores = np.einsum("cpn,cn->pn", influence, scaled)
     else:
         scores = influence[0] * np.sqrt(variance[0])
-    noisy = scores @ scores.T
+    widened = scores * np.sqrt(_inflation(scores))[:, None] if uneven else scores
+    noisy = widened @ widened.T
     spread = noisy + inverse * (point.penalty[2][free] + floor) @ inverse
     covariance = np.zeros((len(free), len(free)))
     covariance[np.ix_(free, free)] = spread
 
     direct = point.inverse @ X
-    shared = np.einsum("cip,cpi->ci", direct @ influence.swapaxes(1, 2), absorbed)
-    amplitudes = variance[:, None] * (np.sum(direct**2, axis=2) - 2 * shared)
+    weighted = direct * (scaled[:, None] ** 2 if uneven else variance[:, None, None])
+    shared = np.einsum("cip,cpi->ci", weighted @ influence.swapaxes(1, 2), absorbed)
+    amplitudes = np.sum(weighted * direct, axis=2) - 2 * shared
     amplitudes += np.einsum("cpi,pq,cqi->ci", absorbed, spread, absorbed)
-    signal = np.sum(noisy * information) + (weights * variance) @ np.sum(direct * X, axis=(1, 2))
+    own = np.sum(weighted * X, axis=2)
+    if uneven:
+        direct = direct * scaled[:, None]
+        amplitudes *= _inflation(direct - absorbed.swapaxes(1, 2) @ scores)
+        own *= _inflation(direct)
+    signal = np.sum(noisy * information) + weights @ own.sum(axis=1)
     return Uncertainty(covariance, np.maximum(amplitudes, 0), variance, float(signal))

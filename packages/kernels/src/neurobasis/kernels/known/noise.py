@@ -1,10 +1,13 @@
 """Autoregressive noise: its estimation by Burg's method, and exact whitening.
 
-Arrays are (..., channels, samples). `position` counts the samples since the start of an unbroken
-stretch, and is −1 where a value is hidden. Each stretch starts in the stationary state.
+Arrays are (..., channels, samples). `position` counts a channel's seen samples since the start of
+a stretch, and is −1 where a value is hidden. Each stretch starts in the stationary state.
 """
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 from scipy.linalg.lapack import dtbtrs
 
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
@@ -12,21 +15,45 @@ from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 _MOST_ORDERS = 30
 
 
-def positions(times: FloatArray, seen: BoolArray, starts: BoolArray) -> IntArray:
-    """Count along stretches, which break at `starts`, at hidden values and at gaps in time."""
-    intervals = np.diff(times)
-    usual = np.median(intervals)
-    regular = np.mean(np.abs(intervals / usual - 1) < 0.1) > 0.7
-    broken = starts | np.r_[True, intervals > (1.75 if regular else 10) * usual]
-    index = np.arange(len(times))
-    position: IntArray = index - np.maximum.accumulate(
-        np.where(seen, np.where(broken, index, 0), index + 1), axis=1
-    )
-    return position
+def positions(times: FloatArray, seen: BoolArray, starts: BoolArray) -> tuple[IntArray, bool]:
+    """Count along stretches, and tell whether any of them is unevenly sampled.
+
+    Stretches break at `starts` and at gaps that are long or rare. Breaking at frequent gaps would
+    pass off the many short pieces as independent.
+    """
+    position, segment, uneven = np.full(seen.shape, -1), np.cumsum(starts), False
+    for own, rows in zip(position, map(np.flatnonzero, seen), strict=True):
+        intervals, joined = np.diff(times[rows]), np.diff(segment[rows]) == 0
+        if joined.any():
+            usual, common = np.quantile(intervals[joined], [0.5, 0.99], method="lower")
+            joined &= intervals <= np.clip(1.01 * common, 1.75 * usual, 10 * usual)
+            uneven |= bool((np.abs(intervals[joined] / usual - 1) > 0.25).any())
+        index = np.arange(len(rows))
+        own[rows] = index - np.maximum.accumulate(np.where(np.r_[False, joined], 0, index))
+    return position, uneven
+
+
+class _Packing:
+    """Moves each channel's seen samples to the front, so that neighbours are adjacent."""
+
+    def __init__(self, position: IntArray) -> None:
+        self.channels, self.complete = np.arange(len(position))[:, None], position.min() >= 0
+        self.order = np.argsort(position < 0, axis=1, kind="stable")
+
+    def pack(self, x: NDArray[Any]) -> NDArray[Any]:
+        return x if self.complete else x[..., self.channels, self.order]
+
+    def unpack(self, x: FloatArray) -> FloatArray:
+        if self.complete:
+            return x
+        result = np.empty(x.shape)
+        result[..., self.channels, self.order] = x
+        return result
 
 
 def reflections(residuals: FloatArray, position: IntArray, order: int | None) -> FloatArray:
     """Return partial autocorrelations, (channels, order); BIC chooses an order of None."""
+    residuals, position = map(_Packing(position).pack, (residuals, position))
     counts = (position >= 0).sum(axis=1)
     most = min(_MOST_ORDERS, int(counts.min()) // 10) if order is None else order
     forward, backward = residuals.copy(), residuals.copy()
@@ -45,9 +72,10 @@ def reflections(residuals: FloatArray, position: IntArray, order: int | None) ->
 class Whitener:
     """Turns noise with the given partial autocorrelations into its innovations."""
 
-    def __init__(self, partial: FloatArray, position: IntArray) -> None:
+    def __init__(self, partial: FloatArray, position: IntArray, uneven: bool = False) -> None:
         channels, self.order = partial.shape
-        self.seen = position >= 0
+        self.seen, self.uneven, self.packing = position >= 0, uneven, _Packing(position)
+        position = self.packing.pack(position)
         # Levinson's recursion gives the shorter filters that open each stretch.
         filters = np.zeros((self.order + 1, channels, self.order + 1))
         filters[:, :, 0] = 1
@@ -56,7 +84,7 @@ class Whitener:
             filters[m, :, 1 : m + 1] -= partial[:, [m - 1]] * filters[m - 1, :, m - 1 :: -1]
         self.filter = filters[-1]
         shrink = np.cumprod(np.sqrt(1 - partial**2)[:, ::-1], axis=1)[:, ::-1]
-        self.channel, self.sample = np.nonzero(self.seen & (position < self.order))
+        self.channel, self.sample = np.nonzero((position >= 0) & (position < self.order))
         early = position[self.channel, self.sample]
         self.opening = filters[early, self.channel] * shrink[self.channel, early][:, None]
         self.past = np.maximum(self.sample[:, None] - np.arange(self.order + 1), 0)
@@ -64,11 +92,15 @@ class Whitener:
     def __call__(self, x: FloatArray) -> FloatArray:
         """Whiten an array of shape (..., channels or 1, samples); hidden values become 0."""
         x = np.broadcast_to(x, (*x.shape[:-2], *self.seen.shape))
+        if not self.order:
+            return x * self.seen
+        x = self.packing.pack(x)
         white = x.copy()
         for lag in range(1, self.order + 1):
             white[..., lag:] += self.filter[:, [lag]] * x[..., :-lag]
         openings = x[..., self.channel[:, None], self.past] * self.opening
         white[..., self.channel, self.sample] = openings.sum(axis=-1)
+        white = self.packing.unpack(white)
         white *= self.seen
         return white
 
@@ -77,10 +109,11 @@ class Whitener:
         result = np.zeros_like(x)
         if not x.size:  # SciPy's dtbtrs corrupts memory when it is given no columns
             return result
-        for channel, (taps, seen) in enumerate(zip(self.filter, self.seen, strict=True)):
+        x, packed = self.packing.pack(x.swapaxes(0, 1)), self.packing.pack(self.seen)
+        for channel, (taps, seen) in enumerate(zip(self.filter, packed, strict=True)):
             rows = np.where(seen[:, None], taps, np.eye(1, self.order + 1))
             own = self.channel == channel
             rows[self.sample[own]] = self.opening[own]
             # Row t of the whitening matrix is column t of its transpose, an upper band.
-            result[channel] = dtbtrs(rows[:, ::-1].T, x[channel].T)[0].T
-        return result
+            result[channel] = dtbtrs(rows[:, ::-1].T, x[:, channel].T)[0].T
+        return self.packing.unpack(result.swapaxes(0, 1)).swapaxes(0, 1)

@@ -122,6 +122,8 @@ class Point:
         kept, vectors = values > 1e-12, vectors * scale[:, :, None]
         self.inverse = vectors / np.where(kept, values, np.inf)[:, None] @ vectors.swapaxes(1, 2)
         self.rank = kept.sum(axis=1)
+        #: Whether an amplitude is determined: its regressor is no combination of the others.
+        self.estimable = np.einsum("cij,cji->ci", self.inverse, gram) > 1 - 1e-3
         self.amplitudes = (self.inverse @ (self.X @ problem.target[:, :, None]))[:, :, 0]
         self.residuals = problem.target - (self.amplitudes[:, None] @ self.X)[:, 0]
         # The floor keeps the logarithm finite for data without noise.
@@ -180,12 +182,14 @@ class Recording:
     ) -> None:
         self.y, self.times, self.seen, self.starts = y, times, seen, starts
         self.make_design, self.space, self.degree = make_design, space, degree
-        self.design, self.position = make_design(times), positions(times, seen, starts)
+        self.design = make_design(times)
+        self.position, self.uneven = positions(times, seen, starts)
         self.long = len(times) > 2 * _MOST_SEARCHED
 
     def regression(self, partial: FloatArray | None = None) -> Regression:
         """Return the regression under noise with these partial autocorrelations, or white."""
-        whiten = Whitener(np.zeros((len(self.y), 0)) if partial is None else partial, self.position)
+        partial = np.zeros((len(self.y), 0)) if partial is None else partial
+        whiten = Whitener(partial, self.position, self.uneven)
         drift = Drift(self.times, self.starts, self.degree, whiten)
         return Regression(self.y, self.design, self.space, whiten, drift)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import pandas as pd
+from scipy.special import chdtri
 
 from neurobasis.core.archive import Saveable
 from neurobasis.core.typing import BoolArray, FloatArray, PathLike
@@ -35,7 +36,8 @@ class ResponseFit(Saveable):
         Of the free parameters.
     amplitudes : DataFrame
         ``channel``, ``condition``, ``amplitude`` and ``standard_error``. An amplitude multiplies
-        the kernel of unit energy, and is NaN if its condition reaches no sample.
+        the kernel of unit energy, and is NaN if its condition reaches no sample, or cannot be
+        told from the others and drift.
     channels : DataFrame
         ``channel``, ``n_obs``, ``r2``, ``partial_r2`` (the response's share of what is left after
         drift and any whitening) and ``innovation_sd``.
@@ -43,8 +45,9 @@ class ResponseFit(Saveable):
     prewhitened : bool
         Whether the estimate weights the data by that noise. Whitening stresses frequencies where
         the noise is weak, and misleads if the family does not hold there. So it is used only if
-        it finds a response, and moves the fit no further than noise can explain. Otherwise the
-        least-squares estimate stands, with standard errors for autoregressive noise.
+        it finds a response, does not lean on frequencies that a filter has removed, and moves
+        the fit no further than noise can explain. Otherwise the least-squares estimate stands,
+        with standard errors for autoregressive noise.
     series : TimeSeries
         The recording.
     fitted, drift : ndarray of shape (times, channels)
@@ -108,3 +111,20 @@ class ResponseFit(Saveable):
         from neurobasis.kernels.reports import response_report
 
         response_report(self).save(path)
+
+
+def doubts(fit: ResponseFit) -> list[str]:
+    """Say so if a shape was fitted to what may be noise alone."""
+    table = fit.amplitudes.dropna(subset="amplitude")
+    free = len(fit.response.free_parameters)
+    if not free or table.empty:
+        return []
+    scores = (table.amplitude / table.standard_error) ** 2
+    # The level is strict because the search has picked the shape that suits the noise best.
+    together, alone = chdtri(len(table) + free, 0.005), chdtri(1 + free, 0.005 / len(table))
+    if scores.sum() > together or scores.max() > alone:
+        return []
+    return [
+        "No amplitude stands out from the noise, so the response's parameters and their errors "
+        "may mean nothing. Check that times and onsets share a clock and the kernel's unit."
+    ]

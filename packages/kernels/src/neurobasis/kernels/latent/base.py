@@ -111,8 +111,14 @@ class LatentModel(Saveable, BaseEstimator):  # type: ignore[misc]
             apart = space.names and space.response.pooling == "none"
             self.kernels_[modality] = None if apart else advanced(space.kernel(centre), offset)
         self.active_bounds_ = slots.active(theta)
-        self._valid = {tuple(stream): rows for stream, rows in valid.items()}
-        self._seen = {tuple(s): int(streams[s].mask.any(axis=1).sum()) for s in valid}
+        self._valid: dict[tuple[Hashable, ...], BoolArray] = {}
+        self._seen: dict[tuple[Hashable, ...], int] = {}
+        self._record_valid(streams, valid)
+
+    def _record_valid(self, streams: Streams, valid: dict[Stream, BoolArray]) -> None:
+        for stream, rows in valid.items():
+            self._valid[tuple(stream)] = rows
+            self._seen[tuple(stream)] = int(streams[stream].mask.any(axis=1).sum())
 
     def _by_pair(self, values: FloatArray) -> Any:
         return nest({pair: values[rows] for pair, rows in self._rows.items()})

@@ -200,7 +200,10 @@ class SharedResponseModel(LatentModel):
         return self._estimates({run: self._infer(own) for run, own in runs.items()}, times)
 
     def predict(self, data: Data, targets: Any, source: str = "within", times: Times = None) -> Any:
-        """Predict streams from the others. The targets' values never enter.
+        """Predict streams from the others. The targets' values in `data` never enter.
+
+        The loadings were fitted to the targets, so judge predictions on a run that neither `fit`
+        nor `calibrate` saw.
 
         Parameters
         ----------
@@ -224,7 +227,8 @@ class SharedResponseModel(LatentModel):
         """Return a model that also knows the new participants or modalities in `data`.
 
         The latents are frozen, and no existing parameter changes. A newcomer keeps a shared
-        response, and under partial pooling is pulled towards the group's.
+        response, and under partial pooling is pulled towards the group's. A new modality has the
+        `Identity` response.
 
         Parameters
         ----------
@@ -283,6 +287,8 @@ class SharedResponseModel(LatentModel):
         model.kernels_ = dict.fromkeys(responses, Identity()) | self.kernels_
         model.responses_, active = responses, slots.active(found.point.theta)
         model.active_bounds_ |= active
+        if (runs[0] is None) == (None in self._latents):  # else they cannot be nested together
+            model._record_valid(new, valid)
         model.converged_ &= found.converged
         announce(found.converged, active)
         return model
