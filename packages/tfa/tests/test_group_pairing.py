@@ -118,3 +118,17 @@ def test_fmriprep_runs_count_once_and_lose_their_dummy_scans(tmp_path, monkeypat
     weights = np.array(load("out/model.zip").weights_)
     assert weights.shape == (4, 30, 2)
     assert_allclose(weights[:, 0], 0, atol=1e-4)
+
+
+@pytest.mark.usefixtures("files")
+def test_a_test_that_can_find_nothing_says_so(capsys):
+    table = pd.DataFrame({"participant_id": NAMES, "arm": GROUPS, "age": [21.5, 30, 22, 40]})
+    table.to_csv("people.csv", index=False)
+    assert run("sub-*.nii --participants people.csv --groups age") == 2
+    assert "age differs for all subjects" in capsys.readouterr().err
+    assert run("sub-*.nii --participants people.csv --groups arm --groups age") == 0
+    printed = capsys.readouterr().out
+    assert "age was not tested" in printed
+    assert "no p-value can be below 0.3" in printed  # two and two split in three ways
+    with pytest.raises(ValueError, match="no shuffle changes"):
+        permutation_test(load("out/model.zip"), level=1)

@@ -176,6 +176,11 @@ def permutation_test(
     level = check_integer("level", level, minimum=0, maximum=tree.n_levels - 1)
     if not tree.has_siblings(level):
         raise ValueError(f"No two groups of level {level} share a parent, so none can be compared.")
+    if not tree.has_replicates(level):
+        raise ValueError(
+            f"Each group of level {level} is a single subject or subgroup, so no shuffle changes "
+            "anything. Give groups with several members; cut a measure such as age into classes."
+        )
     count = (100 if refit else 1000) if n_permutations is None else n_permutations
     count = check_integer("n_permutations", count, minimum=1)
     nodes = np.unique(tree.paths[:, level + 1])

@@ -67,24 +67,33 @@ class Study:
         """Read every subject, and keep its stand-in until the block ends."""
         given = self.subjects
         with TemporaryDirectory(prefix="neurobasis-") as folder:
+            self._folder = Path(folder)
             try:
-                self._sketch(Path(folder))
+                self._sketch()
                 yield
             finally:
                 self.subjects = given  # An open mapping would keep its file from being deleted.
 
-    def _mapped(self, folder: Path) -> Iterator[Subject]:
-        """Put large arrays in files for the workers, which joblib would do anew in each pass."""
-        self.subjects = subjects = list(self.subjects)
-        for i, X in enumerate(subject.X for subject in subjects):
-            if type(X) is np.ndarray and X.dtype.kind in "iuf" and X.nbytes > _SMALL_ARRAY:
-                np.save(path := folder / f"data-{i}.npy", X)
-                subjects[i] = replace(subjects[i], X=np.load(path, mmap_mode="r"))
-            yield subjects[i]
+    def _handed_over(self, X: Any, name: str) -> Any:
+        """Return a large array as a mapped file, if there are workers.
 
-    def _sketch(self, folder: Path) -> None:
-        subjects = self.subjects if runs_here(self.n_jobs) else self._mapped(folder)
-        results = self._map("Reading", partial(_sketch, self.model), subjects)
+        joblib would write it anew for each pass, and then sleep until the workers let go of it.
+        """
+        large = type(X) is np.ndarray and X.dtype.kind in "iuf" and X.nbytes > _SMALL_ARRAY
+        if not large or runs_here(self.n_jobs):
+            return X
+        np.save(path := self._folder / f"{name}.npy", X)
+        return np.asarray(np.load(path, mmap_mode="r"))
+
+    def _sketch(self) -> None:
+        self.subjects = subjects = list(self.subjects)
+
+        def handed_over(i: int) -> Subject:
+            subjects[i] = replace(subjects[i], X=self._handed_over(subjects[i].X, f"data-{i}"))
+            return subjects[i]
+
+        task = partial(_sketch, self.model)
+        results = self._map("Reading", task, map(handed_over, range(len(subjects))))
         for subject, (stand_in, place, length, advice) in zip(self.subjects, results, strict=True):
             d = self._places[0][0].shape[1] if self._places else place[0].shape[1]
             if place[0].shape[1] != d:
@@ -92,7 +101,7 @@ class Study:
                     f"Subject {subject.name!r} has {place[0].shape[1]}-D coordinates, but subject "
                     f"{self.subjects[0].name!r} has {d}-D ones. Put all subjects in one space."
                 )
-            path = folder / f"{len(self._sketches)}.npy"
+            path = self._folder / f"{len(self._sketches)}.npy"
             np.save(path, stand_in.rows)
             self._sketches.append((replace(stand_in, rows=np.empty((0, 0))), path))
             self._shared(*place)
@@ -121,7 +130,8 @@ class Study:
         product = basis
         for first in (True, False):
             basis = basis if first else pooling.orthonormal(product)
-            task = partial(pooling.covariance_times, common=common, basis=basis)
+            mapped = self._handed_over(basis, "random" if first else "leading")
+            task = partial(pooling.covariance_times, common=common, basis=mapped)
             terms = self._map("Pooling", task, self._stand_ins())
             product = sum(terms, np.zeros(basis.shape))
         names = [str(name) for name in list_starts(self.model, common.coords.shape[1])]

@@ -127,9 +127,13 @@ def fit_group(
         found = find_subjects(inputs, select, mask, confounds, confound_columns)
         ids, labels = label_subjects(found, participants, groups or [])
         tree = Tree.of(labels, len(ids))
-        levels = [level for level in range(tree.n_levels) if tree.has_siblings(level)]
+        levels = [level for level in range(tree.n_levels) if tree.has_replicates(level)]
         if groups and not levels:
-            raise ValueError(f"--groups {groups[0]} is the same for all subjects; choose another.")
+            found_to_be = "differs for" if tree.has_siblings(0) else "is the same for"
+            raise ValueError(
+                f"--groups {groups[0]} {found_to_be} all subjects. Choose a column that puts them "
+                "in several groups of several members."
+            )
         model = HTFA(
             template_update=template_update.value,
             prior_strength="auto" if prior_strength is None else prior_strength,
@@ -153,10 +157,23 @@ def fit_group(
         f"Fitted {factors} factors to {found.description} in {seconds:.1f} s: "
         f"R2 = {model.statistics_.r2:.3f}."
     )
-    for test in tests:
-        column, count = (groups or [])[test.level], len(test.significant())
-        print(f"Differences by {column} at a corrected 5 %: {count}.")
+    by_level = {test.level: test for test in tests}
+    for level, column in enumerate(groups or []):
+        print(_verdict(column, by_level.get(level), tree.paths[:, level + 1]))
     print(where_to_look(out, report))
+
+
+def _verdict(column: str, test: Any, observed: Any) -> str:
+    """Count the differences, and say so if the test could not have found any."""
+    if test is None:
+        return f"{column} was not tested: it has no sibling groups of several members."
+    text = f"Differences by {column} at a corrected 5 %: {len(test.significant())}."
+    alike = sum(
+        len(set(zip(observed, row, strict=True))) == len(test.groups) for row in test.labels
+    )
+    if (lowest := (1 + alike) / (1 + len(test.labels))) > 0.05:
+        text += f" With so few members or permutations, no p-value can be below {lowest:.2f}."
+    return text
 
 
 def _write(folder: Path, model: Any, tests: list[Any], columns: list[str]) -> set[str]:

@@ -78,6 +78,19 @@ class Tree:
         """Whether any two groups of a level have the same parent."""
         return len(set(self.paths[:, level + 1])) > len(set(self.paths[:, level]))
 
+    def has_replicates(self, level: int) -> bool:
+        """Whether any group with a sibling has several members, without which no shuffle counts."""
+        rows = np.unique(
+            np.column_stack([self.paths[:, level : level + 2], self._units(level)]), axis=0
+        )
+        families = (rows[rows[:, 0] == parent, 1] for parent in set(rows[:, 0]))
+        return any(1 < len(set(groups)) < len(groups) for groups in families)
+
+    def _units(self, level: int) -> IntArray:
+        """Return what each subject moves with in a shuffle: its deeper group, or itself."""
+        deepest = level == self.n_levels - 1
+        return np.arange(len(self.paths)) if deepest else self.paths[:, level + 2]
+
     def contrasts(self, level: int) -> FloatArray:
         """Return rows (groups, subjects) for √(n_g / n) × (a group's mean − its parent's mean)."""
         parents, groups = self.paths[:, level], self.paths[:, level + 1]
@@ -89,9 +102,7 @@ class Tree:
     def shuffled(self, level: int, rng: np.random.Generator) -> Self:
         """Permute one level's labels within each parent. Deeper groups move whole."""
         paths = self.paths.copy()
-        deepest = level == self.n_levels - 1
-        units = np.arange(len(paths)) if deepest else paths[:, level + 2]
-        _, firsts, unit = np.unique(units, return_index=True, return_inverse=True)
+        _, firsts, unit = np.unique(self._units(level), return_index=True, return_inverse=True)
         parents, nodes = paths[firsts, level], paths[firsts, level + 1]
         in_order = np.argsort(parents, kind="stable")
         nodes[in_order] = nodes[np.lexsort((rng.random(len(nodes)), parents))]
