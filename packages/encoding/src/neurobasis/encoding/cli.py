@@ -15,7 +15,6 @@ from neurobasis.core.cli import Jobs, Scheduler, workers
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
-_TABLES = (".tsv", ".csv", ".txt", ".par", ".1d", ".xlsx", ".tsv.gz")
 #: Seconds. A header above this holds milliseconds under the wrong unit.
 _LONGEST_TR = 60
 
@@ -106,7 +105,7 @@ def fit(
     """
     import numpy as np
 
-    from neurobasis.core.images import clean_runs, inspect_images, read_images
+    from neurobasis.core.images import clean_runs, companion_tables, inspect_images, read_images
     from neurobasis.core.outputs import staged_directory
     from neurobasis.encoding import candidates
     from neurobasis.encoding.design import feature_sets_design
@@ -132,12 +131,14 @@ def fit(
                 "stretches of time instead, give --purge, such as --purge 10."
             )
         tables = {
-            name: read_band(f"--band {name}", _files(given, bold), lengths, tr)
+            name: read_band(
+                f"--band {name}", companion_tables(given, bold, f"--band {name}"), lengths, tr
+            )
             for name, given in _bands(band).items()
         }
         fixed = None
         if nuisance:
-            files, columns = _files(nuisance, bold), nuisance_columns or "*"
+            files, columns = companion_tables(nuisance, bold, "--nuisance"), nuisance_columns or "*"
             table = read_band("--nuisance", files, lengths, tr, confounds=columns)
             fixed = clean_runs(table.to_numpy(), runs, detrend=detrend)
         images = read_images(bold, mask=mask, allow_nonfinite=True, name="BOLD")
@@ -206,18 +207,6 @@ def _bands(options: list[str]) -> dict[str, list[Path]]:
     if len({name.casefold() for name in bands}) < len(bands):
         raise ValueError(f"--band has names that differ only in letter case: {list(bands)}.")
     return bands
-
-
-def _files(given: list[Path], bold: list[Path]) -> list[Path]:
-    from neurobasis.core.images import expand_paths, natural_key
-
-    files = [file for path in given for file in expand_paths(path, _TABLES)]
-    if len(files) > len(given) and bold != sorted(bold, key=natural_key):
-        raise ValueError(
-            f"{given[0]} is a pattern, taken in natural order (run2 before run10), but the images "
-            "are in another order. Quote the images' pattern too, or name each file."
-        )
-    return files
 
 
 def _folds(runs: Any, outer: int | None, inner: int | None, purge: int) -> tuple[int, Any]:

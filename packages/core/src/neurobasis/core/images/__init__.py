@@ -11,6 +11,7 @@ Examples
 """
 
 from .cleaning import clean_runs, confound_matrix, run_codes
+from .companions import companion_tables
 from .headers import ImageHeaders, inspect_images
 from .masks import mask_space
 from .mni import mni152_mask, mni152_space, mni152_template
@@ -24,6 +25,7 @@ __all__ = [
     "ImageSpace",
     "MaskedData",
     "clean_runs",
+    "companion_tables",
     "confound_matrix",
     "expand_paths",
     "inspect_images",

@@ -68,7 +68,8 @@ def select_columns(
     required = [pattern for pattern in map(str.strip, patterns.split(",")) if pattern] or [patterns]
     chosen: list[Hashable] = []
     for pattern in [*required, *optional]:
-        names = [column for column in table if fnmatchcase(str(column).lower(), pattern.lower())]
+        key = cells.name_key(pattern)
+        names = [column for column in table if fnmatchcase(cells.name_key(column), key)]
         if not names and pattern not in optional:
             source = table.attrs.get("source", "the table")
             raise ValueError(
