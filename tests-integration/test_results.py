@@ -1,0 +1,124 @@
+"""Every result type is registered, survives `save` and `load`, and opens from format 1."""
+
+import dataclasses
+import inspect
+import json
+import pkgutil
+from collections.abc import Mapping
+from functools import cached_property
+from importlib import import_module
+from zipfile import ZipFile
+
+import nibabel
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from result_examples import ARCHIVES, EXAMPLES, REGISTERED, answer
+from scipy import sparse
+from sklearn.base import BaseEstimator
+
+import neurobasis
+from neurobasis.core import Saveable, load
+from neurobasis.core.archive import save
+
+# Inputs, abstract bases and views of a user's own objects.
+NOT_RESULTS = {"BandedRidgeModel", "FeatureSetsDesign", "Kernel", "Replay", "Saveable"}
+
+
+def attributes(value):
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    names = {*getattr(value, "__dict__", ()), *(field.name for field in fields)}
+    computed = {n for n in names if isinstance(getattr(type(value), n, None), cached_property)}
+    return {name: getattr(value, name) for name in sorted(names - computed)}
+
+
+def assert_same(found, expected, where):
+    if isinstance(expected, Mapping):
+        assert list(found) == list(expected), where
+        for key in expected:
+            assert_same(found[key], expected[key], f"{where}[{key!r}]")
+        return
+    assert type(found) is type(expected), where
+    if isinstance(expected, list | tuple):
+        assert_same(dict(enumerate(found)), dict(enumerate(expected)), where)
+    elif isinstance(expected, pd.DataFrame | pd.Series):
+        frames = pd.DataFrame(found), pd.DataFrame(expected)
+        pd.testing.assert_frame_equal(*frames, check_exact=True, obj=where)
+    elif isinstance(expected, nibabel.Nifti1Image):
+        assert_same(*([i.affine, i.get_fdata()] for i in (found, expected)), where)
+    elif sparse.issparse(expected):
+        assert_same(found.toarray(), expected.toarray(), where)
+    elif type(expected).__module__.startswith("neurobasis"):
+        assert_same(attributes(found), attributes(expected), where)
+    else:
+        assert_array_equal(found, expected, err_msg=where, strict=True)
+
+
+def stored(path):
+    """Give an archive's arrays, and the attributes of each class in it, without our loader."""
+    classes = {}
+
+    def note(node):
+        if node.get("$") == "result":
+            classes.setdefault(node["class"], set()).update(node["state"])
+        return node
+
+    with ZipFile(path) as archive:
+        json.loads(archive.read("content.json"), object_hook=note)
+    with np.load(path) as members:
+        arrays = [members[name] for name in members if name.startswith("arrays/")]
+    return {array.tobytes() for array in arrays if array.dtype.kind in "fib"}, classes
+
+
+def test_every_public_result_class_is_registered():
+    modules = [f"neurobasis.{module.name}" for module in pkgutil.iter_modules(neurobasis.__path__)]
+    public = [
+        getattr(module, name)
+        for module in map(import_module, [*modules, "neurobasis.synthstudy.sources"])
+        for name in module.__all__
+    ]
+    results = {
+        cls
+        for cls in filter(inspect.isclass, public)
+        if dataclasses.is_dataclass(cls) or issubclass(cls, Saveable | BaseEstimator | tuple)
+    }
+    unregistered = results - {point.load() for point in REGISTERED.values()}
+    assert {cls.__name__ for cls in unregistered} == NOT_RESULTS
+
+
+def test_every_registered_type_has_an_example_and_an_archive():
+    assert set(EXAMPLES) == set(REGISTERED)
+    assert {path.stem for path in ARCHIVES.glob("*.zip")} == set(REGISTERED)
+
+
+@pytest.fixture(scope="module", params=EXAMPLES)
+def example(request, tmp_path_factory):
+    name, path = request.param, tmp_path_factory.mktemp("saved") / "result.zip"
+    result = EXAMPLES[name][0]()
+    assert type(result) is REGISTERED[name].load()
+    (type(result).save if isinstance(result, Saveable) else save)(result, path)
+    return name, result, path
+
+
+def test_a_result_comes_back_whole(example):
+    name, result, path = example
+    assert_same(load(path), result, name)
+    assert_allclose(answer(name, load(path)), answer(name, result), rtol=1e-12)
+
+
+def test_a_format_1_archive_opens_whole_and_works(example, tmp_path):
+    name, _, today = example
+    with ZipFile(path := ARCHIVES / f"{name}.zip") as archive:
+        assert json.loads(archive.read("manifest.json"))["format_version"] == 1
+    content = load(path)
+    assert type(content["result"]) is REGISTERED[name].load()
+    assert np.isfinite(content["answer"]).any()
+    assert_allclose(answer(name, content["result"]), content["answer"], rtol=1e-5, atol=1e-8)
+
+    # No array is dropped, and no attribute that today's code sets is missing.
+    save(content, tmp_path / "again.zip")
+    arrays, classes = stored(tmp_path / "again.zip")
+    assert stored(path)[0] <= arrays
+    for kind, expected in stored(today)[1].items():
+        assert expected <= classes.get(kind, expected), kind
