@@ -4,6 +4,7 @@ import os
 from functools import cache
 from importlib.metadata import entry_points
 
+import dask
 import distributed
 import joblib
 import numpy as np
@@ -25,6 +26,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.fixture(scope="module")
 def client():
     with (
+        # Otherwise a worker that is slow to restart is given up.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         distributed.LocalCluster(
             n_workers=2,
             threads_per_worker=1,

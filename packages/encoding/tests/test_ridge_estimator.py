@@ -14,7 +14,7 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Ridge
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.preprocessing import KernelCenterer
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import estimator_checks_generator
 
 from neurobasis.core import load
 from neurobasis.encoding import (
@@ -31,7 +31,7 @@ X, Y = dense.simulate(80, (3, 4), 10)
 BANDS, RUNS = {"a": 3, "b": 4}, np.arange(80) // 20
 
 
-@parametrize_with_checks([BandedRidgeCV()])
+@pytest.mark.parametrize(("estimator", "check"), list(estimator_checks_generator(BandedRidgeCV())))
 def test_scikit_learn_contract(estimator, check):
     check(estimator)
 
