@@ -73,7 +73,8 @@ def calibrate(stopwatch, seed, n_studies, shift, prior_strength):
             shifted = match_components(study.centers, model.centers_)[0]
             hits.append([*found.any(axis=1), found[0, shifted]])
     rates = np.mean(hits, axis=0)
-    return {"power": rates[3]} if shift else dict(zip(test.null, rates[:3], strict=True))
+    errors = {f"error rate, {name}": rate for name, rate in zip(test.null, rates[:3], strict=True)}
+    return {"power": rates[3]} if shift else errors
 
 
 def compare(stopwatch, seed, center_sd, n_samples=60, noise=0.7):
