@@ -214,14 +214,27 @@ def peers(session, name):
     pytest(session, [f"packages/{name}/crosschecks"])
 
 
-@nox.session(requires=["build"], default=False, allow_parallel=False)
-def bench(session):
-    """Print a package's benchmark table: `nox -s bench -- PACKAGE [CASE ...] [--help]`."""
+def install_for_timing(session):
+    """Install the package that the first argument names; return it and the other arguments."""
     if not session.posargs or session.posargs[0] not in PACKAGES:
-        session.error(f"Name a package: nox -s bench -- {{{','.join(PACKAGES)}}} [CASE ...]")
+        session.error(f"Name a package: nox -s {session.name} -- {{{','.join(PACKAGES)}}}")
     name, *arguments = session.posargs
     compiled = {"UV_COMPILE_BYTECODE": "1"}  # as pip does, or the first round would pay for it
     session.install(*wheels(session, name), *group(FAMILY, "bench"), env=compiled)
+    return name, arguments
+
+
+@nox.session(requires=["build"], default=False, allow_parallel=False)
+def tour(session):
+    """Time every feature at three sizes: `nox -s tour -- PACKAGE [TOUR ...] [--help]`."""
+    name, arguments = install_for_timing(session)
+    session.run("python", "benchmarks/tour.py", f"packages/{name}/benchmarks", *arguments)
+
+
+@nox.session(requires=["build"], default=False, allow_parallel=False)
+def bench(session):
+    """Print a package's benchmark table: `nox -s bench -- PACKAGE [CASE ...] [--help]`."""
+    name, arguments = install_for_timing(session)
     if name in PEER_PYTHONS and "--no-baseline" not in arguments:
         environment = sibling(session, f"peers-{name}")
         session.run_install(

@@ -40,14 +40,27 @@ class Reading:
     stopped: bool = False
 
 
+def environment(folder, threads):
+    """The variables of a process that imports from ``folder`` and uses so many threads."""
+    env = {k: v for k, v in os.environ.items() if k not in THREAD_VARIABLES + KERNEL_VARIABLES}
+    env["PYTHONPATH"] = str(folder)
+    return env if threads == "default" else env | dict.fromkeys(THREAD_VARIABLES, threads)
+
+
+def family_bytes(process):
+    """The resident memory of a process and its workers; 0 if one of them has just ended."""
+    try:
+        return sum(member.memory_info().rss for member in [process, *process.children(True)])
+    except psutil.Error:
+        return 0
+
+
 def watch(process):
     """Wait for a process; return the most memory that it and its workers were seen to hold."""
     peak = 0
     try:
         while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in family))
+            peak = max(peak, family_bytes(process))
             with suppress(psutil.TimeoutExpired):
                 process.wait(MEMORY_POLL_SECONDS)
     finally:
@@ -67,17 +80,13 @@ class Round:
 
     def run(self, call, output, *, threads="default", timeout=0, answer=None):
         """Return the worker's record (None if it timed out) and the memory seen from outside."""
-        env = {k: v for k, v in os.environ.items() if k not in THREAD_VARIABLES + KERNEL_VARIABLES}
-        env["PYTHONPATH"] = str(self.folder)
-        if threads != "default":
-            env |= dict.fromkeys(THREAD_VARIABLES, threads)
         job = {"function": call.function, "options": call.options, "seed": self.seed}
         job |= {"timeout": timeout, "answer": answer, "output": output}
         python = self.peer_python if isinstance(call, Peer) else sys.executable
         process = psutil.Popen(
             [python, WORKER, json.dumps(job)],
             cwd=self.scratch,
-            env=env,
+            env=environment(self.folder, threads),
             stdout=sys.stderr,
             start_new_session=True,
         )

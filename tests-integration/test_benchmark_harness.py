@@ -40,6 +40,12 @@ def quality(answer):
 """
 
 
+def table_rows(text):
+    lines = [line for line in text.splitlines() if line.startswith("| ")]
+    header, *rows = ([cell.strip() for cell in line.split("|")] for line in lines)
+    return [dict(zip(header, row, strict=True)) for row in rows]
+
+
 @pytest.fixture
 def bench(tmp_path):
     (tmp_path / "cases.py").write_text(CASES)
@@ -50,9 +56,7 @@ def bench(tmp_path):
         done = subprocess.run(
             [*command, "--peer-python", sys.executable], capture_output=True, text=True
         )
-        lines = [line for line in done.stdout.splitlines() if line.startswith("| ")]
-        header, *rows = ([cell.strip() for cell in line.split("|")] for line in lines)
-        return done, [dict(zip(header, row, strict=True)) for row in rows]
+        return done, table_rows(done.stdout)
 
     return run
 
@@ -80,3 +84,39 @@ def test_failed_and_skipped_cases_are_named_and_give_no_figures(bench):
     assert (done.returncode, rows) == (1, [])
     assert "**broken**: failed" in done.stdout
     assert "**real**: skipped" in done.stdout
+
+
+TOURS = """
+import numpy as np
+
+def walk(step, size):
+    "Three sizes."
+    with step("hold"):
+        held = np.ones({"small": 1, "usual": 30, "large": 300}[size] * 10**6, np.uint8)
+    if size == "small":
+        step.command("help", "--help")
+
+def stumble(step, size):
+    "A command that fails."
+    step.command("wrong", "no-such-command")
+
+TOURS = [walk, stumble]
+"""
+
+
+def tour(folder, name):
+    (folder / "tours.py").write_text(TOURS)
+    command = [sys.executable, HARNESS / "tour.py", folder, name]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_a_tour_gives_each_step_its_sizes_and_its_memory(tmp_path):
+    held, helped = table_rows(tour(tmp_path, "walk").stdout)
+    assert int(held["Memory, large"].removesuffix(" MB")) == pytest.approx(300, abs=30)
+    assert all(held[column] for column in ("Small", "Usual", "Large", "Usual, one thread"))
+    assert [column for column, cell in helped.items() if cell] == ["Step", "Small"]
+
+
+def test_a_tour_with_a_failed_step_gives_no_figures(tmp_path):
+    done = tour(tmp_path, "stumble")
+    assert (done.returncode, done.stdout) == (1, "")
