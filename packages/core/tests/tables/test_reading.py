@@ -6,7 +6,14 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from neurobasis.core.tables import label_column, numeric_columns, read_table, reading, time_column
+from neurobasis.core.tables import (
+    label_column,
+    numeric_columns,
+    read_table,
+    reading,
+    rows,
+    time_column,
+)
 
 CLEAN = "id,trial type,x\n007,face,1.5\n012,old house,-0.25\n120,face,n/a\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
@@ -167,8 +174,8 @@ def test_workbook(tmp_path):
     book, path = openpyxl.Workbook(), tmp_path / "study.xlsx"
     book.active.append(["Notes on the study"])
     sheet = book.create_sheet("data")
-    rows = [["My study"], [], ["id", "trial type", "x"], [7, "face", 1.5]]
-    for row in [*rows, ["012", "old house", -0.25], [], [120, "face", None]]:
+    cells = [["My study"], [], ["id", "trial type", "x"], [7, "face", 1.5]]
+    for row in [*cells, ["012", "old house", -0.25], [], [120, "face", None]]:
         sheet.append([None, *row])
     sheet["B4"].number_format = "000"
     book.save(path)
@@ -187,3 +194,36 @@ def test_workbook(tmp_path):
     path.write_text(CLEAN)
     with pytest.raises(ValueError, match="not an Excel workbook"):
         read_table(path)
+
+
+@pytest.mark.parametrize("separator", ",;\t ")
+def test_counting_separators_equals_reading_each_row(separator):
+    rng = np.random.default_rng(ord(separator))
+    quoted = ['"x?y"', '"q""?""r"', '"l?\n?m"', '"u"v', '5"', 'a"?"b', '""', '"?', '"a""']
+    cells = [cell.replace("?", separator) for cell in ["1", "a", "2.5", *quoted]]
+    for _ in range(400):
+        lines = "\n".join(separator.join(rng.choice(cells, 2)) for _ in range(3)).split("\n")
+        try:
+            slow = list(rows.filled_rows(lines, separator))
+        except ValueError:
+            slow = None
+        if slow is not None and all(row.width == 2 for row in slow):
+            text, numbers = rows.fitted_rows(lines, separator, ["a", "b"], 0)
+            assert text == "\n".join(row.text for row in slow)
+            assert numbers.tolist() == [row.line for row in slow]
+        elif slow is None or any(
+            row.width < 2 or any(rows.split(row.text, separator)[2:]) for row in slow
+        ):
+            with pytest.raises(ValueError, match=r"cells, but|never closed"):
+                rows.fitted_rows(lines, separator, ["a", "b"], 0)
+
+
+def test_a_lone_column_keeps_the_missing_values_that_pandas_writes(read):
+    text = pd.DataFrame({"x": [np.nan, 0.5, np.nan, 2]}).to_csv(index=False)
+    np.testing.assert_array_equal(read(text)["x"], [np.nan, 0.5, np.nan, 2])
+
+
+@pytest.mark.parametrize("late", ["1_0", "1e", "--1", "1.2.3", "0x1F", "1 5"])
+@pytest.mark.parametrize("early", ["1", "1.5"])
+def test_what_only_resembles_a_number_stays_text(read, early, late):
+    assert read("x,y\n" + f"{early},a\n" * 150 + f"{late},a\n")["x"].iloc[-1] == late

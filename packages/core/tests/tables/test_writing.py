@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from neurobasis.core.tables import read_table, write_table
+from neurobasis.core.tables import read_table, write_table, writing
 
 NAMES = ["=SUM(A1)", "+A1", "-A1", "@x", "'=A1", "'tis", "NA", "a;=1+1", "<script>", "007"]
 
@@ -55,3 +55,24 @@ def test_any_table_is_read_back_exactly(tmp_path_factory, rows, letter):
     found = read_table(path, text=["name"])
     assert found["name"].tolist() == table["name"].tolist()
     np.testing.assert_array_equal(found["x"], table["x"])
+
+
+def test_every_kind_of_column_is_spelled_as_pandas_spells_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "_BLOCK_CELLS", 1)
+    table = pd.DataFrame(
+        {
+            "double": [1e16, np.nan, -0.0],
+            "single": np.float32([0.1, np.inf, np.nan]),
+            "count": np.uint8([1, 2, 3]),
+            "flag": [True, False, True],
+            "nullable": pd.array([1, None, 3]),
+            "day": pd.to_datetime(["2020-01-01", None, "2021-01-01"]),
+            "time": pd.to_datetime(["2020-01-01 10:00", None, "2021-01-01 00:00"], utc=True),
+            "span": pd.to_timedelta([1, None, 90_000], unit="s"),
+            "mixed": [1, True, None],
+            "text": ['a"b', "two\nlines", None],
+        }
+    ).sample(250, replace=True, random_state=0)
+    write_table(table, tmp_path / "t.csv")
+    expected = table.to_csv(index=False, na_rep="n/a", lineterminator="\n")
+    assert (tmp_path / "t.csv").read_text() == expected

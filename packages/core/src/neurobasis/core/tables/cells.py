@@ -3,9 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import filterfalse
 
 MISSING = frozenset({"", "n/a", "N/A", "N/a", "NA", "NaN", "nan", "NAN", "#N/A"})
-PLAIN_INTEGER = re.compile("0|-?[1-9][0-9]{0,14}")
+_PLAIN_INTEGERS = re.compile(r"(?:(?:0|-?[1-9][0-9]{0,14})\n)*+")
 _FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
 _MARK_NAMES = {".": "point", ",": "comma"}
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
@@ -43,9 +45,15 @@ def is_text(text: str) -> bool:
     return text not in MISSING and not is_number(text)
 
 
-def is_identifier(text: str) -> bool:
-    """Tell whether digits would lose something as a number, as 007 or 1E2 would."""
-    return _IDENTIFIER.fullmatch(text) is not None
+def are_plain_integers(texts: Sequence[str]) -> bool:
+    """Tell whether all are whole numbers that would be spelled the same again."""
+    lines = "\n".join([*texts, ""])
+    return lines.count("\n") == len(texts) and _PLAIN_INTEGERS.fullmatch(lines) is not None
+
+
+def has_identifier(texts: Iterable[str]) -> bool:
+    """Tell whether some digits would lose something as a number, as 007 or 1E2 would."""
+    return any(map(_IDENTIFIER.fullmatch, texts))
 
 
 def decimal_marks(texts: Iterable[str]) -> dict[str, str]:
@@ -65,6 +73,10 @@ def parse_numbers(texts: Sequence[str], usual_mark: str | None = ".") -> list[fl
     A value such as 1,234 is read as the column's other values prove. Failing that, it is read as
     a fraction if its mark is `usual_mark`, and refused otherwise.
     """
+    characters = "".join(filterfalse(MISSING.__contains__, texts))
+    if usual_mark and re.fullmatch(f"[0-9eE+{usual_mark}-]*", characters):
+        with suppress(ValueError):  # Nothing is ambiguous, so float() is check enough.
+            return [float("nan" if text in MISSING else text.replace(",", ".")) for text in texts]
     for text in texts:
         if is_text(text):
             raise CellError(text, "is not a number")

@@ -54,7 +54,14 @@ def numeric_columns(
 ) -> NDArray[np.float64]:
     """Return the named columns, or all, as an array of shape (rows, columns)."""
     chosen = list(table.columns) if names is None else [names] if isinstance(names, str) else names
-    columns = [numeric_column(table, name, allow_missing=allow_missing) for name in chosen]
+    found = [find_column(table, name) for name in chosen]
+    if table.columns.is_unique:
+        block = table[found]
+        if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in block.dtypes):
+            values = np.array(block.to_numpy(np.float64), order="C")
+            if not (np.isinf(values) if allow_missing else ~np.isfinite(values)).any():
+                return values
+    columns = [numeric_column(table, name, allow_missing=allow_missing) for name in found]
     return np.column_stack(columns) if columns else np.empty((len(table), 0))
 
 
@@ -67,9 +74,10 @@ def select_columns(
     """
     required = [pattern for pattern in map(str.strip, patterns.split(",")) if pattern] or [patterns]
     chosen: list[Hashable] = []
+    keys = {column: cells.name_key(column) for column in table}
     for pattern in [*required, *optional]:
-        key = cells.name_key(pattern)
-        names = [column for column in table if fnmatchcase(cells.name_key(column), key)]
+        wanted = cells.name_key(pattern)
+        names = [column for column, key in keys.items() if fnmatchcase(key, wanted)]
         if not names and pattern not in optional:
             source = table.attrs.get("source", "the table")
             raise ValueError(
@@ -108,7 +116,7 @@ def label_column(
     missing = pd.isna(labels)
     if not allow_missing:
         _refuse_missing(table, column, missing)
-    if not missing.any() and all(cells.PLAIN_INTEGER.fullmatch(str(label)) for label in names):
+    if not missing.any() and cells.are_plain_integers(list(map(str, names))):
         return labels.astype(np.int64)
     _refuse_near_twins(table, column, labels)
     return labels
@@ -155,7 +163,7 @@ def _convert(
 ) -> NDArray[Any]:
     """Parse each distinct text once, and leave missing cells as NaN or NaT."""
     codes, distinct = pd.factorize(column)
-    texts = np.array([*map(_text, distinct), ""], dtype=object)
+    texts = np.array([*map(_text, distinct.tolist()), ""], dtype=object)
     present = np.array([text not in cells.MISSING for text in texts])
     try:
         parsed = parse(list(texts[present]))

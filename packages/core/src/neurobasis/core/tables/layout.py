@@ -1,28 +1,22 @@
 """Finding the table in a text: its separator, its header and its rows."""
 
-import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice, takewhile
-from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .cells import MISSING, is_number, is_text, tidy
+from .rows import Row, extent, filled_rows, fitted_rows, single_spaced, split
 
 SAMPLE_ROWS = 100
 _SAMPLE_CHARACTERS = 300_000
 _LEAST_SAMPLE_ROWS = 12
 _ONLY_A_FRACTION = re.compile(r"^-0,|,0\d")
-
-
-class Row(NamedTuple):
-    """A row that is not blank. Its text spans several lines where a quoted cell does."""
-
-    line: int
-    text: str
-    width: int
 
 
 @dataclass(frozen=True)
@@ -31,14 +25,18 @@ class Layout:
 
     separator: str
     names: list[str]
-    rows: list[Row]
+    body: str
+    lines: NDArray[np.intp]
     sample: list[list[str]]
 
 
-def find_layout(lines: Sequence[str], header: bool | None, separator: str | None = None) -> Layout:
-    """Find the table in lines of text, and check that every row fits it."""
+def find_layout(text: str, header: bool | None, separator: str | None = None) -> Layout:
+    """Find the table in a text, and check that every row fits it."""
+    lines = text.split("\n")
     separator = separator or _choose_separator(lines, header)
-    rows = list(_rows(lines, separator))
+    if separator == " ":
+        lines = single_spaced(text).split("\n")
+    rows = list(islice(filled_rows(lines, separator), SAMPLE_ROWS + 1))
     if not rows:
         raise ValueError("it is empty")
     sample = [split(row.text, separator) for row in rows[: _sample_size(rows)]]
@@ -52,40 +50,10 @@ def find_layout(lines: Sequence[str], header: bool | None, separator: str | None
     body = start + header
     if body == len(rows):
         raise ValueError(f"it has column names, on line {rows[start].line}, but no rows")
-    fitted = [
-        row if row.width == len(names) else _fit(row, names, rows[start].line, separator)
-        for row in rows[body:]
-    ]
-    return Layout(separator, names, fitted, sample[body:])
-
-
-def split(text: str, separator: str) -> list[str]:
-    """Return the cells of one row."""
-    cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
-    return [cell.strip() for cell in cells]
-
-
-def _rows(lines: Sequence[str], separator: str) -> Iterator[Row]:
-    numbered = enumerate(lines, 1)
-    for number, text in numbered:
-        if separator == " ":
-            text = " ".join(filter(None, text.replace("\t", " ").split(" ")))
-        if '"' in text:
-            more = (f"{line}\n" for _, line in numbered)
-            reader = csv.reader(
-                chain([f"{text}\n"], more, ["\n"]), delimiter=separator, skipinitialspace=True
-            )
-            try:
-                cells = next(reader)
-            except csv.Error:
-                cells = None
-            end = number + reader.line_num - 1
-            if cells is None or end > len(lines):
-                raise ValueError(f"a quotation mark on line {number} is never closed")
-            if "".join(cells).strip():
-                yield Row(number, "\n".join([text, *lines[number:end]]), len(cells))
-        elif text.strip(f"{separator} \t\u00a0"):
-            yield Row(number, text, text.count(separator) + 1)
+    above = rows[start].last_line if header else rows[start].line - 1
+    lines[:above] = [""] * above
+    fitted, numbers = fitted_rows(lines, separator, names, rows[start].line)
+    return Layout(separator, names, fitted, numbers, sample[body:])
 
 
 def _sample_size(rows: Sequence[Row]) -> int:
@@ -105,7 +73,8 @@ def _choose_separator(lines: Sequence[str], header: bool | None) -> str:
     for separator in "\t;, ":
         rows: list[Row] = []
         with suppress(ValueError):  # A quotation mark may be unclosed with this separator only.
-            for row in islice(_rows(lines, separator), SAMPLE_ROWS):
+            prepared = map(single_spaced, lines) if separator == " " else lines
+            for row in islice(filled_rows(prepared, separator), SAMPLE_ROWS):
                 rows.append(row)
         if rows:
             width, count = _usual_width(rows)
@@ -140,10 +109,6 @@ def _is_one_column(lines: Sequence[str], header: bool | None) -> bool:
     return header and bool(above)
 
 
-def _extent(cells: Sequence[str]) -> int:
-    return max(position for position, cell in enumerate(cells, 1) if cell or position == 1)
-
-
 def _uncommented(cells: list[str]) -> list[str]:
     """Drop the ``#`` that NumPy puts before a header."""
     return [cells[0].removeprefix("# "), *cells[1:]]
@@ -152,26 +117,26 @@ def _uncommented(cells: list[str]) -> list[str]:
 def _first_row(rows: list[Row], sample: list[list[str]]) -> int:
     """Return the position of the first row after any title, notes and group names."""
     width, _ = _usual_width(rows[: len(sample)])
-    extent = max(_extent(c) for c, row in zip(sample, rows, strict=False) if row.width == width)
+    filled = max(extent(c) for c, row in zip(sample, rows, strict=False) if row.width == width)
     for position, (row, cells) in enumerate(zip(rows, sample[:-1], strict=False)):
         following = sample[position + 1]
-        names_follow = all(map(is_text, following[1:extent])) and _extent(following) >= extent
+        names_follow = all(map(is_text, following[1:filled])) and extent(following) >= filled
         if row.text.startswith("# "):
             if cells[0] == "#" and len(cells) == width + 1 and not any(map(is_text, following)):
                 del cells[0]
                 return position
-            if cells[0] == "#" or _extent(cells) != extent or any(map(is_text, following)):
+            if cells[0] == "#" or extent(cells) != filled or any(map(is_text, following)):
                 continue
         if not is_text(next(filter(None, cells))):
             return position
-        if extent == 1:
+        if filled == 1:
             is_title = rows[position + 1].line > row.line + 1 and is_text(following[0])
-        elif _extent(cells) == extent:
-            gaps = not all(cells[1:extent]) or rows[position + 1].line > row.line + 1
+        elif extent(cells) == filled:
+            gaps = not all(cells[1:filled]) or rows[position + 1].line > row.line + 1
             data = sample[position + 2 : position + 3]
             is_title = gaps and names_follow and any(map(is_number, chain(*data)))
         else:
-            is_title = _extent(cells) < extent or row.width != width
+            is_title = extent(cells) < filled or row.width != width
         if not is_title:
             return position
     return len(sample) - 1
@@ -185,7 +150,7 @@ def _refuse_lost_header(above: Row, cells: list[str], first: Row, separator: str
         several = several and above.width == first.width - 1
     if several and above.line + 1 == first.line and not above.text.startswith("#"):
         raise ValueError(
-            f"line {above.line} has {_extent(cells)} cells and line {first.line} has "
+            f"line {above.line} has {extent(cells)} cells and line {first.line} has "
             f"{first.width}. Give every column a name, or leave a blank line under a title"
         )
 
@@ -219,16 +184,3 @@ def _counts(numbers: list[str]) -> bool:
     """Tell whether numbers run 0, 1, ... or 1, 2, ..."""
     runs = ([str(start + step) for step in range(len(numbers))] for start in (0, 1))
     return len(numbers) > 1 and numbers in runs
-
-
-def _fit(row: Row, names: list[str], first_line: int, separator: str) -> Row:
-    """Even out a separator at the end of a row, and refuse any other difference in width."""
-    cells = split(row.text, separator)
-    if row.width > len(names) and all(cell == "" for cell in cells[len(names) :]):
-        return Row(row.line, row.text.rsplit(separator, row.width - len(names))[0], len(names))
-    if any(names) and _extent(names) <= row.width < len(names):
-        return Row(row.line, row.text + separator * (len(names) - row.width), len(names))
-    raise ValueError(
-        f"line {row.line} has {row.width} cells, but line {first_line} has {len(names)}. "
-        "Write n/a for a missing value, and put quotes around text that holds the separator"
-    )

@@ -5,7 +5,7 @@ import io
 import os
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -69,9 +69,9 @@ def read_table(
     as_text = {cells.name_key(name) for name in ([text] if isinstance(text, str) else text)}
     try:
         if path.suffix.lower() in (".xlsx", ".xlsm"):
-            layout = find_layout(sheet_as_csv(path, sheet).split("\n"), header, ",")
+            layout = find_layout(sheet_as_csv(path, sheet), header, ",")
         else:
-            layout = find_layout(_read_text(path).split("\n"), header)
+            layout = find_layout(_read_text(path), header)
         table = _build(layout, as_text)
         _refuse_totals(table)
     except ValueError as error:
@@ -112,7 +112,7 @@ def _build(layout: Layout, as_text: set[str]) -> pd.DataFrame:
             values = _interpret(values, mark, keep_text[position])
         if layout.names[position] or not _is_padding(values, position, layout.names):
             columns[names[position]] = values
-    return pd.DataFrame(columns, index=pd.Index([row.line for row in layout.rows], name="line"))
+    return pd.DataFrame(columns, index=pd.Index(layout.lines, name="line"))
 
 
 def _usual_mark(layout: Layout) -> str | None:
@@ -125,45 +125,45 @@ def _usual_mark(layout: Layout) -> str | None:
     return "," if layout.separator == ";" else "."
 
 
-def _parse(layout: Layout, keep_text: list[bool], mark: str | None) -> Iterator[Any]:
-    """Yield each column: as floats where pandas can safely convert it, and otherwise as text."""
-    body = "\n".join(row.text for row in layout.rows).encode()
+def _parse(layout: Layout, keep_text: list[bool], mark: str | None) -> list[Any]:
+    """Return each column: as floats where pandas can safely convert it, and otherwise as text."""
+    body = layout.body.encode()
 
-    def read(positions: list[int], **options: Any) -> pd.DataFrame:
-        return pd.read_csv(
+    def read(as_text: Iterable[int], only: list[int] | None = None) -> dict[Any, Any]:
+        table = pd.read_csv(
             io.BytesIO(body),
             sep=layout.separator,
             names=range(len(layout.names)),
-            usecols=positions,
+            usecols=only,
+            dtype=dict.fromkeys(as_text, object) or None,
             skipinitialspace=True,
             keep_default_na=False,
-            **options,
+            na_values=cells.MISSING,
+            decimal=mark or ".",
+            low_memory=False,
+            **_EXACT,
         )
+        return {position: column.to_numpy() for position, column in table.items()}
 
-    fractional = [
+    fractional = {
         position
         for position, sample in enumerate(zip(*layout.sample, strict=False))
         if position < len(keep_text) and not keep_text[position]
         if mark and any(mark in cell and cells.is_number(cell) for cell in sample)
-    ]
-    columns = {}
-    if fractional:
-        numbers = read(
-            fractional, decimal=mark, na_values=cells.MISSING, low_memory=False, **_EXACT
-        )
-        columns = {key: column for key, column in numbers.items() if column.dtype.kind == "f"}
-    if rest := [position for position in range(len(keep_text)) if position not in columns]:
-        columns |= dict(read(rest, dtype=object, na_filter=False).items())
-    return (columns[position].to_numpy() for position in range(len(keep_text)))
+    }
+    columns = read(set(range(len(keep_text))) - fractional)
+    if failed := sorted(each for each in fractional if columns[each].dtype.kind != "f"):
+        columns |= read(failed, only=failed)
+    return list(columns.values())
 
 
 def _interpret(column: Any, mark: str | None, keep_text: bool) -> Any:
     """Return a column of text as numbers if nothing is lost by that, and otherwise tidied."""
     codes, distinct = pd.factorize(column)
-    texts = [text.strip() for text in distinct]
-    if not keep_text and all(map(cells.PLAIN_INTEGER.fullmatch, texts)):
+    texts = [*map(str.strip, distinct), *[""] * bool(codes.min() < 0)]
+    if not keep_text and cells.are_plain_integers(texts):
         return np.array(texts, dtype=np.int64)[codes]
-    if not keep_text and not any(map(cells.is_identifier, texts)):
+    if not keep_text and not cells.has_identifier(texts):
         # `numeric_column` names the bad cell to a caller who needs numbers here.
         with suppress(cells.CellError):
             return np.array(cells.parse_numbers(texts, mark))[codes]

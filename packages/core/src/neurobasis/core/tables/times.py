@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from .cells import CellError
 
+_STANDARD = re.compile(r"\d{4}-\d\d-\d\d(?:[ T]\d\d:\d\d(?::\d\d(?:\.\d+)?)?)?")
 _CLOCK = r"(?P<clock>,?[ T]\d{1,2}:\d\d.*)?"
 _YEAR_FIRST = re.compile(rf"(?P<year>\d{{4}})[-/.](?P<a>\d\d?)[-/.](?P<b>\d\d?){_CLOCK}")
 _YEAR_LAST = re.compile(rf"(?P<a>\d\d?)(?P<mark>[-/.])(?P<b>\d\d?)[-/.](?P<year>\d{{4}}){_CLOCK}")
@@ -29,6 +31,9 @@ def parse_times(texts: Sequence[str]) -> NDArray[Any]:
             if not _DURATION.fullmatch(text):
                 raise CellError(text, f"is not a duration, unlike {texts[0]!r}. {_SPELLINGS}")
         return np.asarray(pd.to_timedelta(list(texts)))
+    if all(map(_STANDARD.fullmatch, texts)):
+        with suppress(ValueError):  # The invalid date is named below.
+            return np.asarray(pd.to_datetime(list(texts), format="ISO8601"))
     for text in texts:
         if bool(_OFFSET.search(text)) != bool(_OFFSET.search(texts[0])):
             raise CellError(text, f"and {texts[0]!r} must both have a time zone, or neither")

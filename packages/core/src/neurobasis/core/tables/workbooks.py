@@ -41,7 +41,8 @@ def sheet_as_csv(path: Path, sheet: str | None) -> str:
     rows = sheets[_choose_sheet(sheets)]
     width = max(map(len, rows), default=0)
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(row + [""] * (width - len(row)) for row in rows)
+    padded = (row + [""] * (width - len(row)) if row else row for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(padded)
     return text.getvalue()
 
 
