@@ -197,3 +197,14 @@ def test_generator_goes_on_drawing_and_spawning_alike(reloaded):
     copy = reloaded(original)
     assert copy.random() == original.random()
     assert copy.spawn(1)[0].random() == original.spawn(1)[0].random()
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">i8", "?", "U3", "M8[ms]", "c16", [("a", "f8")]])
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3), (40, 110)])
+def test_small_and_large_arrays_keep_their_layout(dtype, shape, reloaded):
+    array = np.arange(np.prod(shape), dtype=int).reshape(shape).astype(dtype)
+    arrays = [array, array.copy("F"), array.copy()]
+    for found, saved in zip(reloaded(arrays), arrays, strict=True):
+        np.testing.assert_array_equal(found, saved, strict=True)
+        assert found.flags.writeable
+        assert found.flags.f_contiguous == saved.flags.f_contiguous

@@ -1,10 +1,12 @@
 """The zip file: its manifest, its checksums and the limits on its size."""
 
+import io
 import json
 import math
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,8 @@ FORMAT_VERSION = 1
 MAX_JSON_BYTES = 256 * 2**20
 MAX_ARRAYS = 1_000_000
 _MANIFEST, _CONTENT = "manifest.json", "content.json"
+_SMALL_ARRAY_BYTES = 2**12
+_HEADER_BYTES = 128  # NumPy pads the header of an array without named fields to this length.
 _LARGEST_EXPANSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 
 
@@ -57,6 +61,8 @@ def write_archive(path: Path, content: object, arrays: Sequence[NDArray[Any]]) -
 
 def _compression(array: NDArray[Any]) -> int:
     """Deflate masks, codes and mostly empty maps; measured values would gain little, slowly."""
+    if array.nbytes < _SMALL_ARRAY_BYTES:
+        return zipfile.ZIP_STORED
     if array.dtype.kind in "fc":
         sample = array.flat[:: array.size // 1009 | 1]
         if np.count_nonzero(sample) * 3 > sample.size:
@@ -100,18 +106,39 @@ class Reader:
         """Read an array, once only, after checking that its header matches its stored size."""
         name = _array_name(number)
         self._unread.remove(name)
+        size = self._archive.getinfo(name).file_size
         with self._archive.open(name) as member:
-            old = npy.read_magic(member) == (1, 0)
-            shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-                member
-            )
-            if dtype.hasobject:
-                raise ArchiveError(f"{name} holds pickled objects, which are never loaded")
-            stored = self._archive.getinfo(name).file_size - member.tell()
-            if math.prod(shape) * max(dtype.itemsize, 1) != stored:
-                raise ArchiveError(f"{name} declares the shape {shape} but holds {stored} bytes")
+            if size <= _SMALL_ARRAY_BYTES:
+                raw = member.read()
+                if raw[6:10] == b"\1\0" + (_HEADER_BYTES - 10).to_bytes(2, "little"):
+                    shape, fortran, dtype = _usual_header(raw[:_HEADER_BYTES])
+                    _check_array(name, shape, dtype, size - _HEADER_BYTES)
+                    order: Any = "F" if fortran else "C"
+                    return np.ndarray(shape, dtype, raw, _HEADER_BYTES, order=order).copy("K")
+                member.seek(0)
+            shape, _, dtype = _header(member)
+            _check_array(name, shape, dtype, size - member.tell())
             member.seek(0)
             return npy.read_array(member, allow_pickle=False)
+
+
+def _header(file: Any) -> Any:
+    """Read the shape, order and dtype of a ``.npy`` file."""
+    old = npy.read_magic(file) == (1, 0)
+    return (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+
+
+@lru_cache(maxsize=1024)
+def _usual_header(raw: bytes) -> Any:
+    """Parsing a header takes longer than all the rest of a small array, and headers repeat."""
+    return _header(io.BytesIO(raw))
+
+
+def _check_array(name: str, shape: tuple[int, ...], dtype: np.dtype[Any], stored: int) -> None:
+    if dtype.hasobject:
+        raise ArchiveError(f"{name} holds pickled objects, which are never loaded")
+    if math.prod(shape) * max(dtype.itemsize, 1) != stored:
+        raise ArchiveError(f"{name} declares the shape {shape} but holds {stored} bytes")
 
 
 def _check_sizes(members: list[zipfile.ZipInfo], file_size: int) -> None:

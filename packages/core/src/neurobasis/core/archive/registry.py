@@ -31,15 +31,17 @@ def registered_name(cls: type) -> str | None:
 
 def state_of(value: Any) -> dict[str, Any]:
     """Return an object's attributes, without those that it computes on demand."""
-    cls = type(value)
+    cls: type = type(value)
     if isinstance(value, Enum):
         return {"value": value.value}
     state = {name: getattr(value, name) for name in _declared_fields(cls)}
-    return state | {
-        name: item
-        for name, item in getattr(value, "__dict__", {}).items()
-        if not isinstance(inspect.getattr_static(cls, name, None), cached_property)
-    }
+    attributes = getattr(value, "__dict__", {})
+    return state | {name: item for name, item in attributes.items() if not _is_cached(cls, name)}
+
+
+@cache
+def _is_cached(cls: type, name: str) -> bool:
+    return isinstance(inspect.getattr_static(cls, name, None), cached_property)
 
 
 def construct(name: str, state: dict[str, Any]) -> object:
@@ -64,6 +66,7 @@ def construct(name: str, state: dict[str, Any]) -> object:
     return value
 
 
+@cache
 def _declared_fields(cls: type) -> tuple[str, ...]:
     if dataclasses.is_dataclass(cls):
         return tuple(field.name for field in dataclasses.fields(cls))

@@ -110,7 +110,7 @@ def _join_categorical(codes: Array, categories: pd.Index, ordered: bool) -> obje
 
 def _split_text(array: Any) -> dict[str, Any]:
     codes, words = array.factorize()
-    return {"codes": codes, "words": list(words), "nan": array.dtype.na_value is not pd.NA}
+    return {"codes": codes, "words": words.tolist(), "nan": array.dtype.na_value is not pd.NA}
 
 
 def _join_text(codes: Array, words: list[str], nan: bool) -> object:
