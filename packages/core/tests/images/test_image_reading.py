@@ -1,3 +1,4 @@
+import gzip
 import subprocess
 import sys
 import tracemalloc
@@ -219,3 +220,19 @@ def test_surfaces(tmp_path):
     assert_allclose(read_images(surface, mask=space.mask_img).data, expected, rtol=1e-6)
     scaled = read_images(surface, mask=SurfaceMasker(space.mask_img, standardize="zscore_sample"))
     assert_allclose(scaled.data.std(axis=0, ddof=1), 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("given", [True, False])
+def test_arrays_in_either_memory_order_are_read_alike(order, given, monkeypatch, image, mask):
+    monkeypatch.setattr(sources, "_BLOCK_VALUES", mask.size)
+    series = np.random.default_rng(2).standard_normal((*mask.shape, 37)) * mask[..., None]
+    masked = read_images(image(series.copy(order)), mask=mask if given else None, dtype=float)
+    assert_array_equal(masked.data, series[mask].T)
+
+
+def test_a_file_compressed_in_several_pieces_is_read_whole(tmp_path, image, series, mask):
+    raw = image(series).to_bytes()  # As parallel compressors write it.
+    pieces = [gzip.compress(raw[start : start + 999]) for start in range(0, len(raw), 999)]
+    (tmp_path / "a.nii.gz").write_bytes(b"".join(pieces))
+    assert_array_equal(read_images(tmp_path / "a.nii.gz", mask=mask).data, series[mask].T)

@@ -19,6 +19,7 @@ from .space import ImageSpace
 
 IMAGE_SUFFIXES = (".nii", ".nii.gz", ".nii.bz2", ".img", ".img.gz", ".mgz", ".mgh", ".mnc", ".head")
 _BLOCK_VALUES = 2**21
+_LEAST_SERIES_STEP = 16  # Values in float32 that the processor fetches at once.
 _MILLIMETRES = {"meter": 1e3, "micron": 1e-3}
 _SECONDS = {"sec": 1.0, "msec": 1e-3, "usec": 1e-6, "unknown": 1.0}
 
@@ -37,18 +38,30 @@ class Source:
         self, index: NDArray[np.intp] | None = None, dtype: DTypeLike = np.float32
     ) -> Iterator[NDArray[Any]]:
         """Yield fresh (samples, voxels) blocks, of the voxels at `index` or of all."""
-        step = max(1, _BLOCK_VALUES // self.grid.mask.size)
         with _readable(self.label), self._stored() as (stored, slope, intercept):
-            for start in range(0, self.n_samples, step):
-                part = stored[..., start : start + step] if self.n_samples > 1 else stored[...]
-                rows = np.asarray(part).reshape(self.grid.mask.size, -1, order="F").T
-                if index is not None:
-                    rows = rows.take(index, axis=1)
+            for rows in self._rows(stored, index):
                 if (slope, intercept) != (1, 0):
                     rows = rows * np.float64(slope) + intercept
                 with np.errstate(over="ignore"):
                     block = rows.astype(dtype)
                 yield block
+
+    def _rows(self, stored: Any, index: NDArray[np.intp] | None) -> Iterator[NDArray[Any]]:
+        """Yield the stored values as (samples, voxels), reading them in the order that they lie."""
+        size, shape = self.grid.mask.size, self.grid.shape
+        step = max(1, _BLOCK_VALUES // size)
+        if isinstance(stored, np.ndarray) and stored.flags.c_contiguous and self.n_samples > 1:
+            # As NumPy makes it: each voxel's series lies in one piece, unlike in a file.
+            series, places = stored.reshape(size, -1), np.arange(size).reshape(shape).ravel("F")
+            places = places if index is None else places[index]
+            step = max(step, _LEAST_SERIES_STEP)
+            for start in range(0, self.n_samples, step):
+                yield np.ascontiguousarray(series[places, start : start + step].T)
+            return
+        for start in range(0, self.n_samples, step):
+            part = stored[..., start : start + step] if self.n_samples > 1 else stored[...]
+            rows = np.asarray(part).reshape(size, -1, order="F").T
+            yield rows if index is None else rows.take(index, axis=1)
 
     @contextmanager
     def _stored(self) -> Iterator[tuple[Any, float, float]]:
@@ -62,7 +75,10 @@ class Source:
             yield np.asanyarray(proxy), 1, 0
             return
         # The image's own proxy would decompress from the start of the file for every block.
-        with nibabel.openers.ImageOpener(proxy.file_like) as file:
+        opener = nibabel.openers.ImageOpener
+        if str(proxy.file_like).lower().endswith((".gz", ".mgz")):
+            opener = import_extra("isal.igzip", "images").open  # Twice as quick as zlib.
+        with opener(proxy.file_like) as file:
             layout = (proxy.shape, proxy.dtype, proxy.offset)
             yield type(proxy)(file, layout, mmap=False), proxy.slope, proxy.inter
             file.read(1)  # A compressed file's checksum is verified only at its end.
@@ -224,7 +240,11 @@ def _check_length(proxy: Any, name: str) -> None:
 @contextmanager
 def _readable(name: str) -> Iterator[None]:
     nibabel = import_extra("nibabel", "images")
-    foreign = (nibabel.filebasedimages.ImageFileError, nibabel.spatialimages.HeaderDataError)
+    foreign = (
+        nibabel.filebasedimages.ImageFileError,
+        nibabel.spatialimages.HeaderDataError,
+        import_extra("isal.isal_zlib", "images").error,
+    )
     try:
         yield
     except (PermissionError, FileNotFoundError):
