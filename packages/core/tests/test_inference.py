@@ -99,3 +99,12 @@ def test_families_without_tests_are_allowed():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_each_of_many_tests_judges_ties_on_its_own_scale():
+    rng = np.random.default_rng(3)
+    null = rng.integers(-2, 3, (200, 30, 50))
+    units = 10.0 ** rng.integers(-15, 15, (30, 50))
+    rounded = (null + 1e-15 * rng.normal(size=null.shape)) * units
+    expected = (1 + (null >= 0).sum(axis=0)) / 201
+    np.testing.assert_array_equal(permutation_p_values(0 * units, rounded), expected)

@@ -155,3 +155,15 @@ def test_a_design_of_zeros_has_coefficients_of_zero():
 def test_bad_ridge_problems_are_refused(X, Y, alphas, message):
     with pytest.raises(ValueError, match=message):
         ridge_path(X, Y, alphas)
+
+
+@pytest.mark.parametrize("n", [1, 4, 30])
+def test_a_stack_of_mixed_ranks_equals_the_pseudo_inverses(n):
+    rng = np.random.default_rng(n)
+    roots = rng.normal(size=(2, 40, n, n + 3)) * 10.0 ** rng.integers(-9, 9, (2, 40, 1, 1))
+    roots[:, ::3, :, n // 2 :] = 0
+    roots[:, 1::7, -1] *= 1e-6  # It has a factor, but an eigenvalue below the cutoff.
+    A, B = roots @ roots.swapaxes(-1, -2), rng.normal(size=(n, 2))
+    expected = np.linalg.pinv(A, rcond=1.5e-8, hermitian=True) @ B
+    scale = np.abs(expected).max(axis=(-2, -1), keepdims=True)
+    assert (np.abs(solve_psd(A, B) - expected) <= 1e-7 * scale).all()

@@ -12,6 +12,8 @@ from neurobasis.core.typing import BoolArray, FloatArray
 
 __all__ = ["fdr_p_values", "max_statistic_p_values", "permutation_p_values"]
 
+_BLOCK_VALUES = 2**17
+
 
 def permutation_p_values(
     observed: ArrayLike, null: ArrayLike, *, alternative: str = "greater"
@@ -122,11 +124,21 @@ def _oriented(
         observed, null = np.abs(observed), np.abs(null)
 
     # Rounding follows the size of the terms, which a statistic near zero does not show.
-    magnitudes = np.abs(null)
-    magnitudes.partition(len(null) // 2, axis=0)
-    scale = np.fmax(np.abs(observed), magnitudes[len(null) // 2])
+    scale = np.fmax(np.abs(observed), _median_magnitudes(null))
     precision = max(float(np.finfo(array.dtype).eps) for array in (observed, null))
     return observed - precision**0.75 * scale, null, valid
+
+
+def _median_magnitudes(null: FloatArray) -> FloatArray:
+    """Return each test's upper median of ``|null|``, a few tests at a time to stay in the cache."""
+    columns = null.reshape(len(null), -1)
+    medians = np.empty(columns.shape[1], null.dtype)
+    middle, step = len(null) // 2, max(_BLOCK_VALUES // len(null), 1)
+    for start in range(0, len(medians), step):
+        block = np.abs(columns[:, start : start + step].T, order="C")
+        block.partition(middle)
+        medians[start : start + step] = block[:, middle]
+    return medians.reshape(null.shape[1:])
 
 
 def _real_array(name: str, value: ArrayLike) -> FloatArray:

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from neurobasis.core.checks import check_number
 from neurobasis.core.linalg._common import lapack, right_hand_sides, symmetric_array
+from neurobasis.core.linalg.batched import BatchedCholesky
 from neurobasis.core.threads import one_blas_pool
 from neurobasis.core.typing import FloatArray
 
@@ -57,7 +58,7 @@ def solve_psd(A: ArrayLike, B: ArrayLike, *, rtol: float | None = None) -> Float
         rtol = check_number("rtol", rtol, minimum=0, below=1)
     A = A.astype(np.promote_types(A.dtype, columns.dtype), copy=False)
 
-    root = _cholesky_root(A, rtol) if A.ndim == 2 else None
+    root = _cholesky_root(A, rtol) if A.ndim == 2 else _stacked_roots(A, rtol)
     if root is None:
         root = _spectral_root(A, rtol)
     transposed = root.swapaxes(-1, -2)
@@ -82,6 +83,17 @@ def _cholesky_root(A: FloatArray, rtol: float) -> FloatArray | None:
         root: FloatArray = lapack("trtri", A.dtype)(factor, lower=True, overwrite_c=True)[0]
     entries = root.ravel(order="K")
     return root if rtol * norm * float(np.vdot(entries, entries)) < 1 else None
+
+
+def _stacked_roots(A: FloatArray, rtol: float) -> FloatArray:
+    """Return R with R'R = pinv(A) for a stack: by Cholesky factors where the same bound allows."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        roots = BatchedCholesky(A).whiten(np.eye(A.shape[-1], dtype=A.dtype))
+        norms = np.abs(A).sum(axis=-1).max(axis=-1)
+        unproven = ~(rtol * norms * np.einsum("...ij,...ij->...", roots, roots) < 1)
+    if unproven.any():
+        roots[unproven] = _spectral_root(A[unproven], rtol)
+    return roots
 
 
 def _spectral_root(A: FloatArray, rtol: float) -> FloatArray:
