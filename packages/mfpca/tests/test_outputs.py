@@ -12,7 +12,7 @@ from neurobasis.core import load
 from neurobasis.core.cli.dispatch import main
 from neurobasis.core.plotting import new_figure
 from neurobasis.core.tables import read_table
-from neurobasis.mfpca import plotting, select_sparse_mfpca_bandwidths
+from neurobasis.mfpca import plotting, select_sparse_mfpca_bandwidths, summary
 
 
 def axes():
@@ -24,7 +24,7 @@ def test_plots_show_the_fit(likelihood_fit):
     pairs = plotting.plot_design(curves, ax=axes()).collections[0].get_array().sum()
     assert pairs == np.sum(curves.sample.n_rows * (curves.sample.n_rows - 1))
     assert plotting.plot_scree(fit, ax=axes()).lines[0].get_ydata()[-1] == pytest.approx(100)
-    high = plotting.plot_modes(fit, 2, "y", ax=axes()).lines[0].get_ydata()
+    high = plotting.plot_modes(fit, "component_2", "y", ax=axes()).lines[0].get_ydata()
     assert_allclose(high, fit.inverse_transform([[0, 2 * fit.eigenvalues_[1] ** 0.5]])[0, :, 1])
     path = plotting.plot_planar_paths(fit, curves[3], ax=axes()).lines[0].get_xydata()
     assert_allclose(path, fit.predict(curves[3])[0])
@@ -33,6 +33,21 @@ def test_plots_show_the_fit(likelihood_fit):
     )
     surface = plotting.plot_covariance(fit, ("x", "y"), ax=axes()).collections[0].get_array()
     assert_array_equal(surface, fit.covariance_[:51, 51:])
+
+
+def test_plot_draws_components_at_one_standard_deviation(likelihood_fit):
+    fit = likelihood_fit
+    drawn = [line.get_ydata() for line in fit.plot(axes()).lines if len(line.get_ydata()) == 51]
+    energy = np.trapezoid(np.square(drawn), fit.grid_).reshape(2, 2).sum(axis=1)
+    assert_allclose(energy, fit.eigenvalues_)
+
+
+def test_a_component_label_cannot_pass_for_an_index(smoother_fit):
+    labels = ["component_1", "component_2"]
+    assert summary.variance_table(smoother_fit)["component"].tolist() == labels
+    assert smoother_fit.eigenfunction_bands(20).ids.tolist() == labels
+    with pytest.raises(ValueError, match="component_1"):
+        plotting.plot_modes(smoother_fit, 1, ax=axes())
 
 
 def test_every_result_saves_and_reports(smoother_fit, planted, tmp_path):
@@ -44,7 +59,10 @@ def test_every_result_saves_and_reports(smoother_fit, planted, tmp_path):
         for h in (0.3, 1e-6)
     ]
     others = [smoother_fit.predict_bands(curves[:3]), smoother_fit.calibration(), smoother_fit]
-    for result in [*selections, *others]:
+    for result in [*selections, *others, curves, planted]:
+        ax = axes()
+        assert result.plot(ax) is ax
+        assert ax.lines or ax.texts
         result.save(tmp_path / "result.zip")
         load(tmp_path / "result.zip").report(tmp_path / "page.html")
         assert "<img" in (tmp_path / "page.html").read_text(encoding="utf-8")

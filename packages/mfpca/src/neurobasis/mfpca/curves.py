@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -19,9 +19,12 @@ from neurobasis.core.tables import (
     read_table,
     time_column,
 )
-from neurobasis.core.typing import FloatArray, IntArray
+from neurobasis.core.typing import FloatArray, IntArray, PathLike
 from neurobasis.mfpca.model.sample import Sample
 from neurobasis.mfpca.timeaxis import SINCE_FIRST, TimeAxis, compact_dates, read_times
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,7 +50,7 @@ class Curves(Saveable):
     channels : tuple of str
         The channels' names.
     groups : array of shape (curves,) or None
-        Curves of one group, such as a participant, stay together in folds and resamples.
+        Curves of one group, such as a subject, stay together in folds and resamples.
     axis : TimeAxis
         The name and unit of time.
     """
@@ -225,6 +228,18 @@ class Curves(Saveable):
             taken = self.axis.name == "group" or "group" in self.channels
             columns.insert(0, ("group" + "_" * taken, self.groups[rows]))
         return labelled_table(self.ids[rows], columns)
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draw the observations of the first channel, joined within each curve."""
+        from neurobasis.mfpca.plotting import plot_curves
+
+        return plot_curves(self, ax=ax)
+
+    def report(self, path: PathLike) -> None:
+        """Write one self-contained HTML page."""
+        from neurobasis.mfpca.report import curves_report
+
+        curves_report(self).save(path)
 
     @cached_property
     def sample(self) -> Sample:

@@ -1,7 +1,7 @@
 """The estimator."""
 
 import warnings
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,9 @@ from neurobasis.mfpca.inputs import check_curves, check_domain
 from neurobasis.mfpca.model.conditioning import Conditioner, audit
 from neurobasis.mfpca.model.factors import FactorModel
 from neurobasis.mfpca.model.prediction import predicted
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _SMOOTHER_SHARE = 0.99  # of the variance, which the smoother's default components explain
 _LIKELIHOOD_MARGIN = 0.05  # of the range, by which splines continue beyond a default grid
@@ -327,6 +330,13 @@ class SparseMFPCA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[mi
         """Return ``score_1``, ``score_2``, …"""
         check_is_fitted(self)
         return np.array([f"score_{k + 1}" for k in range(self.n_components_)], dtype=object)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the leading components in every channel."""
+        from neurobasis.mfpca.plotting import plot_components
+
+        check_is_fitted(self)
+        return plot_components(self, ax=ax)
 
     def report(self, path: PathLike) -> None:
         """Write one self-contained HTML page, which includes a cross-validated calibration."""

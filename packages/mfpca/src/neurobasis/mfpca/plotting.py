@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,17 +14,21 @@ from neurobasis.core.checks import check_choice, check_integer
 from neurobasis.core.plotting import get_axes
 from neurobasis.mfpca import scoring
 from neurobasis.mfpca.selection.result import BandwidthSelection
+from neurobasis.mfpca.summary import component_labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from neurobasis.mfpca import Bands, Calibration, Curves, SparseMFPCA
+    from neurobasis.mfpca import Bands, Calibration, Curves, SimulatedCurves, SparseMFPCA
+    from neurobasis.mfpca.model.sample import Sample
     from neurobasis.mfpca.timeaxis import TimeAxis
 
 __all__ = [
     "plot_bands",
     "plot_calibration",
+    "plot_components",
     "plot_covariance",
+    "plot_curves",
     "plot_design",
     "plot_modes",
     "plot_paths",
@@ -31,10 +36,64 @@ __all__ = [
     "plot_scores",
     "plot_scree",
     "plot_selection",
+    "plot_truth",
 ]
 
 _MOST_CURVES = 4
+_MOST_LINES = 200
 _DESIGN_BINS = 40
+_STYLES = ("-", "--", ":", "-.")
+
+
+def plot_curves(curves: Curves, channel: int | str = 0, *, ax: Axes | None = None) -> Axes:
+    """Draw the observations, joined within each curve; of many curves, 200 spread evenly."""
+    a, ax = _channel(curves.channels, channel), get_axes(ax)
+    sample = curves[:: max(1, math.ceil(len(curves) / _MOST_LINES))].sample
+    seen = sample.observed[:, a]
+    breaks = np.flatnonzero(np.diff(sample.curve[seen])) + 1
+    x, y = (np.insert(each[seen], breaks, np.nan) for each in (sample.times, sample.values[:, a]))
+    ax.plot(x, y, ".-", markersize=3, linewidth=0.5, alpha=0.5)
+    ax.set_ylabel(_plain(curves.channels[a]))
+    _time_labels(ax, curves.axis)
+    return ax
+
+
+def plot_truth(truth: SimulatedCurves, channel: int | str = 0, *, ax: Axes | None = None) -> Axes:
+    """Draw the first four simulated curves without error, and what was observed of them."""
+    curves = truth.curves[:_MOST_CURVES]
+    a, ax = _channel(curves.channels, channel), get_axes(ax)
+    for i, label in enumerate(curves.ids):
+        ax.plot(truth.grid, truth.latent[i, :, a], color=f"C{i}", label=_label(label))
+    _observations(ax, curves.sample, a)
+    ax.set_ylabel(_plain(curves.channels[a]))
+    ax.legend(frameon=False, fontsize="small")
+    _time_labels(ax, curves.axis)
+    return ax
+
+
+def plot_components(fit: SparseMFPCA, *, ax: Axes | None = None) -> Axes:
+    """Draw up to three components at one standard deviation, in weighted units.
+
+    Colour tells the component, and the line's style the channel. Of more than four channels,
+    those that vary most along these components are drawn.
+    """
+    ax, names = get_axes(ax), fit.curves_.channels
+    scales = np.sqrt(fit.eigenvalues_[:3, None, None] * fit.channel_weights_)
+    functions = scales * fit.eigenfunctions_[:3]
+    shown = np.sort(np.argsort(-np.square(functions).sum(axis=(0, 1)))[: len(_STYLES)])
+    labels = component_labels(len(functions))
+    ax.axhline(0, color="0.8", linewidth=0.8)
+    for k, function in enumerate(functions):
+        for a, style in zip(shown, _STYLES, strict=False):
+            ax.plot(fit.grid_, function[:, a], style, color=f"C{k}")
+        label = f"{labels[k]} ({fit.explained_variance_ratio_[k]:.0%})"
+        ax.plot([], [], color=f"C{k}", linewidth=5, label=label)
+    for a, style in zip(shown, _STYLES, strict=False):
+        ax.plot([], [], style, color="0.3", label=_plain(names[a]))
+    ax.set_ylabel("one SD of the component (weighted)")
+    ax.legend(frameon=False, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
+    _time_labels(ax, fit.curves_.axis)
+    return ax
 
 
 def plot_design(curves: Curves, *, ax: Axes | None = None) -> Axes:
@@ -65,16 +124,21 @@ def plot_scree(fit: SparseMFPCA, *, ax: Axes | None = None) -> Axes:
 
 
 def plot_modes(
-    fit: SparseMFPCA, component: int = 1, channel: int | str = 0, *, ax: Axes | None = None
+    fit: SparseMFPCA,
+    component: str = "component_1",
+    channel: int | str = 0,
+    *,
+    ax: Axes | None = None,
 ) -> Axes:
-    """Show the mean, and the mean ± 2 standard deviations of one component (counted from 1)."""
-    k = check_integer("component", component, minimum=1, maximum=fit.n_components_) - 1
+    """Show the mean, and the mean ± 2 standard deviations of the component with this label."""
+    labels = component_labels(fit.n_components_)
+    k = labels.index(check_choice("component", component, labels))
     a, ax = _channel(fit.curves_.channels, channel), get_axes(ax)
     mean, reach = fit.mean_[:, a], 2 * np.sqrt(fit.eigenvalues_[k]) * fit.eigenfunctions_[k, :, a]
     ax.plot(fit.grid_, mean + reach, color="C3", label="+2 SD")
     ax.plot(fit.grid_, mean, color="0.2", label="mean")
     ax.plot(fit.grid_, mean - reach, "--", color="C0", label="−2 SD")
-    ax.set_title(f"Component {component} ({fit.explained_variance_ratio_[k]:.0%})")
+    ax.set_title(f"{component} ({fit.explained_variance_ratio_[k]:.0%})")
     ax.set_ylabel(_plain(fit.curves_.channels[a]))
     ax.legend(frameon=False, fontsize="small")
     _time_labels(ax, fit.curves_.axis)
@@ -89,7 +153,7 @@ def plot_scores(fit: SparseMFPCA, *, ax: Axes | None = None) -> Axes:
     ax.scatter(x, y, s=10, alpha=0.5, linewidths=0)
     for i in np.argsort((scores**2 / fit.eigenvalues_[:2]).sum(axis=1))[-3:]:
         ax.annotate(_label(fit.curves_.ids[i]), (x[i], y[i]), fontsize="small")
-    labels = ("score 1", "score 2") if scores.shape[1] > 1 else ("curve", "score 1")
+    labels = ("score_1", "score_2") if scores.shape[1] > 1 else ("curve", "score_1")
     ax.set(xlabel=labels[0], ylabel=labels[1])
     return ax
 
@@ -101,7 +165,10 @@ def plot_bands(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw functions with their bands: those at the given positions, or the first four."""
+    """Draw functions with their bands: those at the given positions, or the first four.
+
+    Positions count from 0, as in ``bands.estimate``. The legend gives the functions' labels.
+    """
     a, ax = _channel(bands.channels, channel), get_axes(ax)
     order = np.argsort(bands.times)
     chosen = range(min(len(bands.ids), _MOST_CURVES)) if functions is None else functions
@@ -127,8 +194,7 @@ def plot_paths(
     curves = _examples(fit, _MOST_CURVES) if curves is None else curves
     ax = plot_bands(fit.predict_bands(curves, level=level), channel, range(len(curves)), ax=ax)
     sample, _ = scoring.new_sample(fit, curves)
-    values = sample.values[:, _channel(fit.curves_.channels, channel)]
-    ax.scatter(sample.times, values, s=14, c=[f"C{i}" for i in sample.curve], linewidths=0)
+    _observations(ax, sample, _channel(fit.curves_.channels, channel))
     return ax
 
 
@@ -235,6 +301,11 @@ def _examples(fit: SparseMFPCA, count: int) -> Curves:
     full = np.flatnonzero(sizes >= np.median(sizes[sizes > 0]))
     ordered = full[np.argsort(fit.scores_[full, 0])]
     return fit.curves_[ordered[np.unique((np.linspace(0.1, 0.9, count) * len(full)).astype(int))]]
+
+
+def _observations(ax: Axes, sample: Sample, channel: int) -> None:
+    colours = [f"C{i}" for i in sample.curve]
+    ax.scatter(sample.times, sample.values[:, channel], s=14, c=colours, linewidths=0)
 
 
 def _channel(names: tuple[str, ...], channel: int | str) -> int:

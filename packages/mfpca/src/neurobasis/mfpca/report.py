@@ -11,11 +11,12 @@ import pandas as pd
 from neurobasis.core.plotting import new_figure
 from neurobasis.core.report import Report
 from neurobasis.mfpca import plotting
-from neurobasis.mfpca.summary import channel_table, score_table, variance_table
+from neurobasis.mfpca.summary import channel_table, component_labels, score_table, variance_table
 
 _WIDTH = 9.0
 _MOST_CHANNELS = 12
 _MOST_MODES = 3
+_TRUTH = ("eigenvalues", "measurement_error")
 
 
 def fit_report(fit: Any, subtitle: str | None = None) -> Report:
@@ -41,9 +42,9 @@ def fit_report(fit: Any, subtitle: str | None = None) -> Report:
 
     report.section("Components")
     _draw(report, [partial(plotting.plot_scree, fit)], "Shares of the latent curves' variance.")
-    for k in range(1, min(fit.n_components_, _MOST_MODES) + 1):
-        modes = [partial(plotting.plot_modes, fit, k, a) for a in shown]
-        _draw(report, modes, f"Component {k} as a mode of variation about the mean.", across)
+    for label in component_labels(min(fit.n_components_, _MOST_MODES)):
+        modes = [partial(plotting.plot_modes, fit, label, a) for a in shown]
+        _draw(report, modes, f"The mode of variation of {label} about the mean.", across)
     report.table(variance_table(fit))
 
     report.section("Fitted curves")
@@ -106,6 +107,35 @@ def bands_report(bands: Any) -> Report:
     plots = [partial(plotting.plot_bands, bands, name) for name in bands.channels[:_MOST_CHANNELS]]
     _draw(report, plots, f"Up to four of the {len(bands.ids)} functions.")
     return report.section("Values").table(bands.to_table())
+
+
+def curves_report(curves: Any) -> Report:
+    """Describe observed curves."""
+    report = Report("Curves")
+    _add_curves(report, curves)
+    return report
+
+
+def simulation_report(truth: Any) -> Report:
+    """Describe simulated curves and their truth."""
+    report = Report("Simulated curves").section("Truth")
+    report.facts(_facts({name: getattr(truth, name) for name in _TRUTH}))
+    names = truth.curves.channels[:_MOST_CHANNELS]
+    plots = [partial(plotting.plot_truth, truth, name) for name in names]
+    _draw(report, plots, "Latent curves, and their observations.")
+    _add_curves(report, truth.curves)
+    return report
+
+
+def _add_curves(report: Report, curves: Any) -> None:
+    report.section("Observations").facts(
+        {"Number of curves": len(curves), "Median times per curve": np.median(curves.sample.n_rows)}
+    )
+    values = pd.DataFrame(curves.values, columns=list(curves.channels))
+    report.table(values.describe().T.astype({"count": int}).rename_axis("channel"))
+    plots = [partial(plotting.plot_curves, curves, a) for a in curves.channels[:_MOST_CHANNELS]]
+    caption = "Each channel's observations, and where pairs of times inform the covariance."
+    _draw(report, [*plots, partial(plotting.plot_design, curves)], caption)
 
 
 def _add_calibration(report: Report, calibration: Any) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -11,10 +11,13 @@ from numpy.typing import ArrayLike
 from neurobasis.core import Saveable
 from neurobasis.core.checks import check_choice, check_integer, check_number
 from neurobasis.core.seeds import as_generator
-from neurobasis.core.typing import BoolArray, FloatArray, RandomStateLike
+from neurobasis.core.typing import BoolArray, FloatArray, PathLike, RandomStateLike
 from neurobasis.mfpca.curves import Curves
 from neurobasis.mfpca.inputs import check_error
 from neurobasis.mfpca.model.basis import trapezoid_weights
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Function = Callable[[FloatArray], ArrayLike]
 _TRUTH_NODES = 201
@@ -69,6 +72,18 @@ class SimulatedCurves(Saveable):
         """The covariance of unwarped curves on ``grid``, channel after channel."""
         flat = self.eigenfunctions.swapaxes(1, 2).reshape(len(self.eigenvalues), -1)
         return flat.T * self.eigenvalues @ flat
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the first four latent curves and their observations, in the first channel."""
+        from neurobasis.mfpca.plotting import plot_truth
+
+        return plot_truth(self, ax=ax)
+
+    def report(self, path: PathLike) -> None:
+        """Write one self-contained HTML page."""
+        from neurobasis.mfpca.report import simulation_report
+
+        simulation_report(self).save(path)
 
 
 def _planar_mean(t: FloatArray) -> FloatArray:

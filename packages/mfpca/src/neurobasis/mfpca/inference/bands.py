@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,11 @@ from neurobasis.mfpca.model.basis import trapezoid_weights
 from neurobasis.mfpca.model.prediction import predicted, simultaneous_factor, variances
 from neurobasis.mfpca.model.sample import Sample
 from neurobasis.mfpca.model.smoothing import FitFailure
+from neurobasis.mfpca.summary import component_labels
 from neurobasis.mfpca.timeaxis import TimeAxis
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +39,7 @@ class Bands(Saveable):
     times : array of shape (times,)
     estimate, standard_error, lower, upper : arrays of shape (functions, times, channels)
     ids : pandas.Index
-        The functions' labels: curves, or components from 1.
+        The functions' labels: curves, or ``component_1``, ``component_2``, …
     channels : tuple of str
     axis : TimeAxis
     level : float
@@ -67,6 +71,12 @@ class Bands(Saveable):
         for name in ("estimate", "standard_error", "lower", "upper"):
             columns.append((name, getattr(self, name).ravel()))
         return labelled_table(self.ids[function], columns)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the first four functions with their bands, in the first channel."""
+        from neurobasis.mfpca.plotting import plot_bands
+
+        return plot_bands(self, ax=ax)
 
     def report(self, path: PathLike) -> None:
         """Write one self-contained HTML page."""
@@ -146,7 +156,7 @@ def bootstrap_bands(
     if simultaneous:
         largest = np.max(np.abs(deviations) / np.where(error > 0, error, np.inf), axis=(2, 3))
         factors = np.maximum(factors, np.quantile(largest, level, axis=0, method="higher"))
-    ids = pd.RangeIndex(1, len(error) + 1, name="component")
+    ids = pd.Index(component_labels(len(error)), name="component")
     what = f"eigenfunctions, from {len(kept)} bootstrap resamples"
     arrays = [fit.eigenfunctions_, error, factors]
     return _bands(fit, fit.grid_, arrays, ids, level, simultaneous, what)

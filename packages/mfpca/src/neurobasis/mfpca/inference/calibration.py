@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,9 @@ from neurobasis.mfpca.model.conditioning import Conditioner, is_definite
 from neurobasis.mfpca.model.factors import FactorModel
 from neurobasis.mfpca.model.sample import Sample
 from neurobasis.mfpca.timeaxis import TimeAxis
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _BINS = 10
 
@@ -57,6 +60,12 @@ class Calibration(Saveable):
     by_time: pd.DataFrame
     by_channel: pd.DataFrame
     axis: TimeAxis
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the held-out coverage by time and channel."""
+        from neurobasis.mfpca.plotting import plot_calibration
+
+        return plot_calibration(self, ax=ax)
 
     def report(self, path: PathLike) -> None:
         """Write one self-contained HTML page."""

@@ -1,12 +1,15 @@
 """The result of a bandwidth search."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from neurobasis.core import Saveable
 from neurobasis.core.typing import PathLike
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +72,12 @@ class BandwidthSelection(Saveable):
             f"{best['covariance_bandwidth']:g}, where the held-out squared distance per "
             f"observation was {best['calibration']:.3g} (1 if calibrated)."
         )
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw each candidate's held-out loss above the winner's."""
+        from neurobasis.mfpca.plotting import plot_selection
+
+        return plot_selection(self, ax=ax)
 
     def report(self, path: PathLike) -> None:
         """Write one self-contained HTML page."""
