@@ -7,6 +7,7 @@ from importlib.metadata import entry_points
 import dask
 import distributed
 import joblib
+import nibabel
 import numpy as np
 import pandas as pd
 import pytest
@@ -148,6 +149,25 @@ def test_workers_read_relative_paths_from_the_commands_folder(client, watch, tmp
     assert main([*command, "--out", "cluster", "--scheduler", client.scheduler.address]) == 0
     assert list(tasks.iterdir())
     assert_allclose(load("cluster/model.zip").centers_, load("serial/model.zip").centers_, 1e-9)
+
+
+def test_encodings_workers_read_their_own_voxels(watch, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((90, 4))
+    Y = X @ rng.standard_normal((4, 24)) + rng.standard_normal((90, 24))
+    for run, rows in enumerate(np.split(Y, 3)):
+        nibabel.Nifti1Image(rows.T.reshape(2, 3, 4, 30), np.eye(4)).to_filename(f"run{run}.nii.gz")
+    design = encoding.feature_sets_design({"a": X[:, :2], "b": X[:, 2:]})
+    model = encoding.banded_ridge_model("run?.nii.gz", design, zscore_runs=True)
+    expected = encoding.run_banded_ridge(model).metrics
+
+    watch(fatal=[2])
+    with joblib.parallel_config(backend="dask"):
+        assert_allclose(encoding.run_banded_ridge(model, n_jobs=2).metrics, expected, rtol=1e-5)
+        (tmp_path / "run1.nii.gz").unlink()
+        with pytest.raises(FileNotFoundError, match="run1"):
+            encoding.run_banded_ridge(model, n_jobs=2)
 
 
 def test_local_workers_follow_a_change_of_folder(tmp_path, monkeypatch):

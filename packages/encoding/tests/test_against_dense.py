@@ -142,6 +142,23 @@ def test_nested_evaluation(widths, metric, case):
     assert_allclose(result.split_r2.sum(axis=1), result.metrics["r2"], atol=1e-10)
 
 
+@pytest.mark.parametrize("solver", ["auto", "svd_primal"])
+@pytest.mark.parametrize("case", ["plain", "magnified", "noise-free"])
+def test_dropped_bands_and_folds_that_scale_differently(solver, case):
+    widths = (2, 3, 2)
+    X, Y = dense.simulate(80, widths, noise=1e-7 if case == "noise-free" else 1)
+    X[20:, 3] *= 1e-9 if case == "magnified" else 0.5
+    design = feature_sets_design(dense.bands_of(X, widths), runs=np.arange(80) // 20)
+    settings = {"alphas": [1e-6, 30], "retain_diagnostics": True, "solver": solver}
+    model = banded_ridge_model(Y, design, **settings)
+    result = run_banded_ridge(model)
+    candidates = [(row[0], row[1:]) for row in result.candidates["full"].to_numpy()]
+    for found, inner in zip(
+        result.diagnostics["full"]["candidate_scores"], model.inner_folds, strict=True
+    ):
+        assert_allclose(found, dense.losses(X, Y, widths, inner, candidates), rtol=1e-6)
+
+
 @pytest.mark.parametrize("device", ["strict", pytest.param("torch", marks=pytest.mark.torch)])
 @pytest.mark.parametrize("widths", [(3, 4), (12, 18), (30, 50)])
 def test_other_array_libraries(device, widths, monkeypatch):
@@ -152,7 +169,7 @@ def test_other_array_libraries(device, widths, monkeypatch):
             monkeypatch.setattr(
                 module, "namespace_for", lambda d, real=real: place if d else real(d)
             )
-        for module in ("fitting", "folds"):
+        for module in ("fitting", "problem"):
             monkeypatch.setattr(f"neurobasis.encoding.engine.{module}.to_numpy", from_strict)
         device = "cpu"
     X, Y = dense.simulate(60, widths, 130)

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import joblib
 import nibabel as nib
 import numpy as np
 import pandas as pd
@@ -72,6 +73,8 @@ def test_images_give_the_arrays_results_as_maps_plots_and_reports(kind, tmp_path
         with pytest.raises(ValueError, match="images"):
             result.maps()
     for model in (result, ridge):
+        assert model.plot(ax := new_figure().subplots()) is ax
+        assert ax.has_data()
         ax = plotting.plot_preferred_band(model, ax=new_figure().subplots())
         assert [text.get_text()[-4:] for text in ax.get_legend().get_texts()[1:]] == ["(12)"] * 2
         model.report(tmp_path / "report.html")
@@ -129,6 +132,16 @@ def test_command_writes_maps_tables_and_a_report(study):
     assert np.unravel_index(weights.argmax(), weights.shape) == (1, features.index("face"))
     assert "Permutation test" in Path("out/report.html").read_text()
     assert load("out/result.zip").metrics["r2"].min() > 0.8
+
+
+@pytest.mark.filterwarnings("ignore::neurobasis.encoding.SelectionWarning")
+def test_the_commands_workers_clean_their_voxels_as_it_does(study):
+    command("--delays", "0-2")
+    serial = read_table("out/voxels.tsv"), load("out/model.zip").coef_
+    with joblib.parallel_config(backend="threading"):
+        command("--delays", "0-2", "--jobs", "2")
+    assert_allclose(read_table("out/voxels.tsv"), serial[0], atol=1e-5)
+    assert_allclose(load("out/model.zip").coef_, serial[1], atol=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::neurobasis.encoding.SelectionWarning")

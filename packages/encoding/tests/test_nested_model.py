@@ -10,6 +10,7 @@ from sklearn.model_selection import KFold, LeaveOneGroupOut, ShuffleSplit
 
 from neurobasis.core import load
 from neurobasis.encoding import (
+    BandedRidgeCV,
     SelectionWarning,
     add_delays,
     banded_ridge_model,
@@ -59,7 +60,8 @@ def test_settings_and_units_change_nothing(settings, scope):
 
 
 def test_a_full_cache_evicts():
-    small, large = run(solver="svd_primal", memory_limit_mb=0.05), run(solver="svd_primal")
+    settings = {"solver": "svd_primal", "theta_grid_points": 6}
+    small, large = run(memory_limit_mb=0.05, **settings), run(**settings)
     assert (
         small.provenance["solver_cache_evictions"] > large.provenance["solver_cache_evictions"] == 0
     )
@@ -312,3 +314,26 @@ def test_too_many_nuisance_columns_or_too_few_runs_are_refused():
         run(design=feature_sets_design(BANDS, runs=RUNS, nuisance=np.eye(60)[:, :30]))
     with pytest.raises(ValueError, match="three or more runs"):
         run(design=feature_sets_design(BANDS, runs=RUNS // 2))
+
+
+@pytest.mark.parametrize("widths", [(3, 4), (130, 140)])
+@pytest.mark.parametrize("scale", [True, False])
+@pytest.mark.parametrize("effect", [0, 1])
+@pytest.mark.parametrize("height", [1e3, 1e6])
+def test_spikes_in_a_nuisance_column_do_not_decide_the_scores(widths, scale, effect, height):
+    X, Y = dense.simulate(320, widths, 12, noise=0.5)
+    runs, motion = np.arange(320) // 80, np.random.default_rng(1).standard_normal((320, 2))
+
+    def scores():
+        seen = Y + effect * motion[:, :1]
+        design = feature_sets_design(dense.bands_of(X, widths), runs=runs, nuisance=motion)
+        nested = run(seen, design, theta=[0.5, 0.5], scale=scale)
+        ridge = BandedRidgeCV(scale=scale).fit(X[80:], seen[80:], runs[80:], motion[80:])
+        held_out = ridge.score_responses(X[:80], seen[:80], nuisance=motion[:80])
+        tuned = BandedRidgeCV(scale=scale).fit(X, seen, runs, motion)
+        return nested.metrics["r2"], held_out["r2"], tuned.cv_r2_
+
+    calm = scores()
+    motion[[30, 31], 0] = height, -height / 2
+    for spiked, expected, rows in zip(scores(), calm, [320, 80, 320], strict=True):
+        assert_allclose(spiked, expected, atol=30 / rows)

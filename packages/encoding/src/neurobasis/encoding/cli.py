@@ -105,7 +105,7 @@ def fit(
     """
     import numpy as np
 
-    from neurobasis.core.images import clean_runs, companion_tables, inspect_images, read_images
+    from neurobasis.core.images import clean_runs, companion_tables, inspect_images
     from neurobasis.core.outputs import staged_directory
     from neurobasis.encoding import candidates
     from neurobasis.encoding.design import feature_sets_design
@@ -113,6 +113,7 @@ def fit(
     from neurobasis.encoding.evaluation.model import banded_ridge_model
     from neurobasis.encoding.evaluation.running import run_banded_ridge
     from neurobasis.encoding.events import read_band
+    from neurobasis.encoding.files import read_stored
     from neurobasis.encoding.inference import refit_permutation_test
     from neurobasis.encoding.responses import read_responses
 
@@ -141,11 +142,11 @@ def fit(
             files, columns = companion_tables(nuisance, bold, "--nuisance"), nuisance_columns or "*"
             table = read_band("--nuisance", files, lengths, tr, confounds=columns)
             fixed = clean_runs(table.to_numpy(), runs, detrend=detrend)
-        images = read_images(bold, mask=mask, allow_nonfinite=True, name="BOLD")
+        images = read_stored(bold, mask=mask, name="BOLD")
         read_responses(images, len(runs))  # Cleaning would spread a stray NaN over its run.
         features = {name: table.to_numpy() for name, table in tables.items()}
         if detrend or zscore:
-            clean_runs(images.data, runs, detrend=detrend, standardize=zscore, out=images.data)
+            images = images.clean(detrend=detrend, standardize=zscore)
             features = {name: clean_runs(X, runs, detrend=detrend) for name, X in features.items()}
 
         design = feature_sets_design(features, runs=runs, delays=lags, nuisance=fixed)

@@ -14,9 +14,10 @@ from neurobasis.core.folds import FoldsLike
 from neurobasis.core.memory import require_memory
 from neurobasis.core.typing import FloatArray, PathLike, RandomStateLike
 
-from .design import build_design, delay_major, padding
+from .design import build_design, delay_major, matrix, padding
 from .engine.fitting import band_predictions, standardised_coefficients
-from .metrics import prediction_scores, split_r2
+from .engine.splits import trust
+from .moments import Moments
 from .responses import Responses, read_responses, to_image
 from .training import fit_design, match_columns, read_features
 
@@ -99,6 +100,9 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
     True
     """
 
+    #: From centred nuisance columns to their orthonormal basis; None for a fit without them.
+    _to_basis: FloatArray | None = None
+
     def __init__(
         self,
         bands: Mapping[str, int] | None = None,
@@ -160,7 +164,7 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         """
         if y is None:
             raise ValueError("BandedRidgeCV requires y to be passed, but the target y is None.")
-        for name in ("alpha_", "coef_", "intercept_"):  # A failed fit leaves it unfitted.
+        for name in ("alpha_", "coef_", "intercept_", "_to_basis"):  # A failed fit unfits it.
             self.__dict__.pop(name, None)
         bands = read_features(self, X, reset=True)
         n = len(next(iter(bands.values())))
@@ -224,14 +228,20 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         import pandas as pd
 
         observed, parts, _ = self._held_out(X, y, runs, nuisance)
-        scores = prediction_scores(observed, sum(parts.values()))
-        shares = {f"split_r2_{band}": share for band, share in split_r2(observed, parts).items()}
-        return pd.DataFrame(scores | shares).rename_axis("response")
+        moments = Moments.of(observed, list(parts.values()))
+        shares = {f"split_r2_{b}": share for b, share in zip(parts, moments.shares(), strict=True)}
+        return pd.DataFrame(moments.scores() | shares).rename_axis("response")
 
     def to_image(self, values: ArrayLike) -> Any:
         """Put (n_responses,) or (n_maps, n_responses) values back in the fitted images' space."""
         check_is_fitted(self)
         return to_image(self.space_, values)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw each response's tuning R², and return the Axes."""
+        from .plotting import plot_r2_map
+
+        return plot_r2_map(self, ax=ax)
 
     def report(self, path: PathLike) -> None:
         """Write a self-contained HTML report."""
@@ -316,7 +326,12 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
             )
         parts, effect = self._predictions(bands, responses.runs, nuisance)
         observed = responses.read(np.arange(len(self.alpha_)))
-        observed = observed if nuisance is None else observed - effect
+        if nuisance is not None and self._to_basis is not None:
+            columns = matrix("nuisance", match_columns("nuisance", nuisance, self._columns))
+            weights = trust((columns - self._nuisance[0]) @ self._to_basis)[:, None]
+            weights, share = weights.astype(self._means.dtype), self._means / len(bands)
+            observed = self._means + weights * (observed - effect - self._means)
+            parts = (share + weights * (part - share) for part in parts)
         return observed, dict(zip(bands, parts, strict=True)), responses
 
     def _shaped(self, values: FloatArray) -> FloatArray:

@@ -53,6 +53,12 @@ class PermutationResult(Saveable):
         """Return the table's columns as images."""
         return {name: to_image(self.space, values) for name, values in self.table.items()}
 
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the histogram of p-values, and return the Axes."""
+        from .plotting import plot_p_values
+
+        return plot_p_values(self, ax=ax)
+
     def report(self, path: PathLike) -> None:
         """Write a self-contained HTML report."""
         from .reporting import permutation_report
@@ -165,7 +171,8 @@ def refit_permutation_test(
             stack += fitted[:, None]
         labels = regions[responses.usable] + total * np.arange(len(draws))[:, None]
         data = stack.reshape(n, -1)
-        shifted = replace(responses, data=data, usable=np.arange(data.shape[1]), zscore=False)
+        usable = np.arange(data.shape[1])
+        shifted = replace(responses, data=data, usable=usable, zscore=False, files=None)
         found = evaluate(
             replace(plain, responses=shifted, regions=labels.ravel()), Work(), n_jobs, False
         )

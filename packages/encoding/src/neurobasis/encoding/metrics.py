@@ -8,11 +8,10 @@ from numpy.typing import ArrayLike
 
 from neurobasis.core.typing import FloatArray
 
-from .engine.splits import varying
+from .moments import Moments
 from .responses import zscore_runs
 
 Name = TypeVar("Name")
-_TILE = 512
 
 
 def prediction_scores(observed: ArrayLike, predicted: ArrayLike) -> dict[str, FloatArray]:
@@ -28,17 +27,7 @@ def prediction_scores(observed: ArrayLike, predicted: ArrayLike) -> dict[str, Fl
     Y, P = _columns(observed), _columns(predicted)
     if Y.shape != P.shape:
         raise ValueError(f"The responses have shape {Y.shape}, but the predictions {P.shape}.")
-    scores = np.empty((3, Y.shape[1]))
-    for start in range(0, Y.shape[1], _TILE):
-        tile = slice(start, start + _TILE)
-        y, p = Y[:, tile].astype(np.float64), P[:, tile].astype(np.float64)
-        errors = _dot(y - p, y - p)
-        y -= y.mean(axis=0)
-        p -= p.mean(axis=0)
-        total = np.where(varying(Y[:, tile]), _dot(y, y), np.nan)
-        spread = np.sqrt(total) * np.sqrt(np.where(varying(P[:, tile]), _dot(p, p), np.nan))
-        scores[:, tile] = errors / len(y), _dot(y, p) / spread, 1 - errors / total
-    return dict(zip(("mse", "correlation", "r2"), scores, strict=True))
+    return Moments.of(Y, [P]).scores()
 
 
 def split_r2(observed: ArrayLike, by_band: Mapping[Name, ArrayLike]) -> dict[Name, FloatArray]:
@@ -60,16 +49,7 @@ def split_r2(observed: ArrayLike, by_band: Mapping[Name, ArrayLike]) -> dict[Nam
     Y, parts = _columns(observed), [_columns(part) for part in by_band.values()]
     if not parts or any(part.shape != Y.shape for part in parts):
         raise ValueError(f"by_band must hold one prediction of shape {Y.shape} for each band.")
-    shares = np.empty((len(parts), Y.shape[1]))
-    for start in range(0, Y.shape[1], _TILE):
-        tile = slice(start, start + _TILE)
-        y, u = Y[:, tile].astype(np.float64), np.array([p[:, tile] for p in parts], np.float64)
-        offset = y.mean(axis=0) - u.mean(axis=1).sum(axis=0)
-        y -= y.mean(axis=0)
-        u -= u.mean(axis=1, keepdims=True)
-        gains = np.einsum("gtv,tv->gv", u, 2 * y - u.sum(axis=0)) - len(y) * offset**2 / len(u)
-        shares[:, tile] = gains / np.where(varying(Y[:, tile]), _dot(y, y), np.nan)
-    return dict(zip(by_band, shares, strict=True))
+    return dict(zip(by_band, Moments.of(Y, parts).shares(), strict=True))
 
 
 def noise_ceiling(
@@ -115,7 +95,3 @@ def _columns(value: ArrayLike) -> FloatArray:
     values = np.asarray(value)
     values = values if values.dtype == np.float32 else values.astype(np.float64, copy=False)
     return values.reshape(len(values), -1)
-
-
-def _dot(a: FloatArray, b: FloatArray) -> FloatArray:
-    return np.asarray(np.einsum("tv,tv->v", a, b))

@@ -1,6 +1,8 @@
 """Responses from arrays, memory maps or images, surveyed once and then read in blocks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,14 @@ from neurobasis.core.images import (
     MaskedData,
     clean_runs,
     is_image,
-    read_images,
     run_codes,
 )
 from neurobasis.core.typing import FloatArray, IntArray
 
 from .engine.splits import varying
+from .files import ImageFiles, StoredImages, read_stored
+
+_CHECKED_ROWS = 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +34,7 @@ class Responses:
     names: list[Any] | None
     flat: bool
     zscore: bool
+    files: ImageFiles | None
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -47,6 +52,19 @@ class Responses:
         block = np.asarray(block, dtype=self.dtype)
         return zscore_runs(block, self.runs) if self.zscore else block
 
+    def reader(self, columns: IntArray) -> Callable[[], FloatArray]:
+        """Return what reads those columns on a worker: from the files, if there are any."""
+        if self.files is None:
+            return partial(np.asarray, self.read(columns))
+        step = max(len(self.data) // _CHECKED_ROWS, 1)
+        read = partial(self.files.read, columns, step, self.data[::step, columns])
+        return partial(_z_scored, read, self.runs) if self.zscore else read
+
+
+def _z_scored(read: Callable[[], FloatArray], runs: Any) -> FloatArray:
+    values = read()
+    return clean_runs(values, runs, standardize=True, out=values)
+
 
 def read_responses(
     Y: Any,
@@ -60,9 +78,10 @@ def read_responses(
     """Check responses against the design. Several images are runs, unless `runs` says otherwise."""
     names = list(Y.columns) if hasattr(Y, "columns") else None
     if is_image(Y):
-        Y = read_images(Y, mask=mask, space=space, runs=runs, allow_nonfinite=True, name="Y")
+        Y = read_stored(Y, mask=mask, space=space, runs=runs, name="Y")
     elif mask is not None and not isinstance(Y, MaskedData):
         raise ValueError("mask applies to images, but Y is an array. Leave mask out.")
+    files = Y.files if isinstance(Y, StoredImages) else None
     if isinstance(Y, MaskedData):
         runs = Y.runs if runs is None and Y.runs.any() else runs
         Y, space = Y.data, Y.space
@@ -97,7 +116,7 @@ def read_responses(
         for row, first in enumerate(firsts):
             changes |= data[row] != data[first]
         live &= changes
-    return Responses(data, np.flatnonzero(live), space, runs, names, flat, bool(zscore))
+    return Responses(data, np.flatnonzero(live), space, runs, names, flat, bool(zscore), files)
 
 
 def zscore_runs(

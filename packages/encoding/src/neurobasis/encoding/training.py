@@ -3,7 +3,7 @@
 import numbers
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -20,11 +20,11 @@ from neurobasis.core.typing import FloatArray
 from . import candidates as grid
 from .design import FeatureSetsDesign, kernel_features, read_bands
 from .diagnostics import SelectionWarning, saturation_notice, summarise_selection
-from .engine.driver import Block, Fit, Work, solve
+from .engine.driver import Fit, Work, solve
 from .engine.fitting import Tuning, refit
-from .engine.folds import Nest, on_host
+from .engine.folds import Nest
 from .engine.planning import make_plan
-from .engine.problem import Workspace
+from .engine.problem import Workspace, on_host
 from .engine.splits import Candidate, Split
 from .responses import Responses
 
@@ -133,11 +133,9 @@ def fit_design(ridge: Any, design: FeatureSetsDesign, responses: Responses) -> d
     weights = np.full((n_responses, size), np.nan, responses.dtype)
     chosen, r2 = np.full(n_responses, -1), np.full(n_responses, np.nan)
     fixed = np.full((n_responses, plan.problem.unpenalised.shape[1]), np.nan)
-    for columns, part in solve(
-        *(plan, tuning, [Nest(whole.train, folds)], responses.read, responses.usable),
-        *(partial(_finish, model), Work()),
-        n_jobs=ridge.n_jobs,
-        progress=ridge.progress,
+    nests, finish = [Nest(whole.train, folds)], partial(_finish, model)
+    for _, columns, part in solve(
+        plan, tuning, nests, responses, finish, Work(), n_jobs=ridge.n_jobs, progress=ridge.progress
     ):
         weights = weights.astype(np.result_type(weights, part[0]), copy=False)
         weights[columns], chosen[columns], r2[columns], fixed[columns] = part
@@ -173,6 +171,7 @@ def fit_design(ridge: Any, design: FeatureSetsDesign, responses: Responses) -> d
             whole.to_basis[1:] @ loadings,
             fixed[:, 1:].T.copy(),
         ),
+        **({} if design.nuisance is None else {"_to_basis": whole.to_basis[1:]}),
         "_flat": responses.flat,
         "_fingerprint": fingerprint(responses),
     }
@@ -184,8 +183,8 @@ def fingerprint(responses: Responses) -> int:
     return zlib.crc32(rows.astype(np.float64).tobytes())
 
 
-def _finish(model: list[Candidate], block: Block, fits: Iterator[Fit]) -> tuple[Any, ...]:
-    ((whole, y, inputs, (tuned,)),) = fits
+def _finish(model: list[Candidate], fit: Fit) -> tuple[Any, ...]:
+    block, _, whole, y, inputs, (tuned,) = fit
     chosen, xp = tuned.chosen[:, 0], whole.xp
     weights = refit(whole, inputs, model, chosen)
     weights *= block.norms[:, None].astype(weights.dtype)

@@ -5,12 +5,13 @@ on the CPU they keep the large products in NumPy's thread pool.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
 
 import numpy as np
-from scipy.linalg import get_lapack_funcs
+from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from neurobasis.core.typing import Array, FloatArray
 
@@ -22,21 +23,40 @@ _WORST_CONDITION = {32: 2e4, 64: 1e10}
 
 @dataclass(frozen=True)
 class Root:
-    """A matrix F whose F'F is the (pseudo-)inverse of a penalised Gram matrix."""
+    """A matrix F whose F'F is the (pseudo-)inverse of a penalised Gram matrix.
+
+    F is 0 outside the columns `spans`, and only those are stored. None is all columns.
+    """
 
     xp: ModuleType
     matrix: Array
     triangular: bool
+    spans: list[slice] | None = None
 
     def whiten(self, rows: Array) -> Array:
         """Return ``rows @ F'``, in the precision of F."""
-        rows = self.xp.astype(rows, self.matrix.dtype, copy=False)
+        rows = self.xp.astype(narrowed(self.xp, rows, self.spans), self.matrix.dtype, copy=False)
         return times_upper(self.xp, rows, self.matrix) if self.triangular else rows @ self.matrix.T
+
+    def solve_within(self, rows: Array) -> Array:
+        """Return the columns `spans` of ``rows @ F'F``, in the precision of F."""
+        half = self.whiten(rows)
+        return times_lower(self.xp, half, self.matrix) if self.triangular else half @ self.matrix
 
     def solve(self, rows: Array) -> Array:
         """Return ``rows @ F'F``, in the precision of F."""
-        half = self.whiten(rows)
-        return times_lower(self.xp, half, self.matrix) if self.triangular else half @ self.matrix
+        within, start = self.solve_within(rows), 0
+        if self.spans is None:
+            return within
+        solved = self.xp.zeros_like(rows, dtype=within.dtype)
+        for span in self.spans:
+            solved[:, span] = within[:, start : (start := start + span.stop - span.start)]
+        return solved
+
+
+def narrowed(xp: ModuleType, rows: Array, spans: list[slice] | None) -> Array:
+    """Return the columns `spans`, or all for None."""
+    return rows if spans is None else _joined(xp, [rows[:, span] for span in spans])
 
 
 def times_lower(xp: ModuleType, rows: Array, lower: Array) -> Array:
@@ -81,25 +101,32 @@ def quadratic_form(xp: ModuleType, rows: Array, panels: list[Array]) -> Array:
     return total
 
 
-def inverse_cholesky(xp: ModuleType, matrix: Array) -> Array | None:
+def inverse_cholesky(xp: ModuleType, matrix: Array, bound: float = np.inf) -> Array | None:
     """Return the inverse of the lower Cholesky factor, or None if its precision is too low.
 
-    The matrix should have a diagonal near 1.
+    The matrix should have a diagonal near 1. A low `bound` on its condition number saves the check.
     """
-    inverse = xp.zeros_like(matrix)
+    worst = _WORST_CONDITION[32 if matrix.dtype == xp.float32 else 64]
     try:
         with np.errstate(all="ignore"):
-            _invert(xp, matrix, inverse)
+            if matrix.shape[0] <= _LEAF:
+                inverse = _invert_leaf(xp, matrix)
+            else:
+                _invert(xp, matrix, inverse := xp.zeros_like(matrix))
+            if bound <= worst:
+                return inverse
             # Two steps of the power method for each end of the spectrum.
             start = _probe(matrix.shape[0])
             probe = xp.asarray(start, dtype=matrix.dtype, device=matrix.device)
             high, low = matrix @ probe, (inverse @ probe) @ inverse
-            norm = xp.linalg.vector_norm
-            high, low = matrix @ (high / norm(high)), (inverse @ (low / norm(low))) @ inverse
-            condition = float(norm(high) * norm(low))
+            high, low = matrix @ (high / _norm(high)), (inverse @ (low / _norm(low))) @ inverse
+            return inverse if _norm(high) * _norm(low) <= worst else None
     except np.linalg.LinAlgError:
         return None
-    return inverse if condition <= _WORST_CONDITION[xp.finfo(matrix.dtype).bits] else None
+
+
+def _norm(vector: Array) -> float:
+    return math.sqrt(float(vector @ vector))
 
 
 def _invert(xp: ModuleType, matrix: Array, out: Array) -> None:
@@ -117,11 +144,12 @@ def _invert(xp: ModuleType, matrix: Array, out: Array) -> None:
 
 def _invert_leaf(xp: ModuleType, matrix: Array) -> Array:
     if xp is np:  # NumPy's own routines work in float64, and invert by LU.
-        potrf, trtri = get_lapack_funcs(("potrf", "trtri"), (matrix,))
-        factor, failed = potrf(matrix, lower=True)
+        potrf, trsm = get_lapack_funcs("potrf", (matrix,)), get_blas_funcs("trsm", (matrix,))
+        factor, failed = potrf(matrix.T, lower=True, clean=False)
         if failed:
             raise np.linalg.LinAlgError
-        return trtri(factor, lower=True, overwrite_c=True)[0]
+        identity = np.eye(len(matrix), dtype=matrix.dtype).T
+        return trsm(1.0, factor, identity, side=1, lower=True, overwrite_b=True)  # beats trtri
     try:
         return xp.tril(xp.linalg.inv(xp.linalg.cholesky(matrix)))
     except RuntimeError as error:  # PyTorch's kind of LinAlgError. CuPy returns NaN.

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from neurobasis.core.checks import check_integer
 from neurobasis.core.parallel import parallel_map, progress_bar, runs_here
 from neurobasis.core.threads import one_blas_pool
 from neurobasis.core.typing import Array, FloatArray, IntArray
@@ -15,11 +15,28 @@ from neurobasis.core.typing import Array, FloatArray, IntArray
 from .fitting import Tuned, Tuning, tune
 from .folds import Nest
 from .planning import Plan
-from .problem import Problem, Workspace
+from .problem import Workspace
 from .selection import pool
 from .splits import Split
 
 _TILE = 256
+
+
+class Source(Protocol):
+    """Responses, of which the columns `usable` are fitted."""
+
+    @property
+    def usable(self) -> IntArray: ...
+
+    @property
+    def files(self) -> object | None:
+        """What a worker can read for itself; None if the values must be sent to it."""
+
+    def read(self, columns: IntArray) -> FloatArray:
+        """Return (rows, columns) values."""
+
+    def reader(self, columns: IntArray) -> Callable[[], FloatArray]:
+        """Return what gives those values in another process."""
 
 
 class Block(NamedTuple):
@@ -31,15 +48,14 @@ class Block(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """A tuned nest: its split, its responses and their inputs, and each model's choices."""
+    """A block tuned in the nest `step`: its responses there, their inputs, each model's choices."""
 
+    block: Block
+    step: int
     whole: Split
     y: Array
     inputs: Array
     models: list[Tuned]
-
-
-Finish = Callable[[Block, Iterator[Fit]], Any]
 
 
 @dataclass
@@ -48,97 +64,131 @@ class Work:
 
     counts: Counter[Hashable] = field(default_factory=Counter)
     peak_bytes: int = 0
-    blocks: int = 0
+
+
+#: A nest's position, a range of responses, and what was made of their fit.
+Part = tuple[int, slice, Any]
+#: Choices that are made already, by nest and model.
+Given = list[list[Tuned]] | None
 
 
 def solve(
     plan: Plan,
     tuning: Tuning,
     nests: list[Nest],
-    read: Callable[[IntArray], FloatArray],
-    columns: IntArray,
-    finish: Finish,
+    source: Source,
+    finish: Callable[[Fit], Any],
     work: Work,
     *,
     regions: IntArray | None = None,
     n_jobs: int | None = None,
     progress: bool = False,
-) -> Iterator[tuple[IntArray, Any]]:
-    """Yield each block's columns, with what `finish` makes of its fits.
+) -> Iterator[tuple[int, IntArray, Any]]:
+    """Yield a nest's position and a block's columns, with what `finish` makes of their fit.
 
-    `read` returns the (rows, columns) values of some columns. Shared parameters take two passes,
-    so that they are pooled over all responses of a region whatever the blocks are.
+    Each block meets the nests in order. Shared parameters take two passes, so that they are pooled
+    over all responses of a region whatever the blocks are.
     """
-    blocks = plan.blocks(columns, n_jobs)
-    work.blocks = len(blocks)
-    serial = Workspace(plan.problem) if runs_here(n_jobs) else None
+    if n_jobs is not None and check_integer("n_jobs", n_jobs) == 0:
+        raise ValueError("n_jobs must not be 0; give a number of workers, or -1 for all cores.")
+    columns = source.usable
+    if not len(columns):
+        return
 
-    def each(end: Finish, given: list[Any]) -> Iterator[Any]:
-        task = partial(_run_block, plan.problem, tuning, nests, end, serial)
-        items = ((read(block), choices) for block, choices in zip(blocks, given, strict=True))
-        with progress_bar(description="Fitting", progress=progress) as bar:
-            if serial:
-                serial.tick = bar.update
-            for result, counts, peak in parallel_map(task, items, n_jobs=n_jobs):
-                work.counts += counts
-                work.peak_bytes = max(work.peak_bytes, peak)
-                bar.update()
-                yield result
+    def here(job: _Job, given: Given, bar: Any) -> Iterator[Part]:
+        space = Workspace(plan.problem)
+        space.tick, space.counts = bar.update, work.counts
+        yield from job.parts(space, lambda span: source.read(columns[span]), len(columns), given)
+        work.peak_bytes = max(work.peak_bytes, space.peak_bytes)
 
-    given: list[Any] = [None] * len(blocks)
-    if tuning.shared and blocks:
-        labels = np.zeros(len(columns), np.intp) if regions is None else regions[columns]
-        given = _pooled(list(each(_choices, given)), labels)
-    for position, result in enumerate(each(finish, given)):
-        yield blocks[position], result
+    def elsewhere(job: _Job, given: Given, bar: Any) -> Iterator[Part]:
+        tasks = plan.tasks(len(columns), n_jobs, sent=source.files is None)
+        items = ((source.reader(columns[task]), _within(given, task)) for task in tasks)
+        done = parallel_map(job.on_worker, items, n_jobs=n_jobs, batch_size=1)
+        for position, (parts, counts, peak) in enumerate(done):
+            work.counts += counts
+            work.peak_bytes, first = max(work.peak_bytes, peak), tasks[position].start
+            bar.update()
+            for step, span, made in parts:
+                yield step, slice(first + span.start, first + span.stop), made
 
-
-def _choices(block: Block, fits: Iterator[Fit]) -> list[list[Tuned]]:
-    return [fit.models for fit in fits]
-
-
-def _pooled(found: list[list[list[Tuned]]], regions: IntArray) -> list[list[list[Tuned]]]:
-    """Replace the choices, listed by block, nest and model, with the shared ones."""
-    for nest in range(len(found[0])):
-        for model in range(len(found[0][nest])):
-            parts = [block[nest][model] for block in found]
-            if np.isnan(parts[0].losses).all():  # The model has one candidate.
-                continue
-            chosen, losses = pool(
-                np.vstack([p.chosen for p in parts]), np.vstack([p.losses for p in parts]), regions
-            )
-            start = 0
-            for block, part in zip(found, parts, strict=True):
-                rows = slice(start, start := start + len(part.chosen))
-                block[nest][model] = part._replace(
-                    chosen=chosen[rows, None], losses=losses[rows, None]
-                )
-    return found
+    each = here if runs_here(n_jobs) else elsewhere
+    with progress_bar(description="Fitting", progress=progress) as bar:
+        given = None
+        if tuning.shared:
+            labels = np.zeros(len(columns), np.intp) if regions is None else regions[columns]
+            found = list(each(_Job(plan, tuning, nests, _choices), None, bar))
+            given = [
+                [_pooled(model, labels) for model in zip(*blocks, strict=True)]
+                for blocks in ([c for k, _, c in found if k == step] for step in range(len(nests)))
+            ]
+            work.counts["blocks"] = 0
+        for step, span, made in each(_Job(plan, tuning, nests, finish), given, bar):
+            yield step, columns[span], made
 
 
-@one_blas_pool()
-def _run_block(
-    problem: Problem,
-    tuning: Tuning,
-    nests: list[Nest],
-    finish: Finish,
-    space: Workspace | None,
-    item: tuple[FloatArray, list[list[Tuned]] | None],
-) -> tuple[Any, Counter[Hashable], int]:
-    space = space or Workspace(problem)
-    space.counts = Counter()
-    block, given = _normalised(space, item[0]), item[1]
+@dataclass(frozen=True)
+class _Job:
+    """What is done with every response."""
 
-    def fits() -> Iterator[Fit]:
-        for position, (rows, _) in enumerate(nests):
-            whole, y = Split(space, rows), space.take(block.y, rows, 1)
-            if given:
-                yield Fit(whole, y, whole.inputs(y), given[position])
-            else:
-                models, inputs = tune(whole, nests, position, y, block.norms, tuning)
-                yield Fit(whole, y, inputs, models)
+    plan: Plan
+    tuning: Tuning
+    nests: list[Nest]
+    finish: Callable[[Fit], Any]
 
-    return finish(block, fits()), space.counts, space.peak_bytes
+    def parts(
+        self, space: Workspace, read: Callable[[slice], FloatArray], count: int, given: Given
+    ) -> Iterator[Part]:
+        """Take all blocks through one nest before the next, so that they share its operators."""
+        spans = self.plan.blocks(count)
+        space.hold = len(spans) > 1 and self.plan.held_block_size is not None
+        space.counts["blocks"] += len(spans)
+        only = _normalised(space, read(spans[0])) if len(spans) == 1 else None
+        last_use = {owner: step for step, nest in enumerate(self.nests) for owner in nest.owners}
+        for step in range(len(self.nests)):
+            for span in spans:
+                block = only or _normalised(space, read(span))
+                yield step, span, self._fit(space, block, step, _within(given, span))
+            space.keep_only({owner for owner, last in last_use.items() if last > step})
+
+    def on_worker(
+        self, item: tuple[Callable[[], FloatArray], Given]
+    ) -> tuple[list[Part], Counter[Hashable], int]:
+        Y, space = item[0](), Workspace(self.plan.problem)
+        parts = list(self.parts(space, lambda span: Y[:, span], Y.shape[1], item[1]))
+        return parts, space.counts, space.peak_bytes
+
+    @one_blas_pool()
+    def _fit(self, space: Workspace, block: Block, step: int, given: Given) -> Any:
+        rows = self.nests[step].rows
+        whole, y = Split(space, rows), space.take(block.y, rows, 1)
+        if given:
+            models, inputs = given[step], whole.inputs(y)
+        else:
+            models, inputs = tune(whole, self.nests, step, y, block.norms, self.tuning)
+        return self.finish(Fit(block, step, whole, y, inputs, models))
+
+
+def _choices(fit: Fit) -> list[Tuned]:
+    return fit.models
+
+
+def _pooled(blocks: tuple[Tuned, ...], regions: IntArray) -> Tuned:
+    """Join one model's choices in all blocks, and replace them with the shared ones."""
+    tuned = Tuned._make(
+        None if parts[0] is None else np.concatenate(parts) for parts in zip(*blocks, strict=True)
+    )
+    if np.isnan(tuned.losses).all():  # The model has one candidate.
+        return tuned
+    chosen, losses = pool(tuned.chosen, tuned.losses, regions)
+    return tuned._replace(chosen=chosen[:, None], losses=losses[:, None])
+
+
+def _within(given: Given, span: slice) -> Given:
+    return given and [
+        [Tuned._make(None if part is None else part[span] for part in tuned) for tuned in nest]
+        for nest in given
+    ]
 
 
 def _normalised(space: Workspace, Y: FloatArray) -> Block:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,8 @@ import numpy as np
 from neurobasis.core.arrays import namespace_for, to_numpy
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
-from .folds import Nest, on_host
-from .problem import band_slices
+from .folds import Nest, pair_twins
+from .problem import band_slices, on_host
 from .scoring import Scorer
 from .search import Search, can_adapt
 from .selection import best_in_groups, shared_values
@@ -31,6 +32,18 @@ class Tuning:
     @property
     def shared(self) -> bool:
         return self.share_alpha or self.share_theta
+
+    @cached_property
+    def sparse(self) -> bool:
+        return any(map(self.adapts, self.models))
+
+    @cached_property
+    def n_candidates(self) -> int:
+        return len(set().union(*self.models))
+
+    def operator_bytes(self, n_test: int, size: int, itemsize: int) -> float:
+        """Estimate the memory for one fold's operators of all the candidates that are scored."""
+        return (0.65 if self.sparse else 1) * self.n_candidates * n_test * size * itemsize
 
     def adapts(self, model: list[Candidate]) -> bool:
         return self.adaptive and not self.shared and not self.diagnostics and can_adapt(model)
@@ -57,14 +70,15 @@ def tune(
     only = Tuned(np.zeros((n_responses, 1), np.intp), np.full((n_responses, 1), np.nan))
     if all(len(model) == 1 for model in tuning.models):
         return [only] * len(tuning.models), whole.inputs(y)
-    size = len(whole.train) if problem.dual else problem.X.shape[1]
-    all_factors = sum(map(len, tuning.models)) * (len(folds) + 1) ** 2 * size**2 * 4
-    revisit, keep = any(map(tuning.adapts, tuning.models)), all_factors < problem.cache_bytes
-    # Where the factors do not fit, their smaller operators may wait for the later nests instead.
-    n_waiting = len(set().union(*tuning.models)) * (len(nests) ** 2 // 4)
-    waiting = n_waiting * max(len(fold.test) for fold in folds) * size * problem.dtype.itemsize
-    later = [] if keep or revisit or waiting > 0.8 * problem.cache_bytes else nests[step + 1 :]
-    scorer = Scorer(whole, folds, y, tuning.metric == "correlation", revisit, keep, later)
+    keep = tuning.sparse or tuning.diagnostics or whole.space.hold
+    scorer = Scorer(whole, folds, y, tuning.metric == "correlation", tuning.sparse, keep)
+    if not scorer.joint:
+        size = len(whole.train) if problem.dual else problem.X.shape[1]
+        n_test = min(max(len(fold.test) for fold in folds), round(1.3 * size))
+        fit = (
+            0.8 * problem.cache_bytes / tuning.operator_bytes(n_test, size, problem.dtype.itemsize)
+        )
+        pair_twins(scorer.systems, nests[step + 1 :], int(fit) - keep * len(folds))
     search = Search(scorer)
 
     def outcome(model: list[Candidate]) -> Tuned:
@@ -107,7 +121,7 @@ def refit(whole: Split, inputs: Array, model: list[Candidate], chosen: IntArray)
     space = whole.space
     weights = np.full(inputs.shape, np.nan, dtype=whole.problem.dtype)
     for position in np.unique(chosen[chosen >= 0]):
-        root = whole.root(model[position], keep=False)
+        root = whole.root(model[position], keep=space.hold)
         for rows in space.batches(np.flatnonzero(chosen == position)):
             solved = to_numpy(root.solve(space.take(inputs, rows)))
             if whole.problem.dual and solved.itemsize > weights.itemsize:

@@ -1,17 +1,20 @@
 """Held-out residuals of a candidate: fold by fold, or for all folds from one factor."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from neurobasis.core.arrays import to_numpy
 from neurobasis.core.folds import Fold
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
-from .algebra import Root, fold_symmetric, inverse_cholesky, lower_gram, thin_product
-from .splits import Candidate, Split, mix
+from .algebra import Root, fold_symmetric, inverse_cholesky, lower_gram, narrowed, thin_product
+from .problem import Workspace, on_host
+from .splits import Candidate, Split, mix, trust
+
+#: How much a fold may magnify a column of the whole, and with it the rounding of a subtraction.
+_MOST_MAGNIFIED = 4.0
 
 
 class Nest(NamedTuple):
@@ -19,6 +22,12 @@ class Nest(NamedTuple):
 
     rows: IntArray
     folds: list[Fold]
+
+    @property
+    def owners(self) -> set[Hashable]:
+        """What the cached work of its folds belongs to."""
+        keys = {(fold.train.tobytes(), fold.test.tobytes()) for fold in self.folds}
+        return {*keys, *(train for train, _ in keys)}
 
 
 class FoldSystem:
@@ -32,33 +41,44 @@ class FoldSystem:
     def __init__(self, whole: Split, fold: Fold, rotate: bool) -> None:
         self.whole, self.space, self.test = whole, whole.space, fold.test
         self.split = Split(whole.space, fold.train)
+        self.key = (self.split.key, fold.test.tobytes())
         self.inside, self.held = (np.searchsorted(whole.train, rows) for rows in fold)
-        self.outside = np.setdiff1d(np.arange(len(whole.train)), self.inside)
+        self.outside = np.delete(np.arange(len(whole.train)), self.inside)
         self.rotate = rotate and not whole.problem.dual
+        self.trust = trust(self.split.basis_at(self.test))
         #: A fold of a later nest with the same training rows, whose operators are made here too.
         self.twin: FoldSystem | None = None
 
     @cached_property
     def _readout(self) -> tuple[Array, Array | None]:
         """The held-out design of a primal system, and the rotation that it has had."""
-        xp, split = self.space.xp, self.split
-        design = split.design(self.test, xp.float64)
         if not self.rotate:
-            return design, None
+            return self.split.design(self.test, self.space.xp.float64), None
+        return self.space.cached((self.key, "rotated"), self._rotated)
+
+    def _rotated(self) -> tuple[Array, Array]:
+        xp, split = self.space.xp, self.split
+        span, design = None, split.design(self.test, xp.float64)
         if design.shape[0] > design.shape[1]:
             span, design = xp.linalg.qr(design)
-        else:
-            span = self.space.put(np.eye(design.shape[0]), xp.float64)
         n_bands = len(split.problem.widths)
         loose = Candidate(0.02 * split.typical * split.problem.unit**2, (1 / n_bands,) * n_bands)
         leverage = xp.astype(split.root(loose, keep=False).whiten(design), xp.float64)
         order = xp.linalg.eigh(-(leverage @ leverage.T))[1]
-        return order.T @ design, xp.astype(span @ order, self.space.dtype)
+        return order.T @ design, xp.astype(
+            order if span is None else span @ order, self.space.dtype
+        )
 
-    def prepare(self, y: Array, total: Array | None) -> tuple[Array, Array, Array]:
+    def left_out(self, y: Array) -> Array:
+        """Return what the rows outside the training set add to the whole's primal inputs."""
+        take = self.space.take
+        return take(y, self.outside, 1) @ take(self.whole.features(), self.outside)
+
+    def prepare(self, y: Array, rest: Array | None) -> tuple[Array, Array, FloatArray]:
         """Return the inputs, the targets, and the squared error that no candidate changes.
 
-        `y` is on the rows of the whole, and `total` holds the whole's inputs.
+        `y` is on the rows of the whole. `rest`, the whole's primal inputs less `left_out`, saves
+        a product over the training rows, and is overwritten.
         """
         space, split, xp = self.space, self.split, self.space.xp
         basis = np.zeros((y.shape[1], split.basis.shape[1]))
@@ -67,65 +87,86 @@ class FoldSystem:
         targets = space.take(y, self.held, 1) - thin_product(
             loadings, space.put(split.basis_at(self.test)).T
         )
-        if total is None or split.problem.dual or split.problem.scale is None:
+        if self.trust.min() < 1:
+            targets *= space.put(self.trust)
+        own, whole = split.statistics[1], self.whole.statistics[1]
+        if rest is None or (own > _MOST_MAGNIFIED * whole).any():
             inputs = split.inputs(space.take(y, self.inside, 1))
-        else:  # The folds share one scaling, so the few rows left out are subtracted.
-            S = self.whole.features()
-            inputs = total - space.take(y, self.outside, 1) @ space.take(S, self.outside)
-            inputs -= thin_product(loadings, space.put(basis).T @ S)
-            inputs *= space.put(split.statistics[1] > 0)
-        floor = xp.zeros_like(y[:, 0])
-        if self.rotate:
-            rotation = self._readout[1]
-            turned = targets @ rotation
-            if turned.shape[1] < targets.shape[1]:
-                lost = targets - turned @ xp.matrix_transpose(rotation)
-                floor = xp.vecdot(lost, lost)
-            targets = turned
-        return inputs, targets, floor
+        else:
+            inputs = rest
+            inputs -= thin_product(loadings, space.put(basis).T @ self.whole.features())
+            if (own != whole).any():
+                inputs *= space.put(own / np.where(whole, whole, 1))
+        if not self.rotate:
+            return inputs, targets, np.zeros(y.shape[0])
+        rotation = self._readout[1]
+        turned, floor = targets @ rotation, np.zeros(y.shape[0])
+        if turned.shape[1] < targets.shape[1]:
+            total = on_host(xp.vecdot(targets, targets))
+            floor = total - on_host(xp.vecdot(turned, turned))
+            if (close := np.flatnonzero(floor < 0.1 * total)).size:  # The difference cancels.
+                reached = space.take(turned, close) @ xp.matrix_transpose(rotation)
+                lost = space.take(targets, close) - reached
+                floor[close] = on_host(xp.vecdot(lost, lost))
+        return inputs, turned, floor
 
     def operator(self, candidate: Candidate, keep: bool) -> Array:
-        if (ready := self.space.pop((self, candidate))) is not None:
-            return ready
-        root = self.split.root(candidate, keep)
-        if twin := self.twin:
-            self.space.cached((twin, candidate), lambda: twin._operator(candidate, root))
-        return self._operator(candidate, root)
+        """Return the map to predictions from the inputs in the candidate's `spans`."""
+
+        def build() -> Array:
+            root = self.split.root(candidate, keep=False)
+            if twin := self.twin:
+                made = (twin.key, twin.rotate, candidate)
+                self.space.cached(made, lambda: twin._operator(candidate, root))
+            return self._operator(candidate, root)
+
+        key = (self.key, self.rotate, candidate)
+        operator = self.space.cached(key, build, keep)
+        if not keep:
+            self.space.drop(key)
+        return operator
 
     def _operator(self, candidate: Candidate, root: Root) -> Array:
         if self.split.problem.dual:
             readout = mix(self.split.cross_kernels(self.test, root.matrix.dtype), candidate.theta)
         else:
-            readout = self._readout[0]
-        return self.space.xp.astype(root.solve(readout), self.space.dtype, copy=False)
+            readout = self._readout[0] if root.matrix.dtype != self.space.dtype else self._working
+        return self.space.xp.astype(root.solve_within(readout), self.space.dtype, copy=False)
 
-    def observed(self, y: Array) -> Array:
+    @cached_property
+    def _working(self) -> Array:
+        return self.space.xp.astype(self._readout[0], self.space.dtype, copy=False)
+
+    def observed(self, y: Array, pooled: IntArray) -> Array:
         """Return the held-out responses, less what the training rows ascribe to the nuisance."""
         y_train, y_test = (self.space.take(y, rows, 1) for rows in (self.inside, self.held))
-        return without_nuisance(self.split, y_train, y_test, self.test, self.whole.train)[0]
+        return without_nuisance(self.split, y_train, y_test, self.test, pooled)[0]
 
 
-def fold_systems(
-    whole: Split, folds: list[Fold], rotate: bool, later: Sequence[Nest]
-) -> list[FoldSystem]:
-    """Return the folds' systems, each with its twin among the `later` nests.
+def pair_twins(systems: list[FoldSystem], later: Sequence[Nest], room: int) -> None:
+    """Give systems their twins among the `later` nests, while at most `room` twins wait.
 
     When one run is left out at both levels, every inner training set occurs in two nests.
     """
-    space, systems = whole.space, []
+    space = systems[0].space
     twins = {fold.train.tobytes(): (rows, fold) for rows, inner in later for fold in inner}
-
-    def key(rows: IntArray, fold: Fold) -> tuple[bytes, ...]:
-        return rows.tobytes(), fold.train.tobytes(), fold.test.tobytes()
-
-    for fold in folds:
-        system = space.started.pop(key(whole.train, fold), None) or FoldSystem(whole, fold, rotate)
-        if (found := twins.get(system.split.key)) and key(*found) not in space.started:
-            system.twin = FoldSystem(Split(space, found[0]), found[1], rotate)
+    space.waiting -= {system.key for system in systems}
+    for system in systems:
+        if system.split.key not in twins:
+            continue
+        rows, fold = twins[system.split.key]
+        key = (system.split.key, fold.test.tobytes())
+        if key != system.key and (key in space.waiting or len(space.waiting) < room):
+            system.twin = FoldSystem(Split(space, rows), fold, system.rotate)
             system.twin.split = system.split
-            space.started[key(*found)] = system.twin
-        systems.append(system)
-    return systems
+            space.waiting.add(key)
+
+
+def trusted_rows(space: Workspace, rows: IntArray, folds: list[Fold]) -> IntArray:
+    """Return the `rows` that count in full when they are held out, or all if there are none."""
+    doubted = [test[trust(Split(space, train).basis_at(test)) < 1] for train, test in folds]
+    trusted = np.setdiff1d(rows, np.concatenate(doubted))
+    return trusted if len(trusted) else rows
 
 
 def without_nuisance(
@@ -139,15 +180,16 @@ def without_nuisance(
     space = split.space
     if split.basis.shape[1] == 1:
         return y_test, space.xp.mean(y_train, axis=1)
-    loadings, mean = y_train @ space.put(split.basis), split.basis_at(pooled).mean(axis=0)
-    return y_test - loadings @ space.put(split.basis_at(test) - mean).T, loadings @ space.put(mean)
+    loadings, basis = y_train @ space.put(split.basis), split.basis_at(test)
+    level = loadings @ space.put(split.basis_at(pooled).mean(axis=0))
+    left = (y_test - loadings @ space.put(basis).T) * space.put(trust(basis))
+    return left + level[:, None], level
 
 
 class Factors(NamedTuple):
-    """The whole's root F, the whitened design S F' if it is primal, and each fold's block."""
+    """The whole's root, and each fold's block."""
 
     root: Root
-    whitened: Array | None
     blocks: list[Array]
 
 
@@ -161,20 +203,21 @@ class OneFactor:
 
     def __init__(self, whole: Split, systems: list[FoldSystem]) -> None:
         self.whole, self.systems, self.space = whole, systems, whole.space
-        self._key = tuple((system.split.key, system.test.tobytes()) for system in systems)
+        self._key = tuple(system.key for system in systems)
 
     def factors(self, candidate: Candidate, keep: bool) -> Factors | None:
         """Return what the residuals need, or None if the folds must be solved one by one."""
         key = (self.whole.key, candidate, self._key)
         root = self.whole.root(candidate, keep)
-        parts = self.space.cached(key, lambda: self._parts(candidate, root), keep)
-        return None if parts is None else Factors(root, *parts)
+        blocks = self.space.cached(key, lambda: self._blocks(candidate, root), keep)
+        return None if blocks is None else Factors(root, blocks)
 
-    def _parts(self, candidate: Candidate, root: Root) -> tuple[Array | None, list[Array]] | None:
+    def _blocks(self, candidate: Candidate, root: Root) -> list[Array] | None:
         whole, space, xp, dtype = self.whole, self.space, self.space.xp, root.matrix.dtype
-        # A fold may lack a nuisance column that the whole has.
+        # A fold may lack a nuisance column that the whole has, or doubt some rows.
         if not root.triangular or any(
-            system.split.basis.shape[1] < whole.basis.shape[1] for system in self.systems
+            system.split.basis.shape[1] < whole.basis.shape[1] or system.trust.min() < 1
+            for system in self.systems
         ):
             return None
         whitened, size = None, whole.penalty(candidate) + whole.typical
@@ -194,13 +237,17 @@ class OneFactor:
                 return None  # The subtraction has cancelled too many digits.
             held = space.take(half, np.searchsorted(system.outside, system.held), 1)
             blocks.append((held.T @ half) * size)
-        return whitened, blocks
+        return blocks
 
     def residuals(self, factors: Factors, y: Array, inputs: Array) -> list[Array]:
         """Return each fold's residuals, for responses without their unpenalised fit."""
-        if factors.whitened is None:
-            return self._spread(factors.root.solve(y), factors.blocks)
-        return self._spread(y - factors.root.whiten(inputs) @ factors.whitened.T, factors.blocks)
+        root, xp = factors.root, self.space.xp
+        if self.whole.problem.dual:
+            return self._spread(root.solve(y), factors.blocks)
+        S = xp.astype(
+            narrowed(xp, self.whole.features(), root.spans), root.matrix.dtype, copy=False
+        )
+        return self._spread(y - root.solve_within(inputs) @ S.T, factors.blocks)
 
     def quadratic(self, factors: Factors) -> list[Array]:
         """Return a dual system's squared error as a quadratic form, at half the cost a response."""
@@ -213,7 +260,3 @@ class OneFactor:
             self.space.take(weights, system.outside, 1) @ block.T
             for system, block in zip(self.systems, blocks, strict=True)
         ]
-
-
-def on_host(array: Array) -> FloatArray:
-    return to_numpy(array).astype(np.float64, copy=False)

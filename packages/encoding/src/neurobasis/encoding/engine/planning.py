@@ -11,13 +11,14 @@ from neurobasis.core.arrays import namespace_for
 from neurobasis.core.checks import check_choice, check_integer, check_number
 from neurobasis.core.folds import Fold
 from neurobasis.core.memory import require_memory
-from neurobasis.core.typing import FloatArray, IntArray
+from neurobasis.core.typing import FloatArray
 
 from .fitting import Tuning
 from .problem import Problem
 from .splits import deviations, varying
 
 MIB = 2**20
+_SMALL_BLOCK = 2048
 SOLVERS = ("auto", "direct", "svd_primal", "dual_kernel")
 
 
@@ -28,17 +29,28 @@ class Plan:
     problem: Problem
     solver: str
     reason: str
-    fixed_bytes: float
-    response_bytes: float
+    #: The most responses that fit in memory at once.
     block_size: int
+    #: Responses in a block where one nest's operators can stay in the cache; None if they cannot.
+    held_block_size: int | None
 
-    def blocks(self, columns: IntArray, n_jobs: int | None) -> list[IntArray]:
-        """Divide responses into as few blocks as memory allows, equally many for each worker."""
-        if n_jobs is not None and check_integer("n_jobs", n_jobs) == 0:
-            raise ValueError("n_jobs must not be 0; give a number of workers, or -1 for all cores.")
+    def tasks(self, n_responses: int, n_jobs: int | None, sent: bool) -> list[slice]:
+        """Give each worker one share of the responses, in parts if they are `sent` to it."""
         workers = max(effective_n_jobs(n_jobs), 1)
-        count = workers * math.ceil(len(columns) / self.block_size / workers)
-        return np.array_split(columns, min(count, len(columns))) if len(columns) else []
+        parts = math.ceil(n_responses / self.block_size / workers) if sent else 1
+        return _divided(n_responses, workers * parts)
+
+    def blocks(self, n_responses: int) -> list[slice]:
+        """Divide a task. Small blocks take less memory, but only pay if they share operators."""
+        size, held = self.block_size, self.held_block_size
+        if held and n_responses > min(2 * held, size):
+            size = min(held, size)
+        return _divided(n_responses, math.ceil(n_responses / size))
+
+
+def _divided(length: int, count: int) -> list[slice]:
+    count = min(count, length)
+    return [slice(length * k // count, length * (k + 1) // count) for k in range(count)]
 
 
 def make_plan(
@@ -54,12 +66,10 @@ def make_plan(
     device: str | None,
     batch_size: int,
     memory_limit_mb: float,
-    kept_rows: int = 0,
 ) -> Plan:
     """Plan a fit whose largest tuning uses `folds`.
 
-    `scaling` is "split", "once" or "none". `kept_rows` is how many further numbers the caller
-    holds for each response of a block.
+    `scaling` is "split", "once" or "none".
     """
     namespace_for(device)
     solver = check_choice("solver", solver, SOLVERS)
@@ -68,7 +78,6 @@ def make_plan(
     (n, p), n_bands = X.shape, len(widths)
     n_train = min((len(fold.train) for fold in folds), default=n)
     n_test = max((len(fold.test) for fold in folds), default=0)
-    n_candidates = len({candidate for model in tuning.models for candidate in model})
 
     if nuisance is not None and nuisance.shape[1] >= n_train - 1:
         raise ValueError(
@@ -84,8 +93,8 @@ def make_plan(
             fixed += 8 * len(folds) * n_test * min(n_test, p)
         size = n if dual else p
         per_fold = 0 if dual and scaling != "split" and not spectral else size + n_test
-        numbers = 4 * n + 2 * size + len(folds) * per_fold + kept_rows
-        tables = n_candidates * (4 + tuning.diagnostics * 2 * len(folds))
+        numbers = 4 * n + 2 * size + len(folds) * per_fold
+        tables = tuning.n_candidates * (4 + tuning.diagnostics * 2 * len(folds))
         return fixed, numbers * dtype.itemsize + 8 * tables
 
     spectral = solver in ("svd_primal", "dual_kernel")
@@ -116,5 +125,11 @@ def make_plan(
     problem = Problem(
         X, widths, unpenalised, scale, unit, dtype, dual, spectral, device, batch_size, limit
     )
+    size = n if dual else p
+    operators = len(folds) * tuning.operator_bytes(
+        min(n_test, round(1.3 * size)), size, dtype.itemsize
+    )
+    held = max(int(operators // each), 2 * batch_size, _SMALL_BLOCK)
     name = solver if spectral else "direct"
-    return Plan(problem, name, reason, fixed, each, int((limit - fixed) // each))
+    fits = operators <= 0.9 * limit
+    return Plan(problem, name, reason, int((limit - fixed) // each), held if fits else None)

@@ -2,19 +2,21 @@
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from neurobasis.core.arrays import namespace_for
+from neurobasis.core.arrays import namespace_for, to_numpy
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
 from .algebra import Root
 
 Value = TypeVar("Value")
+#: What an entry of the cache belongs to, and then what it is.
+Key = tuple[Hashable, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +54,10 @@ def band_slices(widths: tuple[int, ...]) -> list[slice]:
     return [slice(end - width, end) for end, width in zip(accumulate(widths), widths, strict=True)]
 
 
+def on_host(array: Array) -> FloatArray:
+    return to_numpy(array).astype(np.float64, copy=False)
+
+
 class Workspace:
     """A device, a least-recently-used cache on it, and counts of the work done."""
 
@@ -63,10 +69,12 @@ class Workspace:
         self.counts: Counter[Hashable] = Counter()
         self.peak_bytes = 0
         self.tick: Callable[[], object] = lambda: None
-        #: Folds of later nests that have been started early, by their rows.
-        self.started: dict[Hashable, Any] = {}
+        #: Folds of later nests whose operators are being made early.
+        self.waiting: set[Hashable] = set()
+        #: Whether more blocks of responses will need the same factors.
+        self.hold = False
         self._bytes = 0
-        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._entries: OrderedDict[Key, tuple[Any, int]] = OrderedDict()
 
     def put(self, array: Any, dtype: Any = None) -> Array:
         """Move a host array to the device, by default in the working precision."""
@@ -84,7 +92,7 @@ class Workspace:
         size = self.problem.batch_size
         return [index[start : start + size] for start in range(0, len(index), size)]
 
-    def cached(self, key: Hashable, build: Callable[[], Value], keep: bool = True) -> Value:
+    def cached(self, key: Key, build: Callable[[], Value], keep: bool = True) -> Value:
         """Return what is stored under `key`, or build it and, if `keep`, store it."""
         if key in self._entries:
             self.counts["cache_hits"] += 1
@@ -101,11 +109,13 @@ class Workspace:
             self.peak_bytes = max(self.peak_bytes, self._bytes)
         return value
 
-    def pop(self, key: Hashable) -> Any:
-        """Return and forget what is stored under `key`, if anything."""
-        value, size = self._entries.pop(key, (None, 0))
-        self._bytes -= size
-        return value
+    def drop(self, key: Key) -> None:
+        self._bytes -= self._entries.pop(key, (None, 0))[1]
+
+    def keep_only(self, owners: Container[Hashable]) -> None:
+        """Free the entries that belong to others."""
+        for key in [key for key in self._entries if key[0] not in owners]:
+            self.drop(key)
 
     def count(self, work: str, candidate: Hashable) -> None:
         """Count work in total and for its candidate."""
@@ -117,4 +127,6 @@ class Workspace:
         if value is None:
             return 0
         array = value.matrix if isinstance(value, Root) else value
+        if isinstance(array, np.ndarray):
+            return array.nbytes
         return int(math.prod(array.shape)) * (8 if array.dtype == self.xp.float64 else 4)

@@ -1,6 +1,6 @@
 """The pooled cross-validation loss of one candidate, for any subset of a block of responses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -8,8 +8,9 @@ import numpy as np
 from neurobasis.core.folds import Fold
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
-from .algebra import fold_symmetric, quadratic_form
-from .folds import Factors, Nest, OneFactor, fold_systems, on_host
+from .algebra import fold_symmetric, narrowed, quadratic_form
+from .folds import Factors, FoldSystem, OneFactor, trusted_rows
+from .problem import on_host
 from .splits import Candidate, Split
 
 #: How far a bound must exceed the best loss before it is believed, by bytes of precision.
@@ -20,47 +21,52 @@ _PILOT = 96
 class Scorer:
     """Scores candidates on the responses `y`, of shape (responses, rows of `whole`).
 
-    The loss is the sum of squared errors, or minus the correlation. `revisit` caches what scoring
-    a candidate again would need, and `keep` the factors that other outer folds share. The `later`
-    nests get their operators from the factors made here.
+    The loss is the sum of squared errors, or minus the correlation. A `sparse` search scores a
+    few candidates for each response. `keep` caches what scoring a candidate again would need.
     """
 
     def __init__(
-        self,
-        whole: Split,
-        folds: list[Fold],
-        y: Array,
-        correlation: bool,
-        revisit: bool,
-        keep: bool,
-        later: Sequence[Nest] = (),
+        self, whole: Split, folds: list[Fold], y: Array, correlation: bool, sparse: bool, keep: bool
     ) -> None:
-        self.whole, self.space, self.xp = whole, whole.space, whole.xp
-        self.y, self.correlation, self.revisit, self.keep = y, correlation, revisit, keep
-        self._token = object()
+        self.whole, self.space, self.xp, self.folds = whole, whole.space, whole.xp, folds
+        self.y, self.correlation, self.keep = y, correlation, keep
         self.n_responses = int(y.shape[0])
-        joint = _one_factor_pays(whole, folds, revisit)
-        self.systems = fold_systems(
-            whole, folds, not (correlation or joint), () if joint else later
-        )
+        joint = _one_factor_pays(whole, folds, sparse)
+        # A sparse search prunes nothing, so it gains only from dropping many directions.
+        long = min(len(fold.test) for fold in folds) > 1.3 * whole.problem.X.shape[1]
+        rotate = not (correlation or joint) and (long or not sparse)
+        self.systems = [FoldSystem(whole, fold, rotate) for fold in folds]
         self.n_scored = sum(len(fold.test) for fold in folds)
         problem = whole.problem
         one_scaling = problem.scale is not None
         self.joint = OneFactor(whole, self.systems) if joint else None
         held = np.sort(np.concatenate([fold.test for fold in folds]))
         unpurged = all(len(fold.train) + len(fold.test) == len(whole.train) for fold in folds)
-        self._bounded = one_scaling and unpurged and np.array_equal(held, whole.train)
+        self._partition = unpurged and np.array_equal(held, whole.train)
+        trusted = all(system.trust.min() == 1 for system in self.systems)
+        self._bounded = one_scaling and self._partition and trusted
         self._margin = 1 + _MARGIN[problem.dtype.itemsize]
 
     @cached_property
     def inputs(self) -> Array:
         """The right-hand sides on all rows, which the refit uses too."""
-        return self.whole.inputs(self.y)
+        whole = self.whole
+        if self.joint or whole.problem.dual or not self._partition or whole.basis.shape[1] > 1:
+            return self._centred if whole.problem.dual else self._centred @ whole.features()
+        total = self._left_out[0] + self._left_out[1]
+        for part in self._left_out[2:]:
+            total += part
+        return total
+
+    @cached_property
+    def _left_out(self) -> list[Array]:
+        return [system.left_out(self.y) for system in self.systems]
 
     @cached_property
     def observed(self) -> Array:
         """The pooled held-out responses, centred."""
-        pooled = self.xp.concat([system.observed(self.y) for system in self.systems], axis=1)
+        rows = trusted_rows(self.space, self.whole.train, self.folds)
+        pooled = self.xp.concat([system.observed(self.y, rows) for system in self.systems], axis=1)
         return pooled - self.xp.mean(pooled, axis=1, keepdims=True)
 
     def losses(
@@ -103,18 +109,20 @@ class Scorer:
         return np.asarray((errors + self._floors) / [len(s.test) for s in self.systems])
 
     def _factors(self, candidate: Candidate) -> Factors | None:
-        return self.joint.factors(candidate, self.keep or self.revisit) if self.joint else None
+        return self.joint.factors(candidate, self.keep) if self.joint else None
 
     @cached_property
-    def _prepared(self) -> list[tuple[Array, Array, Array]]:
-        total = None if self.whole.problem.dual else self.inputs
-        return [system.prepare(self.y, total) for system in self.systems]
+    def _prepared(self) -> list[tuple[Array, Array, FloatArray]]:
+        if self.whole.problem.dual:
+            return [system.prepare(self.y, None) for system in self.systems]
+        total, parts = self.inputs, self._left_out
+        return [system.prepare(self.y, total - parts.pop(0)) for system in self.systems]
 
     @cached_property
     def _floors(self) -> FloatArray:
         if not self.systems[0].rotate:
             return np.zeros((self.n_responses, 1))
-        return np.column_stack([on_host(floor) for _, _, floor in self._prepared])
+        return np.column_stack([floor for _, _, floor in self._prepared])
 
     def _residuals(
         self, candidate: Candidate, factors: Factors | None
@@ -125,11 +133,8 @@ class Scorer:
             return lambda rows: joint.residuals(
                 factors, take(self._centred, rows), take(self.inputs, rows)
             )
-        operators = self.space.cached(
-            (self._token, candidate),
-            lambda: [system.operator(candidate, self.keep) for system in self.systems],
-            self.revisit,
-        )
+        operators = [system.operator(candidate, self.keep) for system in self.systems]
+        spans = self.whole.spans(candidate)
 
         def residuals(rows: IntArray, share: float = 1.0) -> list[Array]:
             parts = []
@@ -139,7 +144,8 @@ class Scorer:
                 else:
                     inputs, targets = (take(part, rows) for part in self._prepared[k][:2])
                 cut = max(1, round(share * operator.shape[0]))
-                parts.append(targets[:, :cut] - inputs @ operator[:cut, :].T)
+                predicted = narrowed(self.xp, inputs, spans) @ operator[:cut, :].T
+                parts.append(targets[:, :cut] - predicted)
             return parts
 
         return residuals
@@ -177,11 +183,15 @@ class Scorer:
     @cached_property
     def _centred(self) -> Array:
         """The responses without their unpenalised fit."""
-        return self.inputs if self.whole.problem.dual else self.whole.residualise(self.y)
+        return self.whole.residualise(self.y)
 
     @cached_property
     def _totals(self) -> FloatArray:
-        return on_host(self.xp.vecdot(self._centred, self._centred))
+        def totals(rows: IntArray) -> Array:
+            left = self.whole.residualise(self.space.take(self.y, rows))
+            return self.xp.vecdot(left, left)
+
+        return self._each(totals, np.arange(self.n_responses))
 
     @cached_property
     def _energies(self) -> FloatArray:

@@ -12,7 +12,7 @@ import numpy as np
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
 from .algebra import fold_symmetric, quadratic_form
-from .folds import on_host
+from .problem import on_host
 from .scoring import Scorer
 from .splits import Candidate, mix
 

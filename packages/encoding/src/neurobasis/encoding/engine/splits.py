@@ -8,8 +8,11 @@ import numpy as np
 
 from neurobasis.core.typing import Array, BoolArray, FloatArray, IntArray
 
-from .algebra import Root, inverse_cholesky
-from .problem import Workspace
+from .algebra import Root, inverse_cholesky, narrowed
+from .problem import Workspace, on_host
+
+#: Past this leverage, the nuisance's fit to a row is uncertain by twice the noise.
+_MOST_LEVERAGE = 4.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,15 @@ def varying(values: FloatArray) -> BoolArray:
 def deviations(values: FloatArray) -> FloatArray:
     """Return each column's standard deviation (ddof = 1), or 1 where it is constant."""
     return np.where(varying(values), values.std(axis=0, ddof=1, dtype=np.float64), 1.0)
+
+
+def trust(basis: FloatArray) -> FloatArray:
+    """Return the weight of new rows in a score, from the training basis extended to them.
+
+    It is 1 unless the nuisance lies far outside its training range, as at a spike. The error of
+    that extrapolation would otherwise swamp all other rows.
+    """
+    return np.asarray(np.sqrt(1 / np.maximum(np.sum(basis**2, axis=1) / _MOST_LEVERAGE, 1)))
 
 
 class Split:
@@ -56,6 +68,9 @@ class Split:
     @cached_property
     def statistics(self) -> tuple[FloatArray, FloatArray, FloatArray]:
         """Column means, multipliers (0 for constant columns) and loadings on the basis."""
+        return self.space.cached((self.key, "statistics"), self._statistics)
+
+    def _statistics(self) -> tuple[FloatArray, FloatArray, FloatArray]:
         X, scale = self.problem.X[self.train], self.problem.scale
         mean = X.mean(axis=0, dtype=np.float64)
         gain = varying(X) / (deviations(X) if scale is None else scale * self.problem.unit)
@@ -64,26 +79,28 @@ class Split:
         return mean, gain, (self.basis.T @ (X - mean)) * gain
 
     def standardised(self, rows: IntArray) -> FloatArray:
-        """Standardise any rows as the training rows are."""
+        """Standardise any rows as the training rows are, and weight them by their `trust`."""
         mean, gain, loadings = self.statistics
         values = self.problem.X[rows] - mean
         values *= gain
         if self.basis.shape[1] > 1:
-            values -= self.basis_at(rows) @ loadings
+            values -= (basis := self.basis_at(rows)) @ loadings
+            values *= trust(basis)[:, None]
         return values
 
     def design(self, rows: IntArray, dtype: Any = None) -> Array:
         return self.space.put(self.standardised(rows), dtype)
 
-    def features(self) -> Array:
-        return self.space.cached((self.key, "features"), lambda: self.design(self.train))
+    def features(self, keep: bool = True) -> Array:
+        return self.space.cached((self.key, "features"), lambda: self.design(self.train), keep)
 
     def grams(self, dtype: Any) -> list[Array]:
         """Return each band's kernel, or the one Gram matrix of all features."""
 
         def build() -> list[Array]:
             self.space.counts["gram_matrices"] += 1
-            S = self.features() if dtype == self.space.dtype else self.design(self.train, dtype)
+            working = dtype == self.space.dtype
+            S = self.features(keep=False) if working else self.design(self.train, dtype)
             if not self.problem.dual:
                 return [S.T @ S]
             return [S[:, band] @ S[:, band].T for band in self.problem.bands]
@@ -97,7 +114,7 @@ class Split:
             new, S = self.design(rows, dtype), self.design(self.train, dtype)
             return [new[:, band] @ S[:, band].T for band in self.problem.bands]
 
-        return self.space.cached((self.key, rows.tobytes(), str(dtype)), build)
+        return self.space.cached(((self.key, rows.tobytes()), "kernels", str(dtype)), build)
 
     @cached_property
     def typical(self) -> float:
@@ -146,19 +163,41 @@ class Split:
                 matrix += self.typical / size / len(self.train)
             else:
                 matrix += (basis * (self.typical / size)) @ basis.T
-            gain, ridge = size**-0.5, alpha / size
+            gain, ridge, spans, bound = size**-0.5, alpha / size, None, np.inf
         else:
-            shares = self.space.put(np.repeat(candidate.theta, self.problem.widths), xp.float64)
-            sizes = shares * xp.astype(xp.linalg.diagonal(grams[0]), xp.float64) + alpha
-            gain, ridge = xp.astype(xp.sqrt(shares / sizes), dtype), xp.astype(alpha / sizes, dtype)
-            matrix = grams[0] * gain
+            spans = self.spans(candidate)
+            shares = np.repeat(candidate.theta, self.problem.widths)
+            sizes, shares = (shares * self._squares + alpha)[shares > 0], shares[shares > 0]
+            gain, ridge = (
+                self.space.put(v, dtype) for v in (np.sqrt(shares / sizes), alpha / sizes)
+            )
+            matrix = narrowed(xp, grams[0], spans)
+            if spans:
+                matrix = xp.concat([matrix[span, :] for span in spans], axis=0)
+            matrix = matrix * gain
             matrix *= gain[:, None]
+            bound = len(sizes) * float(sizes.max()) / alpha
         xp.reshape(matrix, (-1,))[:: matrix.shape[0] + 1] += ridge
-        inverse = inverse_cholesky(xp, matrix)
+        inverse = inverse_cholesky(xp, matrix, bound)
         if inverse is None:
             return None
         inverse *= gain
-        return Root(xp, inverse, triangular=True)
+        return Root(xp, inverse, True, spans)
+
+    def spans(self, candidate: Candidate) -> list[slice] | None:
+        """Return the columns that a primal system needs, or None if it needs all."""
+        if self.problem.dual or all(candidate.theta):
+            return None
+        spans: list[slice] = []
+        for band, share in zip(self.problem.bands, candidate.theta, strict=True):
+            if share:
+                joins = spans and spans[-1].stop == band.start
+                spans.append(slice(spans.pop().start, band.stop) if joins else band)
+        return spans
+
+    @cached_property
+    def _squares(self) -> FloatArray:
+        return on_host(self.xp.linalg.diagonal(self.grams(self.space.dtype)[0]))
 
     def _spectral_root(self, candidate: Candidate) -> Root:
         xp, theta = self.xp, candidate.theta
@@ -178,7 +217,8 @@ class Split:
             return xp.where(values > floor * xp.max(values), values, xp.inf), vectors
 
         values, vectors = self.space.cached((self.key, theta), decompose)
-        return Root(xp, vectors / xp.sqrt(values + self.penalty(candidate))[:, None], False)
+        spans, sizes = self.spans(candidate), xp.sqrt(values + self.penalty(candidate))
+        return Root(xp, narrowed(xp, vectors, spans) / sizes[:, None], False, spans)
 
 
 def mix(matrices: list[Array], weights: Any) -> Array:

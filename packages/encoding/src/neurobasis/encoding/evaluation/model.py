@@ -254,7 +254,6 @@ def banded_ridge_model(
         "device": device,
         "batch_size": target_batch_size,
         "memory_limit_mb": memory_limit_mb,
-        "kept_rows": n * (len(models) + len(bands) + 2),
     }
     largest = max(inner, key=len) or outer[:1]
     arguments = (design.X, design.widths, design.nuisance, largest, tuning)

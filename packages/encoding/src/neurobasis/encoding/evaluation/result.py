@@ -135,6 +135,12 @@ class BandedRidgeResult(Saveable):
         """Put (n_responses,) or (n_maps, n_responses) values back in the images' space."""
         return to_image(self.space, values)
 
+    def plot(self, ax: Any = None) -> Any:
+        """Draw each response's out-of-fold R², and return the Axes."""
+        from neurobasis.encoding.plotting import plot_r2_map
+
+        return plot_r2_map(self, ax=ax)
+
     def report(self, path: PathLike) -> None:
         """Write a self-contained HTML report."""
         from neurobasis.encoding.reporting import build_report

@@ -1,6 +1,5 @@
 """Running a nested evaluation, block of responses by block."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,22 +7,22 @@ import numpy as np
 import pandas as pd
 
 from neurobasis.core.folds import Fold
-from neurobasis.core.typing import FloatArray
+from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.encoding.candidates import chosen_values
 from neurobasis.encoding.design import delay_major
 from neurobasis.encoding.diagnostics import summarise_selection, warn_of_selection
-from neurobasis.encoding.engine.driver import Block, Fit, Work, solve
+from neurobasis.encoding.engine.driver import Fit, Work, solve
 from neurobasis.encoding.engine.fitting import (
     Tuning,
     band_predictions,
     refit,
     standardised_coefficients,
 )
-from neurobasis.encoding.engine.folds import Nest, on_host, without_nuisance
+from neurobasis.encoding.engine.folds import Nest, trusted_rows, without_nuisance
 from neurobasis.encoding.engine.planning import MIB
-from neurobasis.encoding.engine.problem import Workspace
+from neurobasis.encoding.engine.problem import Workspace, on_host
 from neurobasis.encoding.engine.splits import Split
-from neurobasis.encoding.metrics import prediction_scores, split_r2
+from neurobasis.encoding.moments import Moments
 
 from .model import BandedRidgeModel, Retention
 from .result import BandedRidgeResult, FoldWeights
@@ -93,7 +92,7 @@ def run_banded_ridge(
     }
     provenance = model.provenance | {
         "weight_retention": model.retention.weights,
-        "n_blocks": work.blocks,
+        "n_blocks": work.counts["blocks"],
         "n_fits": work.counts["fits"],
         "n_decompositions": work.counts["decompositions"],
         **{
@@ -138,75 +137,80 @@ def evaluate(model: BandedRidgeModel, work: Work, n_jobs: int | None, progress: 
         raise ValueError("Every response is constant or NaN, so there is nothing to evaluate.")
     folds = zip(model.outer_folds, model.inner_folds, strict=True)
     nests = [Nest(outer.train, inner) for outer, inner in folds]
-    finish = _OutOfFold(model.outer_folds, model.tuning, model.retention, len(model.design.delays))
-    for columns, part in solve(
-        *(model.plan, model.tuning, nests, responses.read, responses.usable, finish, work),
+    (n, total), outer = responses.data.shape, model.outer_folds
+    pooled = trusted_rows(Workspace(model.plan.problem), np.arange(n), outer)
+    finish = _OutOfFold(outer, pooled, model.tuning, model.retention, len(model.design.delays))
+    so_far: dict[tuple[int, int], Moments] = {}
+
+    def array(key: tuple[Any, ...], shape: list[int], dtype: Any) -> Any:
+        if key not in arrays:
+            arrays[key] = np.full((total, *shape), -1 if key[0] == "chosen" else np.nan, dtype)
+        return arrays[key]
+
+    for k, columns, (part, moments, norms) in solve(
+        *(model.plan, model.tuning, nests, responses, finish, work),
         regions=model.regions,
         n_jobs=n_jobs,
         progress=progress,
     ):
+        for m, new in enumerate(moments):
+            both = so_far.pop((m, columns[0])).joined(new) if k else new
+            if k < len(outer) - 1:
+                so_far[m, columns[0]] = both
+                continue
+            part |= {(name, m): score for name, score in both.scores().items()}
+            part["mse", m] *= norms**2
+            if not m:
+                part["split_r2",] = both.shares().T
         for key, values in part.items():
-            if key not in arrays:
-                shape = (responses.data.shape[1], *values.shape[1:])
-                arrays[key] = np.full(shape, -1 if key[0] == "chosen" else np.nan, values.dtype)
-            arrays[key][columns] = values
+            if key[0] == "predictions":
+                array(key, [n], values.dtype)[np.ix_(columns, outer[k].test)] = values
+            else:
+                array(key, values.shape[1:], values.dtype)[columns] = values
     return arrays
 
 
 @dataclass(frozen=True)
 class _OutOfFold:
-    """Refits a block's choices in each outer fold, and scores the pooled predictions."""
+    """Refits a block's choices in one outer fold, and predicts its held-out rows."""
 
     outer: list[Fold]
+    pooled: IntArray
     tuning: Tuning
     retention: Retention
     n_delays: int
 
-    def __call__(self, block: Block, fits: Iterator[Fit]) -> Arrays:
-        out = Arrays()
-        n_responses, n = block.y.shape
-        for k, (fit, (_, test)) in enumerate(zip(fits, self.outer, strict=True)):
-            whole, problem = fit.whole, fit.whole.problem
-            if not k:
-                seen = np.empty((n, n_responses), problem.dtype)
-                totals = np.empty((len(fit.models), n, n_responses), problem.dtype)
-                by_band = np.empty((len(problem.widths), n, n_responses), problem.dtype)
-            held = whole.space.take(block.y, test, 1)
-            held, level = map(on_host, without_nuisance(whole, fit.y, held, test, np.arange(n)))
-            seen[test] = held.T
-            new = whole.standardised(test)
-            train = whole.standardised(whole.train) if problem.dual else None
-            for m, (model, tuned) in enumerate(zip(self.tuning.models, fit.models, strict=True)):
-                chosen = tuned.chosen[:, 0]
-                out["chosen", m, k], out["loss", m, k] = chosen, tuned.losses[:, 0]
-                if tuned.table is not None:
-                    out["table", m, k], out["fold_errors", m, k] = tuned.table, tuned.fold_errors
-                weights = refit(whole, fit.inputs, model, chosen)
-                theta = chosen_values(model, chosen)[1]
-                parts = np.stack(
-                    list(
-                        band_predictions(weights, theta, new, train, problem.widths, problem.device)
-                    )
+    def __call__(self, fit: Fit) -> tuple[Arrays, list[Moments], FloatArray]:
+        """Return the arrays to keep, each model's moments, and the units of those."""
+        block, k, whole, problem = fit.block, fit.step, fit.whole, fit.whole.problem
+        out, moments, test = Arrays(), [], self.outer[k].test
+        held = whole.space.take(block.y, test, 1)
+        held, level = map(on_host, without_nuisance(whole, fit.y, held, test, self.pooled))
+        seen, new = np.ascontiguousarray(held.T, problem.dtype), whole.standardised(test)
+        train = whole.standardised(whole.train) if problem.dual else None
+        for m, (model, tuned) in enumerate(zip(self.tuning.models, fit.models, strict=True)):
+            chosen = tuned.chosen[:, 0]
+            out["chosen", m, k], out["loss", m, k] = chosen, tuned.losses[:, 0]
+            if tuned.table is not None:
+                out["table", m, k], out["fold_errors", m, k] = tuned.table, tuned.fold_errors
+            weights = refit(whole, fit.inputs, model, chosen)
+            theta = chosen_values(model, chosen)[1]
+            parts = [
+                (part + level / len(problem.widths)).astype(problem.dtype, copy=False)
+                for part in band_predictions(
+                    weights, theta, new, train, problem.widths, problem.device
                 )
-                totals[m, test] = parts.sum(axis=0) + level
-                if m == 0:
-                    by_band[:, test] = parts + level / len(parts)
-                if m == 0 and self.retention.weights != "none":
-                    kept, intercept = self._weights(fit, weights, theta, train)
-                    out["weights", k] = (kept * block.norms[:, None]).astype(problem.dtype)
-                    intercept += on_host(whole.xp.mean(fit.y, axis=1))
-                    out["intercept", k] = intercept * block.norms + block.means
-
-        out["split_r2",] = np.column_stack(list(split_r2(seen, dict(enumerate(by_band))).values()))
-        for m, total in enumerate(totals):
-            scores = prediction_scores(seen, total)
-            out["mse", m] = scores["mse"] * block.norms**2
-            out["correlation", m], out["r2", m] = scores["correlation"], scores["r2"]
+            ]
+            moments.append(Moments.of(seen, [np.sum(parts, axis=0)] if m else parts))
             if self.retention.predictions:
-                total *= block.norms
-                total += block.means
-                out["predictions", m] = total.T
-        return out
+                predicted = np.sum(parts, axis=0) * block.norms + block.means
+                out["predictions", m] = predicted.T.astype(problem.dtype)
+            if m == 0 and self.retention.weights != "none":
+                kept, intercept = self._weights(fit, weights, theta, train)
+                out["weights", k] = (kept * block.norms[:, None]).astype(problem.dtype)
+                intercept += on_host(whole.xp.mean(fit.y, axis=1))
+                out["intercept", k] = intercept * block.norms + block.means
+        return out, moments, block.norms
 
     def _weights(
         self, fit: Fit, weights: FloatArray, theta: FloatArray, train: FloatArray | None

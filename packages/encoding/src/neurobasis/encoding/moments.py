@@ -1,0 +1,81 @@
+"""Sums from which predictions are scored, and which can be joined over folds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from neurobasis.core.typing import FloatArray
+
+from .engine.splits import varying
+
+_TILE_VALUES = 2**16
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Sums over rows for each response, of the series y, its prediction u, and u's parts.
+
+    Attributes
+    ----------
+    count : int
+    means : (series, responses)
+    products : (2, series, responses), of the centred y and u with each centred series
+    errors : (responses,), the sums of (y - u)²
+    ends : for y and for u, the (2, responses) lowest and highest values in their own precision
+    """
+
+    count: int
+    means: FloatArray
+    products: FloatArray
+    errors: FloatArray
+    ends: tuple[FloatArray, FloatArray]
+
+    @classmethod
+    def of(cls, Y: FloatArray, parts: Sequence[FloatArray]) -> Self:
+        """Sum (rows, responses) values and the `parts` that add up to their prediction."""
+        (n, total), size = Y.shape, 2 + len(parts)
+        means, products = np.empty((size, total)), np.empty((2, size, total))
+        errors, ends = np.empty(total), np.empty((2, total), np.result_type(*parts))
+        step = max(_TILE_VALUES // n, 64)
+        for start in range(0, total, step):
+            tile = slice(start, start + step)
+            series = np.array([each[:, tile] for each in (Y, Y, *parts)], np.float64)
+            y, u = series[0], series[2:].sum(axis=0, out=series[1])
+            errors[tile], ends[:, tile] = np.einsum("tv,tv->v", *[y - u] * 2), _ends(u)
+            means[:, tile] = series.mean(axis=1)
+            series -= means[:, None, tile]
+            products[..., tile] = np.einsum("atv,stv->asv", series[:2], series)
+        return cls(n, means, products, errors, (_ends(Y), ends))
+
+    def joined(self, other: Self) -> Self:
+        """Return the moments of both sets of rows."""
+        count, gap = self.count + other.count, other.means - self.means
+        between = gap[:2, None] * gap * (self.count * other.count / count)
+        y, u = (_ends(np.vstack(pair)) for pair in zip(self.ends, other.ends, strict=True))
+        means = self.means + gap * (other.count / count)
+        products = self.products + other.products + between
+        return type(self)(count, means, products, self.errors + other.errors, (y, u))
+
+    def scores(self) -> dict[str, FloatArray]:
+        """Return mse, correlation and r2, with NaN where a denominator is 0."""
+        total, spread = self._squares(0), self._squares(1)
+        return {
+            "mse": self.errors / self.count,
+            "correlation": self.products[0, 1] / (np.sqrt(total) * np.sqrt(spread)),
+            "r2": 1 - self.errors / total,
+        }
+
+    def shares(self) -> FloatArray:
+        """Return each part's share of R², as (parts, responses)."""
+        gains = 2 * self.products[0, 2:] - self.products[1, 2:]
+        offset = self.count * (self.means[0] - self.means[1]) ** 2
+        return np.asarray((gains - offset / len(gains)) / self._squares(0))
+
+    def _squares(self, series: int) -> FloatArray:
+        return np.where(varying(self.ends[series]), self.products[series, series], np.nan)
+
+
+def _ends(values: FloatArray) -> FloatArray:
+    return np.stack([values.min(axis=0), values.max(axis=0)])
