@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import EntryPoint, entry_points, version
 
@@ -43,17 +43,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         atexit.register(gc.freeze)
     name, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     commands = {point.name: point for point in entry_points(group="neurobasis.commands")}
-    try:
+
+    def dispatch() -> None:
         if name in ("-h", "--help"):
             print(_HELP.format(commands=_listing(commands)))
         elif name == "--version":
             print(_versions(commands))
         elif name in commands:
-            with _one_line_warnings(), _orderly_termination():
-                _run(commands[name], arguments)
+            _run(commands[name], arguments)
         else:
             installed = ", ".join(sorted(commands)) or "none"
             raise ValueError(f"There is no command {name!r}. Installed commands: {installed}.")
+
+    return exit_status(dispatch)
+
+
+def exit_status(command: Callable[[], object]) -> int:
+    """Call ``command`` with the errors, warnings and signals handled as :func:`main` has them."""
+    try:
+        with _one_line_warnings(), _orderly_termination():
+            command()
     except SystemExit as stop:
         if not isinstance(stop.code, int | None):
             raise

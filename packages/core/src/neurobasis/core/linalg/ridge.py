@@ -52,12 +52,17 @@ def ridge_path(X: ArrayLike, Y: ArrayLike, alphas: ArrayLike) -> FloatArray:
         "Pass the targets or the penalties in batches.",
     )
 
-    left, gains, right = _by_gram(X, penalties) or _by_svd(X, penalties)
+    left, gains, right = ridge_factors(X, penalties)
     rotated = right.astype(dtype, copy=False) @ Y
     path = np.empty(shape, dtype)
     for gain, coefficients in zip(gains, path, strict=True):
         np.matmul((left * gain).astype(dtype, copy=False), rotated, out=coefficients)
     return path
+
+
+def ridge_factors(X: FloatArray, alphas: FloatArray) -> tuple[FloatArray, FloatArray, FloatArray]:
+    """Factor :func:`ridge_path` as ``left @ diag(gains[i]) @ right @ Y``, without its checks."""
+    return _by_gram(X, alphas) or _by_svd(X, alphas)
 
 
 def _check_problem(X: FloatArray, Y: FloatArray, alphas: FloatArray) -> None:
@@ -75,7 +80,7 @@ def _check_problem(X: FloatArray, Y: FloatArray, alphas: FloatArray) -> None:
 
 
 def _by_gram(X: FloatArray, alphas: FloatArray) -> tuple[FloatArray, FloatArray, FloatArray] | None:
-    """Factor the solution as ``left @ diag(gains[i]) @ right @ Y``; None if that is inaccurate."""
+    """Factor the solution through the smaller Gram matrix; None if that is inaccurate."""
     X = X.astype(np.float64, copy=False)
     tall = X.shape[0] >= X.shape[1]
     values, vectors = np.linalg.eigh(X.T @ X if tall else X @ X.T)
