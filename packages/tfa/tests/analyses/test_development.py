@@ -1,6 +1,11 @@
 """The loader and its analyses, on simulated files laid out as nilearn delivers the real ones."""
 
+import errno
+import runpy
 import shutil
+import sys
+from functools import partial
+from signal import SIGINT, SIGTERM, default_int_handler, getsignal
 
 import nibabel
 import numpy as np
@@ -10,8 +15,10 @@ import requests
 from numpy.testing import assert_allclose, assert_array_equal
 from typer.testing import CliRunner
 
-from neurobasis.core import load
+from neurobasis import tfa
+from neurobasis.core import load, tables
 from neurobasis.core.images import mni152_space
+from neurobasis.core.report import Report
 from neurobasis.tfa import load_development_fmri, make_htfa_data
 from neurobasis.tfa.development import loader
 from neurobasis.tfa.development.__main__ import app
@@ -119,3 +126,49 @@ def test_children_against_adults(delivered, tmp_path):
     assert model.subject_ids_ == IDS[3:] + IDS[:3]
     assert len(pd.read_table(tmp_path / "groups.tsv")) == 3 * 2
     assert "sub-pixar125" in (tmp_path / "groups.html").read_text()
+
+
+def full_disk():
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize("analysis", ["kernels", "groups"])
+@pytest.mark.parametrize(
+    ("trouble", "status"),
+    [
+        (full_disk, 2),
+        (lambda: default_int_handler(SIGINT, None), 130),
+        (lambda: getsignal(SIGTERM)(SIGTERM, None), 143),
+    ],
+    ids=["full disk", "Ctrl-C", "terminate"],
+)
+def test_trouble_at_the_last_file_leaves_earlier_outputs_whole(
+    delivered, tmp_path, monkeypatch, analysis, trouble, status
+):
+    names = {
+        "kernels": ["kernels.zip", "kernels.html", "kernels.tsv"],
+        "groups": ["groups_model.zip", "groups_test.zip", "groups.html", "groups.tsv"],
+    }[analysis]
+    for name in names:
+        (tmp_path / name).write_text(f"earlier {name}")
+
+    def strike(table, path):
+        assert sorted(file.name for file in path.parent.iterdir()) == sorted(names[:-1])
+        # This is what a kill would leave.
+        assert all((tmp_path / name).read_text() == f"earlier {name}" for name in names)
+        trouble()
+
+    one_fit = partial(tfa.compare_kernels, kernels=["rbf"], components=[1])
+    monkeypatch.setattr(tfa, "compare_kernels", one_fit)
+    monkeypatch.setattr(tables, "write_table", strike)
+    monkeypatch.setattr(Report, "figure", lambda page, *_: page)
+    options = ["--data-dir", delivered.parent, "--out", tmp_path, "--factors", 1, "--adults", 2]
+    options += ["--children", 2, "--permutations", 5] * (analysis == "groups")
+    monkeypatch.setattr(sys, "argv", ["development", analysis, *map(str, options)])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_module("neurobasis.tfa.development", run_name="__main__")
+    assert stop.value.code == status
+    found = {file.name: file.read_text() for file in tmp_path.iterdir()}
+    assert found == {name: f"earlier {name}" for name in names}

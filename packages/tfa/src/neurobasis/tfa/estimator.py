@@ -1,12 +1,11 @@
 """The TFA estimator."""
 
 import warnings
-from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.base import TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
@@ -17,7 +16,8 @@ from neurobasis.core.images import is_image
 from neurobasis.core.parallel import progress_bar
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray, PathLike, RandomStateLike
-from neurobasis.tfa.inputs import Recording, check_coords, read_recording
+from neurobasis.tfa.base import FactorModel
+from neurobasis.tfa.inputs import Recording, read_recording
 from neurobasis.tfa.model.backend import Backend, open_backend
 from neurobasis.tfa.model.fields import Factors
 from neurobasis.tfa.model.priors import FactorPrior
@@ -35,7 +35,7 @@ from neurobasis.tfa.settings import (
 )
 
 
-class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
+class TFA(Saveable, TransformerMixin, FactorModel):  # type: ignore[misc]
     """Topographic factor analysis: data as time courses times radial spatial factors.
 
     The model is X ≈ W F for X (samples, voxels), with F[k, v] = φ(‖r[v] − c[k]‖² / w[k]), or a
@@ -83,7 +83,7 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         1e-13 in exact mode.
     device : str, optional
         ``"cuda"`` takes the voxel-sized products on a GPU, through PyTorch.
-    random_state : int, Generator or RandomState, optional
+    random_state : int, Generator, RandomState or None
         Seeds clustering and subsampling. The default fit draws nothing.
     progress : bool
         Whether to show a bar over the starts of a long fit, on a terminal or in a notebook.
@@ -144,7 +144,7 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         max_iter: int = 200,
         tol: float | None = None,
         device: str | None = None,
-        random_state: RandomStateLike = None,
+        random_state: RandomStateLike = 0,
         progress: bool = True,
     ) -> None:
         self.n_factors = n_factors
@@ -233,8 +233,8 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         best = solutions[int(np.argmax(objectives <= objectives.min() * (1 + 1e-9)))]
         factors, data, ridge = best.factors, problem.data, problem.full.objective.ridge
         weights, rss = solve_weights(data, recording.coords, factors, self.kernel, ridge, backend)
-        self._store(factors, weights)
-        self.statistics_ = _statistics(data, factors, rss)
+        self._store(factors)
+        self.weights_, self.statistics_ = weights, _statistics(data, factors, rss)
         self.objective_, self.cost_ = best.objective, best.cost
         self.objective_trace_, self.start_objectives_ = best.trace, objectives
         self.n_iter_, self.stop_reason_ = len(best.trace) - 1, best.reason
@@ -243,11 +243,6 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.means_, self.scales_, self.cleaned_ = data.means, data.scales, recording.cleaned
         self.coords_, self.runs_, self.space_ = recording.coords, recording.runs, recording.space
         self.n_features_in_ = len(recording.coords)
-
-    def _store(self, factors: Factors, weights: FloatArray) -> None:
-        self.component_centers_, self.centers_ = factors.centers, factors.mean_centers
-        self.component_widths_, self.widths_ = factors.widths, factors.mean_widths
-        self.component_proportions_, self.weights_ = factors.proportions, weights
 
     def fit_transform(self, X: Any, y: Any = None, **reading: Any) -> FloatArray:
         """Fit, and return the weights, of shape (n_samples, K)."""
@@ -334,20 +329,6 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
             rebuilt += self.means_[runs]
         return np.asarray(rebuilt)
 
-    def factors_at(self, coords: ArrayLike) -> FloatArray:
-        """Return the factors at any positions (n_points, D), with shape (K, n_points)."""
-        return self._factors.evaluate(self._check_dimensions(check_coords(coords)), self.kernel)
-
-    @property
-    def factors_(self) -> FloatArray:
-        """The factors at the fitted voxels, (K, n_voxels); computed on each use."""
-        return self._factors.evaluate(self.coords_, self.kernel)
-
-    @property
-    def factors_img_(self) -> Any:
-        """The factors as an image on the input's grid, NaN outside the mask."""
-        return self._space().to_image(self.factors_)
-
     @property
     def masker_(self) -> Any:
         """A fitted nilearn masker with the fit's mask."""
@@ -373,27 +354,6 @@ class TFA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
         check_is_fitted(self)
         write_report(self, path, X, confounds=confounds)
-
-    def __sklearn_clone__(self) -> Self:
-        copy: Self = super().__sklearn_clone__()
-        copy.init = deepcopy(self.init)  # a fitted start stays fitted
-        return copy
-
-    @property
-    def _factors(self) -> Factors:
-        check_is_fitted(self)
-        return Factors(self.component_centers_, self.component_widths_, self.component_proportions_)
-
-    def _space(self) -> Any:
-        check_is_fitted(self)
-        if self.space_ is None:
-            raise AttributeError("This TFA was fitted to arrays, so it has no mask and no images.")
-        return self.space_
-
-    def _check_dimensions(self, coords: FloatArray) -> FloatArray:
-        if coords.shape[1] != (d := self.centers_.shape[1]):
-            raise ValueError(f"coords has {coords.shape[1]} columns, but the factors are {d}-D.")
-        return coords
 
     def _read(
         self,

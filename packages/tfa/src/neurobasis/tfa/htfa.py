@@ -2,12 +2,9 @@
 
 import warnings
 from collections.abc import Hashable, Sequence
-from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
@@ -16,11 +13,11 @@ from neurobasis.core.arrays import namespace_for
 from neurobasis.core.checks import check_choice, check_integer, check_number
 from neurobasis.core.seeds import as_generator, spawn_seeds
 from neurobasis.core.typing import FloatArray, PathLike, RandomStateLike
+from neurobasis.tfa.base import FactorModel
 from neurobasis.tfa.estimator import TFA
 from neurobasis.tfa.hierarchy.rounds import Rounds
 from neurobasis.tfa.hierarchy.template import UPDATES, Hierarchy, Spread, from_table
 from neurobasis.tfa.hierarchy.tree import Tree
-from neurobasis.tfa.inputs import check_coords
 from neurobasis.tfa.model.fields import Factors
 from neurobasis.tfa.model.priors import FactorPrior
 from neurobasis.tfa.model.scaling import Standardize
@@ -31,7 +28,7 @@ from neurobasis.tfa.study import Study
 from neurobasis.tfa.subjects import in_order, list_subjects
 
 
-class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
+class HTFA(Saveable, FactorModel):
     """Hierarchical TFA: a template of factors, and each subject's own version of it.
 
     Factor k is the same factor in every subject, group and template (Manning et al., 2018,
@@ -57,7 +54,7 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
         As for :class:`TFA`; they govern the last round. ``max_iter=0`` freezes the first template.
     n_jobs : int, optional
         Subjects to work on at once. Results do not depend on it.
-    random_state : int, Generator or RandomState, optional
+    random_state : int, Generator, RandomState or None
         The default fit draws nothing.
     progress : bool
 
@@ -126,7 +123,7 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
         tol: float | None = None,
         device: str | None = None,
         n_jobs: int | None = None,
-        random_state: RandomStateLike = None,
+        random_state: RandomStateLike = 0,
         progress: bool = True,
     ) -> None:
         self.n_factors = n_factors
@@ -177,7 +174,7 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
             Strings or integers, with the outermost level first. A dict, or a Series or DataFrame
             that is indexed by the subjects' names, is taken by name.
         subject_ids : list, optional
-            Names for messages and tables. No participant may occur twice.
+            Names for messages and tables. No subject may occur twice.
         runs, confounds : list with one item per subject, optional
             As in :meth:`TFA.fit`.
         free_fits : list of fitted TFA, optional
@@ -240,21 +237,17 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
         """Find all that needs no labels: first template, free fits and the prior's strength."""
         n, m = len(study.subjects), self.components_per_factor
         shape = self.n_factors, m, study.coords.shape[1]
-        given = None
+        given, first = None, None
         if free_fits is not None:
             given = [explicit_start(f, shape, "free_fits").with_components(m) for f in free_fits]
         if not isinstance(self.init, str):
             first = explicit_start(self.init, shape, "init").with_components(m)
-        elif self.init == "pooled":
-            first = study.pooled_template()
-        else:
+        elif self.init == "subject":
             given = given or [fit._factors for (fit,) in study.fit_subjects([[(None, None)]] * n)]
             longest = np.flatnonzero(np.equal(study.lengths, max(study.lengths)))
             first = given[as_generator(study.model.random_state).choice(longest)]
-        beginning = study.begin(
-            first, given, pooled=isinstance(self.init, str) and self.init == "pooled"
-        )
-        self._free = [_parts(fit) for fit in beginning.fits]
+        beginning = study.begin(first, given)
+        self._free = [fit.arrays for fit in beginning.fits]
         self.free_centers_ = np.stack([fit.mean_centers for fit in beginning.fits])
         self.free_widths_ = np.stack([fit.mean_widths for fit in beginning.fits])
         self.coords_, self.space_, self.held_out_errors_ = study.coords, study.space, None
@@ -263,7 +256,7 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
         if self.prior_strength == "auto" and self.template_update != "brainiak":
             self.held_out_errors_ = errors = study.strength_errors(beginning, spread)
             self.prior_strength_ = float(errors[errors[:, 1].argmin(), 0])
-        self._first = _parts(beginning.template(spread, self.prior_strength_))
+        self._first = beginning.template(spread, self.prior_strength_).arrays
 
     def _spread(self, tree: Tree) -> Spread:
         default = Spread.default(self.coords_, self.n_factors)
@@ -278,19 +271,15 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
         return study.sketched_rounds(start, free, self.max_rounds - 1)
 
     def _keep(self, study: Study, rounds: Rounds, subjects: list[TFA]) -> None:
-        hierarchy, template = rounds.hierarchy, rounds.hierarchy.template
-        self.centers_, self.widths_ = template.mean_centers, template.mean_widths
-        parts = _parts(template)
-        self.component_centers_, self.component_widths_, self.component_proportions_ = parts
+        hierarchy = rounds.hierarchy
+        self._store(hierarchy.template)
         self.subjects_, self.subject_ids_ = subjects, [s.name for s in study.subjects]
         self.group_centers_, self.group_widths_, self.group_center_covariances_ = {}, {}, {}
         self._priors: dict[Hashable, FactorPrior] = {None: hierarchy.prior(0)}
         for node, key in list(enumerate(hierarchy.tree.keys))[1:]:
             group = from_table(hierarchy.nodes[node])
-            self.group_centers_[key], self.group_widths_[key] = (
-                group.mean_centers,
-                group.mean_widths,
-            )
+            self.group_centers_[key] = group.mean_centers
+            self.group_widths_[key] = group.mean_widths
             self.group_center_covariances_[key] = hierarchy.uncertainty(node).centers
             self._priors[key] = hierarchy.prior(node)
         spread, uncertainty = hierarchy.spread, hierarchy.uncertainty(0)
@@ -383,26 +372,6 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         return [subject.weights_ for subject in self.subjects_]
 
-    @property
-    def factors_(self) -> FloatArray:
-        """The template at ``coords_``, (K, n_voxels); computed on each use."""
-        return self._factors.evaluate(self.coords_, self.kernel)
-
-    @property
-    def factors_img_(self) -> Any:
-        """The template as an image, NaN outside the mask."""
-        factors = self.factors_
-        if self.space_ is None:
-            raise AttributeError("This HTFA was fitted to arrays, so it has no mask and no images.")
-        return self.space_.to_image(factors)
-
-    def factors_at(self, coords: ArrayLike) -> FloatArray:
-        """Return the template at any positions (n_points, D), with shape (K, n_points)."""
-        factors = self._factors
-        return factors.evaluate(
-            self.subjects_[0]._check_dimensions(check_coords(coords)), self.kernel
-        )
-
     def report(self, path: PathLike, test: Any = None) -> None:
         """Write a self-contained HTML report, with a :func:`permutation_test` if one is given."""
         from neurobasis.tfa.group_report import write_group_report
@@ -410,19 +379,5 @@ class HTFA(Saveable, BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         write_group_report(self, path, [] if test is None else [test])
 
-    def __sklearn_clone__(self) -> Self:
-        copy: Self = super().__sklearn_clone__()
-        copy.init = deepcopy(self.init)  # a fitted start stays fitted
-        return copy
-
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "subjects_")
-
-    @property
-    def _factors(self) -> Factors:
-        check_is_fitted(self)
-        return Factors(self.component_centers_, self.component_widths_, self.component_proportions_)
-
-
-def _parts(factors: Factors) -> tuple[FloatArray, FloatArray, FloatArray]:
-    return factors.centers, factors.widths, factors.proportions

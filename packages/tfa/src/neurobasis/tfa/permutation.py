@@ -115,7 +115,7 @@ def permutation_test(
     level: int = 0,
     n_permutations: int | None = None,
     method: str = "fast",
-    random_state: RandomStateLike = None,
+    random_state: RandomStateLike = 0,
     **reading: Any,
 ) -> GroupTest:
     """Test each factor's centre, log width and connectivity for differences between groups.

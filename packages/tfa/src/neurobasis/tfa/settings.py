@@ -94,14 +94,11 @@ def scaling_advice(model: "TFA", data: Standardized) -> list[str]:
 def list_starts(model: "TFA", n_dimensions: int) -> list[Factors | str]:
     """Return the starts to try, each either factors or the name of a method."""
     init, k, m = model.init, model.n_factors, model.components_per_factor
-    if model.prior is not None and (shape := model.prior.mean.centers.shape) != (
-        k,
-        m,
-        n_dimensions,
-    ):
+    wanted = k, m, n_dimensions
+    if model.prior is not None and (shape := model.prior.mean.centers.shape) != wanted:
         raise ValueError(
             f"prior has (factors, components, dimensions) = {shape}, but the fit has "
-            f"{(k, m, n_dimensions)}. Make them agree."
+            f"{wanted}. Make them agree."
         )
     if isinstance(init, str):
         name = check_choice("init", init, ("auto", "pursuit", *CLUSTER_STARTS))
@@ -110,7 +107,7 @@ def list_starts(model: "TFA", n_dimensions: int) -> list[Factors | str]:
         at_prior = name == "auto" and model.prior is not None
         first = model.prior.mean if at_prior and model.prior else "pursuit"
         return [first, *islice(cycle(CLUSTER_STARTS), model.n_init - 1)]
-    return [explicit_start(init, (k, m, n_dimensions), "init")]
+    return [explicit_start(init, wanted, "init")]
 
 
 def explicit_start(init: Any, shape: tuple[int, int, int], name: str) -> Factors:

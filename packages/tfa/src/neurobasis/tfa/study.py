@@ -4,8 +4,8 @@ A subject's data are read twice: to be sketched, and for the last round. Between
 waits in a temporary file, so memory does not grow with the number of subjects.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -20,8 +20,8 @@ from neurobasis.core.parallel import parallel_map, progress_bar, runs_here
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray
 from neurobasis.tfa.estimator import TFA
-from neurobasis.tfa.hierarchy import pooling
-from neurobasis.tfa.hierarchy.beginning import Beginning, fit_freely
+from neurobasis.tfa.hierarchy.beginning import Beginning, fit_freely, search_alone
+from neurobasis.tfa.hierarchy.pooling import pooled_template
 from neurobasis.tfa.hierarchy.rounds import Rounds
 from neurobasis.tfa.hierarchy.standin import StandIn, fit_under, held_out_errors
 from neurobasis.tfa.hierarchy.template import Hierarchy, Spread, matching, reorder
@@ -43,6 +43,7 @@ from neurobasis.tfa.subjects import Subject, check_place, named
 #: Candidate strengths, over the one at which prior and data weigh about equally.
 _RELATIVE_STRENGTHS = 10.0 ** np.array([2, 1, 0.3, -0.3, -1, -1.8, -2.8, -4])
 _ENOUGH_FACTORS = 300  # over all subjects, for one held-out half to settle the strength
+_FREE_STEPS = 20
 _SMALL_ARRAY = 10**6  # bytes, up to which joblib sends an array through a pipe
 
 #: A prior, or None, and the start or starts of a fit under it.
@@ -121,29 +122,29 @@ class Study:
         self.coords, self.space = _union(self._places)
         self.length = float(np.sqrt(squared_scale(self.coords) / 2))
 
-    def pooled_template(self) -> Factors:
-        """Fit all subjects as one."""
-        common = pooling.common_cells([stand_in for stand_in, _ in self._sketches])
-        settings = check_settings(self.model)
-        shape = len(common.coords), max(2 * settings.n_factors + 10, 128)
-        basis: FloatArray = np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
-        product = basis
-        for first in (True, False):
-            basis = basis if first else pooling.orthonormal(product)
-            mapped = self._handed_over(basis, "random" if first else "leading")
-            task = partial(pooling.covariance_times, common=common, basis=mapped)
-            terms = self._map("Pooling", task, self._stand_ins())
-            product = sum(terms, np.zeros(basis.shape))
-        names = [str(name) for name in list_starts(self.model, common.coords.shape[1])]
-        starts = list(zip(names, spawn_seeds(self.model.random_state, len(names)), strict=True))
-        return pooling.pooled_fit(common, basis, product, settings, starts)
+    def begin(self, template: Factors | None, given: Sequence[Factors] | None) -> Beginning:
+        """Fit every subject without a prior, unless the fits are ``given``, and match them.
 
-    def begin(self, template: Factors, given: Sequence[Factors] | None, pooled: bool) -> Beginning:
-        """Fit every subject without a prior, unless the fits are ``given``, and match them."""
-        n = len(self.subjects)
-        fits: Sequence[Factors | None] = [None] * n if given is None else given
-        arguments = self._stand_ins(), [template] * n, fits
-        return Beginning.of(template, list(self._map("Free fits", fit_freely, *arguments)), pooled)
+        Without a ``template``, this process fits the pooled one while the workers search.
+        """
+        n, settings, pooled = len(self.subjects), check_settings(self.model), template is None
+        task = partial(
+            search_alone, n_factors=settings.n_factors, n_components=settings.n_components
+        )
+        searches = (
+            (None for _ in given) if given else self._map("Searching", task, self._stand_ins())
+        )
+        with closing(searches):
+            found = [next(searches)]  # sets the workers going
+            if template is None:
+                names = [str(name) for name in list_starts(self.model, self.coords.shape[1])]
+                seeds = spawn_seeds(self.model.random_state, len(names))
+                named_starts = list(zip(names, seeds, strict=True))
+                template = pooled_template(self._stand_ins, settings, named_starts)
+            found += searches
+        descend = partial(fit_freely, steps=0 if given else _FREE_STEPS)
+        fits = self._map("Free fits", descend, self._stand_ins(), given or [template] * n, found)
+        return Beginning.of(template, list(fits), pooled)
 
     def strength_errors(self, beginning: Beginning, spread: Spread) -> FloatArray:
         """Return rows of a strength and its held-out error, from the strongest down."""
@@ -186,7 +187,9 @@ class Study:
             fitted.append(models)
         return fitted
 
-    def _map(self, label: str, task: Callable[..., Any], *columns: Iterable[Any]) -> Iterator[Any]:
+    def _map(
+        self, label: str, task: Callable[..., Any], *columns: Iterable[Any]
+    ) -> Generator[Any, None, None]:
         rows = zip(*columns, strict=True)
         results = parallel_map(partial(_apply, task), rows, n_jobs=self.n_jobs, batch_size=1)
         total = len(self.subjects)
@@ -237,11 +240,12 @@ def _fit(model: TFA, subject: Subject, requests: Sequence[Request]) -> list[TFA]
             own = copy(model)
             own.prior, own.mask = prior, subject.mask
             if start is not None:
-                own.init = start.centers, start.widths, start.proportions
+                own.init = start.arrays
             own._fit(recording, data)
             if prior is not None:
                 order, within = matching(prior.mean, own._factors)
-                own._store(reorder(own._factors, order, within), own.weights_[:, order])
+                own._store(reorder(own._factors, order, within))
+                own.weights_ = own.weights_[:, order]
             fitted.append(own)
     return fitted
 

@@ -163,7 +163,7 @@ def _identifiers(subject_ids: Any, X: list[Any] | tuple[Any, ...]) -> list[Hasha
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(
             f"{'X' if subject_ids is None else 'subject_ids'} repeats {repeated[0]!r}. "
-            "Recordings of one participant are not independent subjects: give them as a list of "
+            "Recordings of one person are not independent subjects: give them as a list of "
             "runs, in one item of X."
         )
     return names

@@ -7,8 +7,6 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
-from neurobasis.tfa.model.fields import evaluate_factors
-
 _BLOCK_VOXELS = 8192
 
 
@@ -69,6 +67,4 @@ def weight_table(model: Any) -> pd.DataFrame:
 
 def maps_at(model: Any, points: NDArray[np.float64], factors: Any = slice(None)) -> NDArray[Any]:
     """Evaluate some of a model's factors at any points, as (n_factors, n_points)."""
-    centers, widths = model.component_centers_[factors], model.component_widths_[factors]
-    proportions = model.component_proportions_[factors]
-    return np.asarray(evaluate_factors(points, centers, widths, proportions, model.kernel))
+    return np.asarray(model._factors[factors].evaluate(points, model.kernel))

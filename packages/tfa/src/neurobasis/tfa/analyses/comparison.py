@@ -59,7 +59,7 @@ class KernelComparison(Saveable):
         index = pd.MultiIndex.from_tuples(list(self.models), names=["kernel", "components"])
         return pd.DataFrame(rows, index, _COLUMNS)
 
-    def plot(self, *, ax: Axes | None = None) -> Axes:
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw each model's R²."""
         values = {_name(key): [model.statistics_.r2] for key, model in self.models.items()}
         return plot_bars(pd.DataFrame(values), "R² of the fitted data", ax)

@@ -95,7 +95,7 @@ class FactorChoice(Saveable):
         """The candidate with the highest mean. If it is the largest, try larger ones."""
         return int(self.summary.idxmax())
 
-    def plot(self, *, ax: Axes | None = None) -> Axes:
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw R² against the number of factors; a dot is a subject in a fold."""
         ax = get_axes(ax, figsize=(6, 3.5))
         ax.plot(self.table["n_factors"], self.table["r2"], ".", color="0.6", ms=4)
@@ -127,7 +127,7 @@ def held_out_reconstruction(
     confounds: Any = None,
     cv: Any = None,
     block_size: float = 16.0,
-    random_state: RandomStateLike = None,
+    random_state: RandomStateLike = 0,
 ) -> HeldOutScores:
     """Score a model and its controls on samples and voxels that did not shape the answer.
 
@@ -154,7 +154,7 @@ def held_out_reconstruction(
         whole runs, or blocks of a lone run with the same gap.
     block_size : float
         The side of a checkerboard's block, in the units of the coordinates.
-    random_state : int, Generator or RandomState, optional
+    random_state : int, Generator, RandomState or None
         Draws the random centres.
 
     Examples

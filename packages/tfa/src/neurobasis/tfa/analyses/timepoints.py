@@ -62,7 +62,7 @@ class TimeDecoding(Saveable):
         """The permutation p-value of the accuracy; NaN without a null."""
         return float(permutation_p_values(self.accuracy, self.null)) if len(self.null) else np.nan
 
-    def plot(self, *, ax: Axes | None = None) -> Axes:
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the correlations between the halves' windows. Success is a red diagonal."""
         ax = get_axes(ax, figsize=(5.5, 4.5))
         limit = float(np.abs(self.correlations).max()) or 1.0
@@ -92,7 +92,7 @@ def decode_time_points(
     window: int = 6,
     n_splits: int = 20,
     n_permutations: int = 200,
-    random_state: RandomStateLike = None,
+    random_state: RandomStateLike = 0,
     progress: bool = True,
 ) -> TimeDecoding:
     """Pair the time windows of two halves of the subjects by their patterns.
@@ -112,7 +112,7 @@ def decode_time_points(
     n_permutations : int
         Draws of the null. Each shifts every subject circularly by its own random number of
         samples, which keeps autocorrelation, and repeats all the splits.
-    random_state : int, Generator or RandomState, optional
+    random_state : int, Generator, RandomState or None
     progress : bool
 
     Examples

@@ -12,13 +12,14 @@ from functools import partial
 
 import numpy as np
 
-from neurobasis.core.linalg import ridge_path
+from neurobasis.core.linalg.ridge import ridge_factors
 from neurobasis.core.parallel import parallel_map
 from neurobasis.core.typing import FloatArray, IntArray
 
 ALPHAS = np.logspace(-3, 5, 17)
 N_FOLDS = 5
 _BLOCK = 2**21  # entries
+_IN_CACHE = 16  # times smaller, for what is used once
 _TIE = 1e-12
 
 
@@ -77,7 +78,7 @@ class WordMaps:
         self.brain_choices = np.empty_like(self.word_choices)
         for j in range(n):
             forms, self._brain_hats[j] = _operators(design, design[0, j], j, ranks, alphas)
-            for block in _blocks(len(orders), forms.shape[1] * n_subjects):
+            for block in _blocks(len(orders), _IN_CACHE * forms.shape[1] * n_subjects):
                 words = self._inverses[block]
                 pairs = words[:, j, None] * n * n + _pair_index(words)
                 errors = forms @ grams.reshape(-1, n_subjects).take(pairs, axis=0)
@@ -86,7 +87,7 @@ class WordMaps:
     def blocks(self) -> list[slice]:
         """Cut the orders into pieces whose scores fit in little memory."""
         s, n, k = self.brains.weights.shape
-        return _blocks(len(self.orders), s * n * max(n, k))
+        return _blocks(len(self.orders), 4 * s * n * max(n, k))
 
     def to_brain(self, block: slice) -> FloatArray:
         """Return correlations (P, S, N, N) of each word's predicted image with the real images."""
@@ -159,24 +160,30 @@ def _operators(
     less the training mean. The training words are dealt into folds in the order of `ranks`.
     """
     repeats, n, width = design.shape
-    identity = np.eye(n)
     training = np.argsort(ranks)
     training = training[training != held_out]
 
     def hats(words: IntArray, points: FloatArray) -> FloatArray:
         rows = design[:, words].reshape(-1, width)
-        mean, targets = rows.mean(axis=0), identity[words] - identity[words].mean(axis=0)
-        path = ridge_path(rows - mean, np.tile(targets, (repeats, 1)), alphas)
-        return np.asarray((points - mean) @ path)
+        mean = rows.mean(axis=0)
+        left, gains, right = ridge_factors(rows - mean, alphas)
+        per_word = right.reshape(len(right), repeats, -1).sum(axis=1)
+        spread = np.zeros((len(right), n))
+        spread[:, words] = per_word - per_word.mean(axis=1, keepdims=True)
+        scaled = (points - mean) @ left * gains[:, None]
+        return np.asarray(scaled.reshape(-1, len(right)) @ spread).reshape(len(alphas), -1, n)
 
-    forms = np.zeros((len(alphas), n, n))
+    residuals = []
     for fold in range(N_FOLDS):
         test, train = training[fold::N_FOLDS], np.delete(training, slice(fold, None, N_FOLDS))
-        residuals = hats(train, design[:, test].reshape(-1, width))
-        residuals += np.tile(identity[train].mean(axis=0) - identity[test], (repeats, 1))
-        forms += residuals.swapaxes(1, 2) @ residuals
+        offsets = np.zeros((repeats, len(test), n))
+        offsets[..., train], offsets[:, range(len(test)), test] = 1 / len(train), -1
+        residuals.append(hats(train, design[:, test].reshape(-1, width)))
+        residuals[-1] += offsets.reshape(-1, n)
+    joined = np.concatenate(residuals, axis=1)
     rows, columns = np.triu_indices(n)
-    return forms[:, rows, columns] * np.where(rows == columns, 1, 2), hats(training, query)
+    forms = (joined.swapaxes(1, 2) @ joined).reshape(len(alphas), -1).take(rows * n + columns, 1)
+    return forms * np.where(rows == columns, 1, 2), hats(training, query[None])[:, 0]
 
 
 def _candidate_gram(embeddings: FloatArray, training: IntArray) -> FloatArray:

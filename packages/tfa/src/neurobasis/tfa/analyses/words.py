@@ -133,7 +133,7 @@ def decode_words(
     confounds: Any = None,
     n_permutations: int = 1000,
     null: WordNull | None = None,
-    random_state: RandomStateLike = None,
+    random_state: RandomStateLike = 0,
     n_jobs: int | None = None,
     progress: bool = True,
 ) -> WordDecoding:
@@ -160,7 +160,7 @@ def decode_words(
     null : WordNull, optional
         An earlier result's, instead of new draws. It is refused unless the fit, the words and the
         embeddings are exactly those that it was made with.
-    random_state : int, Generator or RandomState, optional
+    random_state : int, Generator, RandomState or None
     n_jobs : int, optional
     progress : bool
     """

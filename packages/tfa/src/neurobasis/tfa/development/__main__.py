@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from neurobasis.core.cli.dispatch import exit_status
 from neurobasis.core.cli.options import Jobs, Scheduler, workers
 from neurobasis.core.outputs import staged_directory
 from neurobasis.tfa.cli.options import Factors, Out, Seed
@@ -71,8 +72,4 @@ def groups(
 
 
 if __name__ == "__main__":
-    try:
-        app()
-    except (ValueError, OSError) as error:
-        typer.echo(f"error: {error}", err=True)
-        raise SystemExit(2) from None
+    raise SystemExit(exit_status(app))

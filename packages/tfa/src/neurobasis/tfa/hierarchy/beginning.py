@@ -37,20 +37,33 @@ class FreeFit:
     curvature: float
 
 
+#: The factors that a subject's own search found, with their objective.
+Found = tuple[Factors, float]
+
+
 @single_threaded()
-def fit_freely(subject: StandIn, template: Factors, given: Factors | None) -> FreeFit:
-    """Fit one subject without a prior, unless its fit is ``given``."""
+def search_alone(subject: StandIn, n_factors: int, n_components: int) -> Found | None:
+    """Run a subject's own search, which needs no template. Its factors keep their blur."""
+    if not subject.max_iter or not subject.split:  # a few samples hide some factors
+        return None
     descent = subject.descent()
-    point = subject.solve(descent, given or template, None, 0 if given else 20)
-    curvature = float(np.median(point.metric().reshape(*template.widths.shape, -1)[..., 0]))
-    descended = given or subject.sharp(point)
-    if given or not subject.max_iter or not subject.split:  # a few samples hide some factors
-        return FreeFit(descended, descended, 0.0, curvature)
-    search = subject.search(descent, *template.widths.shape)
+    search = subject.search(descent, n_factors, n_components)
     own = descent.run(search.improve(search.pursuit_start()), 1e-5, 5).point
-    gaps = cdist(own.factors.mean_centers, descended.mean_centers, "sqeuclidean").min(axis=1)
-    agreement = float(np.mean(gaps < _SAME_PLACE**2 * own.factors.mean_widths))
-    best = subject.sharp(own) if own.value < point.value else descended
+    return own.factors, own.value
+
+
+@single_threaded()
+def fit_freely(subject: StandIn, start: Factors, found: Found | None, steps: int) -> FreeFit:
+    """Descend from ``start`` without a prior, and compare the result with what was ``found``."""
+    point = subject.solve(subject.descent(), start, None, steps)
+    curvature = float(np.median(point.metric().reshape(*start.widths.shape, -1)[..., 0]))
+    descended = subject.sharp(point.factors) if steps else start
+    if found is None:
+        return FreeFit(descended, descended, 0.0, curvature)
+    own, value = found
+    gaps = cdist(own.mean_centers, descended.mean_centers, "sqeuclidean").min(axis=1)
+    agreement = float(np.mean(gaps < _SAME_PLACE**2 * own.mean_widths))
+    best = subject.sharp(own) if value < point.value else descended
     return FreeFit(descended, best, agreement, curvature)
 
 

@@ -5,7 +5,7 @@ all descend from one pooled fit do. That fit needs only the covariance C = Σ X�
 of which a Nyström approximation (Halko, Martinsson and Tropp, 2011) is summed a subject at a time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +21,26 @@ from neurobasis.tfa.model.scaling import Standardized
 from neurobasis.tfa.model.starts import cluster_start
 
 
-def common_cells(subjects: Sequence[StandIn]) -> StandIn:
+@single_threaded()
+def pooled_template(
+    subjects: Callable[[], Iterable[StandIn]], settings: Settings, starts: Sequence[tuple[str, int]]
+) -> Factors:
+    """Fit all subjects as one, from (name, seed) starts. ``subjects()`` passes over them anew."""
+    common = _common_cells([replace(subject, rows=np.empty((0, 0))) for subject in subjects()])
+
+    def times(basis: FloatArray) -> FloatArray:
+        return sum((_covariance_times(s, common, basis) for s in subjects()), np.zeros(basis.shape))
+
+    shape = len(common.coords), max(2 * settings.n_factors + 10, 128)
+    rough = times(np.random.default_rng(0).standard_normal(shape, dtype=np.float32))
+    # An orthonormal basis of that, without the directions that are lost in rounding.
+    basis = (rough @ _inverse_root(rough.T @ rough, 1e-12)).astype(np.float32)
+    product = times(basis)
+    rows = product @ _inverse_root(basis.T @ product, 1e-6) / np.sqrt(common.counts)[:, None]
+    return _fit(replace(common, rows=rows), settings, starts)
+
+
+def _common_cells(subjects: Sequence[StandIn]) -> StandIn:
     """Return a stand-in without data, whose cells cover those of every subject."""
     largest = max(subjects, key=lambda subject: len(subject.coords))
     coords, counts, edge = largest.coords, largest.counts, largest.edge
@@ -44,8 +63,7 @@ def common_cells(subjects: Sequence[StandIn]) -> StandIn:
     )
 
 
-@single_threaded()
-def covariance_times(subject: StandIn, common: StandIn, basis: FloatArray) -> FloatArray:
+def _covariance_times(subject: StandIn, common: StandIn, basis: FloatArray) -> FloatArray:
     """Return one subject's term of C times ``basis``. Cells that it lacks count as 0."""
     rows, gains = subject.rows, np.sqrt(common.counts)
     if not np.array_equal(subject.coords, common.coords):
@@ -55,26 +73,10 @@ def covariance_times(subject: StandIn, common: StandIn, basis: FloatArray) -> Fl
     return np.asarray(rows @ (rows.T @ basis))
 
 
-@single_threaded()
-def orthonormal(columns: FloatArray) -> FloatArray:
-    """Return a float32 basis of the columns' span, without directions lost in rounding."""
-    return (columns @ _inverse_root(columns.T @ columns, 1e-12)).astype(np.float32)
-
-
-@single_threaded()
-def pooled_fit(
-    common: StandIn,
-    basis: FloatArray,
-    product: FloatArray,
-    settings: Settings,
-    starts: Sequence[tuple[str, int]],
-) -> Factors:
-    """Fit rows whose covariance agrees with ``product`` = C ``basis``, from (name, seed) starts."""
-    rows = product @ _inverse_root(basis.T @ product, 1e-6) / np.sqrt(common.counts)[:, None]
-    pooled = replace(common, rows=rows)
+def _fit(pooled: StandIn, settings: Settings, starts: Sequence[tuple[str, int]]) -> Factors:
     descent = pooled.descent()
     search = pooled.search(descent, settings.n_factors, settings.n_components)
-    data = Standardized(rows.T, np.zeros(rows.shape[1], dtype=np.intp), None, None)
+    data = Standardized(pooled.rows.T, np.zeros(pooled.rows.shape[1], dtype=np.intp), None, None)
     points = []
     for name, seed in starts:
         if name == "pursuit":
@@ -88,7 +90,7 @@ def pooled_fit(
             else start.with_components(settings.n_components)
         )
         points.append(descent.run(start, max(settings.tol, 1e-6), settings.max_iter).point)
-    return pooled.sharp(min(points, key=lambda point: point.value))
+    return pooled.sharp(min(points, key=lambda point: point.value).factors)
 
 
 def _inverse_root(matrix: FloatArray, rtol: float) -> FloatArray:

@@ -111,10 +111,9 @@ class StandIn:
         blurred = replace(start, widths=start.widths + self.blur)
         return descent.run(blurred, _TOL, min(steps, self.max_iter)).point
 
-    def sharp(self, point: Evaluation) -> Factors:
+    def sharp(self, factors: Factors) -> Factors:
         """Return the factors of a result without the blur."""
-        widths = np.clip(point.factors.widths - self.blur, *self.width_bounds)
-        return replace(point.factors, widths=widths)
+        return replace(factors, widths=np.clip(factors.widths - self.blur, *self.width_bounds))
 
 
 @single_threaded()
@@ -124,7 +123,7 @@ def fit_under(
     """Return the best fit from these starts, matched to the prior, and its objective."""
     descent = subject.descent()
     best = min((subject.solve(descent, start, prior) for start in starts), key=lambda p: p.value)
-    return align(prior.mean, subject.sharp(best)), best.value
+    return align(prior.mean, subject.sharp(best.factors)), best.value
 
 
 @single_threaded()
@@ -146,7 +145,8 @@ def held_out_errors(subject: StandIn, priors: Sequence[FactorPrior], swap: bool)
         factors = priors[0].mean
         for i, prior in enumerate(priors):
             point = subject.solve(train, factors, prior, _PATH_STEPS)
-            factors, held = subject.sharp(point), test.objective.at(test.data, point.factors)
+            factors = subject.sharp(point.factors)
+            held = test.objective.at(test.data, point.factors)
             if subject.split:
                 errors[i] += held.misfit
             else:

@@ -86,6 +86,11 @@ class Factors:
         )
 
     @property
+    def arrays(self) -> tuple[FloatArray, FloatArray, FloatArray]:
+        """The centres, widths and proportions."""
+        return self.centers, self.widths, self.proportions
+
+    @property
     def n_components(self) -> int:
         return int(self.widths.shape[1])
 
@@ -117,7 +122,7 @@ class Factors:
 
     def evaluate(self, coords: FloatArray, kernel: str) -> FloatArray:
         """Return the fields at ``coords`` (V, D), as a float64 array of shape (K, V)."""
-        return evaluate_factors(coords, self.centers, self.widths, self.proportions, kernel)
+        return evaluate_factors(coords, *self.arrays, kernel)
 
 
 def evaluate_factors(

@@ -9,7 +9,7 @@ For the linear loss W minimises Φ, which is variable projection. For a robust l
 the gradient also follows W's response to the factors.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -107,27 +107,33 @@ class Evaluation:
             return matrix
 
         projected = sums.gf @ self.inverse
-        hessian = scaled(sums.gg - projected @ sums.gf.T, weight * (w @ w.T))
+        gauss: FloatArray = projected @ sums.gf.T
+        gauss = scaled(np.subtract(sums.gg, gauss, out=gauss), weight * (w @ w.T))
         if newton:
-            hessian -= scaled(sums.g_psi @ sums.g_psi.T, self.inverse / weight)
             mixed = np.repeat(projected, m * n, axis=1)
-            mixed *= np.repeat(w @ sums.g_psi.T, m * n, axis=0)
+            mixed.reshape(k, m * n, -1)[...] *= (w @ sums.g_psi.T)[:, None]
+            hessian = scaled(sums.g_psi @ sums.g_psi.T, -self.inverse / weight)
+            hessian += gauss
             hessian += mixed
             hessian += mixed.T
             _add_diagonal_blocks(hessian, -by_factor(sums.second))
+            hessian = self._completed(hessian, sums.second[..., -1, -1].sum(axis=1))
+            if not self.objective.cautious or _is_definite(hessian, 0.1 * self.metric(), mixed):
+                return hessian
+        return self._completed(gauss, np.zeros(k))
+
+    def _completed(self, hessian: FloatArray, along: FloatArray) -> FloatArray:
+        """Change to logits, given the slope ``along`` each factor's amplitude; add the prior."""
+        k, m, n = self.products.shape
         if m > 1:
             hessian = self._to_logits(self._to_logits(hessian).T)
             p, blocks = self.factors.proportions, np.zeros((k, m * n, m * n))
             spread = p[:, :, None] * (np.eye(m) - p[:, None, :])  # −∂² log softmax
-            along = sums.second[..., -1, -1].sum(axis=1)
             blocks[:, n - 1 :: n, n - 1 :: n] = along[:, None, None] * spread
             _add_diagonal_blocks(hessian, blocks)
         if self.prior:
             _add_diagonal_blocks(hessian, self.prior[2])
-        if newton and self.objective.cautious and dpotrf(hessian + np.diag(0.1 * self.metric()))[1]:
-            fallback = replace(self.objective, newton=False)
-            return fallback.at(self.data, self.factors).curvature()
-        return np.asarray(hessian)
+        return hessian
 
     def negligible(self, tol: float) -> float:
         """Return ``tol`` times the smaller of Φ and what the factors explain, or else rounding."""
@@ -157,6 +163,12 @@ class Evaluation:
         shares = table[:, :, -1]
         shares -= self.factors.proportions[..., None] * shares.sum(axis=1, keepdims=True)
         return table.reshape(rows.shape)
+
+
+def _is_definite(matrix: FloatArray, shift: FloatArray, scratch: FloatArray) -> bool:
+    scratch[...] = matrix
+    scratch[np.diag_indices_from(scratch)] += shift
+    return not dpotrf(scratch.T, lower=True, clean=False, overwrite_a=True)[1]
 
 
 def _add_diagonal_blocks(matrix: FloatArray, blocks: FloatArray) -> None:

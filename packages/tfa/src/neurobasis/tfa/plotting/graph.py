@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike
 from neurobasis.core.checks import check_choice, check_number
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.tfa.connectivity import dynamic_connectivity, mean_correlation
+from neurobasis.tfa.summary import factor_table
 
 from .choices import factor_color
-from .levels import footprints
+from .levels import as_components, footprints
 from .scene import Floats
 
 EDGE_COLORS = "RdBu_r"
@@ -37,7 +38,9 @@ class Graph:
     ) -> "Graph":
         check_choice("nodes", nodes, ("centroids", "centers", "components"))
         split = nodes == "components"
-        places = model.centers_ if nodes == "centers" else footprints(model, components=split)[0]
+        places = model.centers_
+        if nodes != "centers":
+            places = footprints(factor_table(as_components(model) if split else model))[0]
         k = len(model.centers_)
         shares = model.component_proportions_.ravel() if split else np.ones(k)
         rows, columns = np.triu_indices(k, 1)

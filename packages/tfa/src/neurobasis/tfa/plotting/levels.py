@@ -9,7 +9,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from neurobasis.tfa.hierarchy.tree import Tree
 from neurobasis.tfa.model.fields import Factors
-from neurobasis.tfa.summary import factor_table
 
 from .scene import Floats
 
@@ -49,14 +48,17 @@ def level(model: Any, subject: Hashable = None, group: Hashable = None) -> Any:
     return shown
 
 
-def footprints(model: Any, *, components: bool = False) -> tuple[Floats, Floats]:
-    """Return the centroid and spread inside the mask of each factor, or of each component."""
-    if components:
-        k, m, d = model.component_centers_.shape
-        centers, widths = model.component_centers_.reshape(-1, d), model.component_widths_.ravel()
-        model = _with_factors(model, Factors.of(centers, widths))
-        model.weights_ = np.ones((1, k * m))
-    table = factor_table(model)
+def as_components(model: Any) -> Any:
+    """Return a TFA to draw in which every component is a factor."""
+    k, m, d = model.component_centers_.shape
+    centers, widths = model.component_centers_.reshape(-1, d), model.component_widths_.ravel()
+    model = _with_factors(model, Factors.of(centers, widths))
+    model.weights_ = np.ones((1, k * m))
+    return model
+
+
+def footprints(table: Any) -> tuple[Floats, Floats]:
+    """Return the centroids and spreads of a ``factor_table``."""
     return table.filter(like="centroid").to_numpy(), table["spread"].to_numpy()
 
 
@@ -70,7 +72,5 @@ def _key(model: Any, group: Hashable) -> Hashable:
 
 def _with_factors(model: Any, factors: Factors) -> Any:
     other = copy(model)
-    other.component_centers_, other.centers_ = factors.centers, factors.mean_centers
-    other.component_widths_, other.widths_ = factors.widths, factors.mean_widths
-    other.component_proportions_ = factors.proportions
+    other._store(factors)
     return other

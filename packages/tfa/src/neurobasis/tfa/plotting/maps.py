@@ -18,7 +18,7 @@ from neurobasis.tfa.model.scaling import column_blocks
 from neurobasis.tfa.summary import factor_table, maps_at
 
 from .choices import choose_factors, factor_color
-from .levels import footprints, level
+from .levels import as_components, footprints, level
 from .scene import Scene, anatomy
 from .sheet import Sheet
 
@@ -78,8 +78,9 @@ def _plot_discs(
     from matplotlib.colors import to_rgba
     from matplotlib.patches import Circle
 
-    strengths = factor_table(model)["strength"].to_numpy()
-    centroids, spreads = footprints(model, components=components)
+    table = factor_table(model)
+    strengths = table["strength"].to_numpy()
+    centroids, spreads = footprints(factor_table(as_components(model)) if components else table)
     parts = np.arange(len(spreads)).reshape(len(strengths), -1)
     chosen = choose_factors(factors, strengths, None)
     shown = sorted(parts[chosen].ravel().tolist(), key=lambda i: -spreads[i])

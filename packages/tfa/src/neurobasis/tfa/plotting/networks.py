@@ -126,7 +126,7 @@ def animate_network(
         ``save("network.gif")`` writes it, as does ``save("network.mp4")`` with FFmpeg installed;
         ``to_jshtml()`` gives a player for a notebook.
     """
-    from matplotlib.animation import FuncAnimation
+    from .film import Film
 
     interval = 1000 / check_number("fps", fps, above=0)
     shown = level(model, subject, group)
@@ -151,8 +151,8 @@ def animate_network(
     figure: Any = drawing.ax.get_figure(root=True)
     if ax is None:  # The layout is the same in every frame, and takes half the time of one.
         figure.draw_without_rendering()
-        figure.set_layout_engine("none")
-    return FuncAnimation(figure, update, frames=len(frames), interval=interval)
+        figure.set_layout_engine(None)  # unlike "none", this spares a trial drawing
+    return Film(figure, update, frames=len(frames), interval=interval)
 
 
 class _Drawing:
@@ -172,12 +172,13 @@ class _Drawing:
     ) -> None:
         from matplotlib.collections import LineCollection
         from matplotlib.colors import Normalize
+        from matplotlib.transforms import offset_copy
 
         self._graph, self._sizes, (self._colors, scale) = graph, sizes, colors
         letters, planes = _views(views, scene)
         sheet = Sheet(get_axes(ax, figsize=(10, 3.8)), scene, [planes])
         points, norm = scene.place(graph.places), Normalize(-graph.limit, graph.limit)
-        self._panels = []
+        self._panels, figure = [], sheet.ax.get_figure(root=True)
         for letter, (view, shift) in zip(letters, sheet.panels[0], strict=True):
             placement = _backdrop(sheet, letter, view, shift)
             places = placement.transform(points[:, [view.right, view.up]])
@@ -189,7 +190,8 @@ class _Drawing:
             for i in np.flatnonzero(visible):
                 if names[i]:
                     lift = np.sqrt(sizes[:, i].max()) / 2
-                    sheet.ax.annotate(names[i], places[i], (0, lift), **_LABEL)
+                    above = offset_copy(sheet.ax.transData, figure, 0, lift, "points")
+                    sheet.text(places[i], names[i], transform=above, **_LABEL)
             self._panels.append((places, visible, lines, dots))
         self.show(0)
         bars = [] if scale is None else [(scale, "Node")]
@@ -212,14 +214,7 @@ class _Drawing:
             dots.set_facecolor(self._colors[frame, visible])
 
 
-_LABEL: dict[str, Any] = {
-    "textcoords": "offset points",
-    "ha": "center",
-    "va": "bottom",
-    "fontsize": 7,
-    "parse_math": False,
-    "in_layout": False,
-}
+_LABEL: dict[str, Any] = {"va": "bottom", "fontsize": 7, "parse_math": False}
 
 
 def _views(views: str | None, scene: Scene) -> tuple[str, list[View]]:
