@@ -1,5 +1,7 @@
 import datetime as dt
 import gzip
+import re
+import zipfile
 
 import numpy as np
 import openpyxl
@@ -227,3 +229,42 @@ def test_a_lone_column_keeps_the_missing_values_that_pandas_writes(read):
 @pytest.mark.parametrize("early", ["1", "1.5"])
 def test_what_only_resembles_a_number_stays_text(read, early, late):
     assert read("x,y\n" + f"{early},a\n" * 150 + f"{late},a\n")["x"].iloc[-1] == late
+
+
+@pytest.mark.parametrize("separator", ",;\t ")
+@pytest.mark.parametrize("names", [None, "v{}", '"v {}"'])
+def test_rows_longer_than_the_csv_modules_limit(read, separator, names):
+    values = np.random.default_rng(0).normal(size=(2, 1000))
+    lines = [[f"{value:.140f}" for value in row] for row in values]
+    header = [[names.format(f"{k:0140}") for k in range(1000)]] if names else []
+    table = read("\n".join(map(separator.join, header + lines)))
+    np.testing.assert_allclose(numeric_columns(table), values, rtol=1e-15)
+
+
+def test_the_negative_nan_of_c_programs_is_missing_and_no_name(read):
+    found = numeric_columns(read("-nan 1 0\n0.5 2 3\n"), allow_missing=True)
+    np.testing.assert_array_equal(found, [[np.nan, 1, 0], [0.5, 2, 3]])
+
+
+@pytest.mark.parametrize(
+    ("saved", "expected"),
+    [
+        ("><f>A2*2</f><v>3</v>", 3),
+        (' t="str"><f>A2*2</f><v></v>', np.nan),
+        ("><f>A2*2</f><v></v>", None),
+    ],
+)
+def test_formulas_give_their_saved_value_and_need_one(tmp_path, saved, expected):
+    book, path = openpyxl.Workbook(), tmp_path / "study.xlsx"
+    for row in (["a", "b"], [1.5, "=A2*2"], [2.5, 7]):
+        book.active.append(row)
+    book.save(tmp_path / "made.xlsx")
+    with zipfile.ZipFile(tmp_path / "made.xlsx") as made, zipfile.ZipFile(path, "w") as edited:
+        for name in made.namelist():
+            xml = re.sub('(<c r="B2").*?</c>', rf"\1{saved}</c>", made.read(name).decode())
+            edited.writestr(name, xml)
+    if expected is None:
+        with pytest.raises(ValueError, match="cell B2 has never been calculated"):
+            read_table(path)
+    else:
+        np.testing.assert_array_equal(read_table(path)["b"], [expected, 7])

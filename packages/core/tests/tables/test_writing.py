@@ -76,3 +76,14 @@ def test_every_kind_of_column_is_spelled_as_pandas_spells_it(tmp_path, monkeypat
     write_table(table, tmp_path / "t.csv")
     expected = table.to_csv(index=False, na_rep="n/a", lineterminator="\n")
     assert (tmp_path / "t.csv").read_text() == expected
+
+
+def test_a_workbook_neither_rounds_identifiers_nor_cuts_text(tmp_path):
+    path = tmp_path / "t.xlsx"
+    table = pd.DataFrame({"seed": [2**62 + 1, 5], "x": [1, 2]})
+    write_table(table, path)
+    assert table["seed"].dtype == np.int64
+    for text in ("a\x1bb", "a\udce9", "a" * 40_000):
+        with pytest.raises(ValueError, match="Excel cannot hold"):
+            write_table(pd.DataFrame({"text": [text]}, dtype=object), path)
+    assert read_table(path)["seed"].tolist() == [str(2**62 + 1), "5"]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import filterfalse
 
-MISSING = frozenset({"", "n/a", "N/A", "N/a", "NA", "NaN", "nan", "NAN", "#N/A"})
+MISSING = frozenset({"", "n/a", "N/A", "N/a", "NA", "NaN", "nan", "-nan", "NAN", "#N/A"})
 _PLAIN_INTEGERS = re.compile(r"(?:(?:0|-?[1-9][0-9]{0,14})\n)*+")
 _FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
 _MARK_NAMES = {".": "point", ",": "comma"}

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+_SPACES = " \t\u00a0"
+
 
 class Row(NamedTuple):
     """A row, of width 0 if it is blank. Its text spans several lines where a quoted cell does."""
@@ -25,6 +27,8 @@ class Row(NamedTuple):
 
 def split(text: str, separator: str) -> list[str]:
     """Return the cells of one row."""
+    if '"' not in text:  # The csv module limits a cell's length, and a wide row may be one cell.
+        return [cell.strip() for cell in text.split(separator)]
     cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
     return [cell.strip() for cell in cells]
 
@@ -61,9 +65,9 @@ def fitted_rows(
     only the others are read one by one.
     """
     lines, kept = lines.copy(), _plainly_fit(lines, separator, len(names))
-    done = 0
+    done, blank = 0, separator + _SPACES
     for index in np.flatnonzero(~kept).tolist():
-        if index < done or not lines[index]:
+        if index < done or not lines[index].strip(blank):
             continue
         rest = map(lines.__getitem__, range(index + 1, len(lines)))
         row = _read_row(index + 1, lines[index], rest, separator)
@@ -78,7 +82,7 @@ def fitted_rows(
 
 def _plainly_fit(lines: list[str], separator: str, width: int) -> NDArray[np.bool_]:
     """Mark the lines that are filled, have `width` cells, and hold only whole quoted cells."""
-    plain = np.fromiter(map(bool, map(str.strip, lines, repeat(f'{separator}" \t\u00a0'))), bool)
+    plain = np.fromiter(map(bool, map(str.strip, lines, repeat(f'{separator}"{_SPACES}'))), bool)
     if any(map(contains, lines, repeat('"'))):
         quoted_cell = rf'"(?<![^{separator}\n]")[^"\n]*+(?:""[^"\n]*+)*+"'
         lines = re.sub(quoted_cell, "", "\n".join(lines)).split("\n")
@@ -90,7 +94,7 @@ def _plainly_fit(lines: list[str], separator: str, width: int) -> NDArray[np.boo
 def _read_row(number: int, text: str, rest: Iterator[str], separator: str) -> Row:
     """Read the row that starts with `text`, taking from `rest` the lines that it goes on over."""
     if '"' not in text:
-        filled = text.strip(f"{separator} \t\u00a0")
+        filled = text.strip(separator + _SPACES)
         return Row(number, text, text.count(separator) + 1 if filled else 0)
     taken = [text]
 
@@ -104,7 +108,10 @@ def _read_row(number: int, text: str, rest: Iterator[str], separator: str) -> Ro
     try:
         cells = next(csv.reader(lines(), delimiter=separator, skipinitialspace=True))
     except csv.Error:
-        raise ValueError(f"a quotation mark on line {number} is never closed") from None
+        raise ValueError(
+            f"a quotation mark on line {number} is never closed, or a cell there is longer than "
+            f"the limit of {csv.field_size_limit():,} characters"
+        ) from None
     return Row(number, "\n".join(taken), len(cells) if "".join(cells).strip() else 0)
 
 
