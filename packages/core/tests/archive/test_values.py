@@ -208,3 +208,10 @@ def test_small_and_large_arrays_keep_their_layout(dtype, shape, reloaded):
         np.testing.assert_array_equal(found, saved, strict=True)
         assert found.flags.writeable
         assert found.flags.f_contiguous == saved.flags.f_contiguous
+
+
+@pytest.mark.parametrize("n_fields", [0, 900])
+def test_records_that_could_not_be_loaded_are_not_saved(n_fields, reloaded):
+    records = np.zeros(2, [(f"column_{k}", "f4") for k in range(n_fields)])
+    with pytest.raises(TypeError, match=f"{n_fields} named fields"):
+        reloaded({"records": records})

@@ -17,6 +17,7 @@ from .codecs.python import StoredName
 from .container import ArchiveError
 
 MAX_DEPTH = 100
+_MOST_FIELD_BYTES = 9000  # NumPy refuses a header of more than 10,000.
 _PLAIN = (str, int, bool, type(None))
 
 
@@ -58,6 +59,13 @@ class Encoder:
     def _tagged(self, value: Any, where: str, depth: int) -> dict[str, Any]:
         cls: type = type(value)
         if cls in (np.ndarray, np.memmap) and not value.dtype.hasobject:
+            if value.dtype.kind == "V" and not (
+                value.itemsize and len(str(value.dtype.descr).encode()) <= _MOST_FIELD_BYTES
+            ):
+                raise TypeError(
+                    f"Cannot save {where}: NumPy could not read an array with "
+                    f"{len(value.dtype.names or ())} named fields again. Use a DataFrame."
+                )
             self.arrays.append(np.asarray(value))
             locked = cls is np.ndarray and not value.flags.writeable
             return {"$": "array", "file": len(self.arrays) - 1, "read_only": locked}
