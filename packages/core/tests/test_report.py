@@ -1,4 +1,5 @@
 import base64
+import io
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -6,6 +7,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.image import imread
 
 from neurobasis.core.plotting import get_axes, new_figure
 from neurobasis.core.report import Report
@@ -104,3 +106,17 @@ def test_new_axes_belong_to_pyplot():
     assert ax.figure is pyplot.gcf()
     assert get_axes(ax) is ax
     pyplot.close(ax.figure)
+
+
+def test_a_figure_is_drawn_as_savefig_draws_it_and_left_as_it_was():
+    figures = [new_figure(3, 2), new_figure(3, 2)]
+    for figure in figures:
+        figure.add_subplot(xlabel="Time").plot([0, 2, 1])
+    canvas, dpi, expected = figures[0].canvas, figures[0].dpi, io.BytesIO()
+    page = Report("Figure").figure(figures[0]).html()
+    assert (figures[0].canvas, figures[0].dpi) == (canvas, dpi)
+    figures[1].savefig(expected, dpi=144)
+    found = base64.b64decode(page.split("image/png;base64,")[1].split('"')[0])
+    np.testing.assert_array_equal(
+        imread(io.BytesIO(found)), imread(io.BytesIO(expected.getvalue()))
+    )

@@ -103,11 +103,9 @@ class Report:
 
     def figure(self, figure: Figure, caption: str = "") -> Self:
         """Add a matplotlib figure as it is now, best one from ``plotting.new_figure``."""
-        png = io.BytesIO()
-        figure.savefig(png, format="png", dpi=_DPI, pil_kwargs={"compress_level": 3})
         return self._add(
             "figure",
-            png=base64.b64encode(png.getvalue()).decode("ascii"),
+            png=base64.b64encode(_png(figure)).decode("ascii"),
             width=round(figure.get_figwidth() * 110),
             caption=caption,
         )
@@ -137,3 +135,18 @@ class Report:
     def _add(self, kind: str, **content: object) -> Self:
         self._sections[-1].blocks.append({"kind": kind, **content})
         return self
+
+
+def _png(figure: Figure) -> bytes:
+    """Draw a figure once, where ``savefig`` would go through it a second time for its layout."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    png, own_canvas, own_dpi = io.BytesIO(), figure.canvas, figure.dpi
+    canvas: Any = FigureCanvasAgg(figure)
+    try:
+        figure.set_dpi(_DPI)
+        canvas.print_png(png, pil_kwargs={"compress_level": 3})
+    finally:
+        figure.set_dpi(own_dpi)
+        figure.set_canvas(own_canvas)
+    return png.getvalue()
