@@ -59,11 +59,4 @@ CASES = [
         Call("studies:cpu_bound", {"n_jobs": 1}, label="one worker"),
         Call("studies:quality"),
     ),
-    Case(
-        "performance",
-        "Every measure of a table of 900,000 rows: 100 cells, 3 methods, 3000 replicates.",
-        None,
-        Call("studies:summary"),
-    ),
-    Case("demo", "`neurobasis synthstudy demo`, from start to exit.", None, Call("studies:demo")),
 ]

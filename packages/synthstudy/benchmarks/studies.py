@@ -1,9 +1,6 @@
 """The engine's overhead, its scaling, and the summary."""
 
-import subprocess
-import sys
 import tempfile
-from pathlib import Path
 
 import numpy as np
 
@@ -49,22 +46,3 @@ def bare_loop(stopwatch, n, seed):
 
 def quality(answer):
     return {"SD of the estimates": answer["b"].std()}
-
-
-def summary(stopwatch, seed):
-    import pandas as pd
-
-    from neurobasis.synthstudy import performance
-
-    levels = {"cell": range(100), "replicate": range(3000), "method": ["a", "b", "c"]}
-    table = pd.MultiIndex.from_product(levels.values(), names=levels).to_frame(index=False)
-    rng = np.random.default_rng(seed)
-    table = table.assign(b=rng.normal(1, 1, len(table)), se=rng.uniform(0.9, 1.1, len(table)))
-    with stopwatch:
-        performance(table, "b", "se", 1.0, by="cell", reference="a")
-
-
-def demo(stopwatch):
-    command = [Path(sys.executable).with_name("neurobasis"), "synthstudy", "demo"]
-    with stopwatch:
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

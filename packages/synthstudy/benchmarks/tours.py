@@ -86,7 +86,18 @@ def replicates(step, size):
         results.save("results.zip")
         load("results.zip")
     write_table(results.table, "estimates.csv")
-    options = "--estimate b --truth 1 --by n --by skew --reference mean".split()
+    options = [
+        "--estimate",
+        "b",
+        "--truth",
+        "1",
+        "--by",
+        "n",
+        "--by",
+        "skew",
+        "--reference",
+        "mean",
+    ]
     step.command("`synthstudy summarize`", "synthstudy", "summarize", "estimates.csv", *options)
 
 

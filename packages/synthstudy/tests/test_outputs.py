@@ -11,6 +11,9 @@ from neurobasis.core.cli import main
 from neurobasis.core.plotting import new_figure
 from neurobasis.synthstudy import (
     Study,
+    bias_variance,
+    bootstrap_minimum,
+    compare,
     factorial,
     plotting,
     report_estimates,
@@ -49,10 +52,37 @@ def test_a_heat_map_leaves_missing_cells_blank(incomplete, ax):
 
 
 def test_a_forest_plot_draws_every_row(incomplete, ax):
-    plot = incomplete.plot("coverage", ax=ax)
+    plot = plotting.forest(incomplete.performance(), "coverage", ax=ax)
     drawn = np.concatenate([line.get_xydata() for line in ax.lines[:2]])
     assert sorted(drawn[:, 0]) == sorted(plot.data["value"])
     assert (len(set(drawn[:, 1])), ax.lines[2].get_xdata()[0]) == (10, 0.95)
+
+
+def test_every_result_draws_on_the_axes_and_returns_them(incomplete):
+    values = np.random.default_rng(0).normal(size=(20, 3))
+    results = {
+        "Bias": incomplete,
+        "Mean": Study(generate, {"two": lambda x: {"a": 1, "b": 2}}, {"n": 5}).run(3, 0),
+        "Method − comparator": compare(values[:, 0], values[:, 1]),
+        "Setting": bootstrap_minimum(values, [1, 2, 3], random_state=0),
+        "Squared error": bias_variance(values, 0.0),
+    }
+    for label, result in results.items():
+        ax = new_figure().add_subplot()
+        assert result.plot(ax) is ax
+        assert ax.get_xlabel() == label
+    assert incomplete.plot(ax, measure="coverage").get_xlabel() == "Coverage"
+
+
+def test_thousands_of_differences_are_all_drawn_and_some_are_named(incomplete, ax):
+    table = incomplete.compare("b", "mean").sample(2000, replace=True, random_state=0)
+    plotting.differences(table, ax=ax)
+    assert len(ax.lines[0].get_xdata()) == 2000
+    labels = ax.get_yticklabels()
+    assert len(labels) == 80
+    for label in labels:
+        row = table.iloc[int(label.get_position()[1])]
+        assert label.get_text().startswith(f"n = {row['by_n']}, shift = {row['shift']}")
 
 
 def test_a_zip_plot_neither_loses_nor_overlaps_intervals(ax):

@@ -9,7 +9,7 @@ from pandas.testing import assert_frame_equal
 from scipy import stats
 
 from neurobasis.synthstudy import performance, replicates_needed
-from neurobasis.synthstudy.stats.bootstrap import resampled_quantiles
+from neurobasis.synthstudy.stats.bootstrap import resampled_quantiles, sorted_quantile
 
 # The README of rsimsum (Gasparini, 2018): value and error for CC, MI_LOGT and MI_T.
 PUBLISHED = {
@@ -239,3 +239,23 @@ def test_limits_and_p_values_of_failures_do_not_count_except_in_a_pure_test():
     found = performance(table, truth=1, replicate=None, lower="lo", upper="hi", p_value="p")
     rows = found.query("measure in ('coverage', 'rejection')")
     assert rows[["value", "n"]].to_numpy().tolist() == [[1, 2], [0, 2], [2 / 3, 3], [1 / 3, 3]]
+
+
+@pytest.mark.parametrize("n", [2, 7, 400])
+def test_quantiles_of_sorted_values_are_numpys(n):
+    ordered = np.sort(np.random.default_rng(n).standard_cauchy((3, n)))
+    for q in (0.001, 0.025, 0.5, 0.9, 1 - 1e-17):
+        expected = np.quantile(ordered, q, axis=1)
+        np.testing.assert_allclose(sorted_quantile(ordered, q), expected, rtol=1e-12)
+        np.testing.assert_allclose(sorted_quantile(ordered[0], q), expected[0], rtol=1e-12)
+
+
+def test_a_cell_is_summarised_alike_alone_and_among_others():
+    rng = np.random.default_rng(5)
+    table = pd.DataFrame({"cell": rng.integers(0, 12, 200), "b": rng.normal(size=200), "se": 0.8})
+    settings = {"method": None, "replicate": None, "by": "cell", "quantiles": [0.3]}
+    whole = performance(table, "b", "se", 0.0, **settings)
+    for cell, rows in table.groupby("cell"):
+        performance(rows, "b", "se", 0.0, level=0.5, random_state=1, **settings)
+        alone = performance(rows, "b", "se", 0.0, **settings)
+        pd.testing.assert_frame_equal(alone, whole[whole["cell"] == cell].reset_index(drop=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from scipy.special import bdtr
 from neurobasis.core.checks import check_choice
 from neurobasis.core.typing import FloatArray, RandomStateLike
 
+from . import plotting
 from .reporting.document import Document, Reportable
 from .stats.intervals import (
     Interval,
@@ -25,8 +27,6 @@ from .stats.intervals import (
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-    from .plotting import Plot
 
 NEGLIGIBLE = 0.01
 POST_HOC = "comparator chosen post hoc"
@@ -75,13 +75,17 @@ class Comparison(Reportable):
     @property
     def table(self) -> pd.DataFrame:
         """All of it, as one row."""
+        return pd.DataFrame([self._row])
+
+    @property
+    def _row(self) -> dict[str, Any]:
         gap, share = self.difference, self.win_share
         row = {"difference": gap.value}
         row |= {name: getattr(gap, name) for name in ("mcse", "n", "lower", "upper", "rule")}
         names = ("d_z", "relative", "negligible", "wins", "losses", "ties")
         row |= {name: getattr(self, name) for name in names}
         row |= {"win_lower": share.lower, "win_upper": share.upper, "p_value": self.p_value}
-        return pd.DataFrame([row | {"post_hoc": self.post_hoc, "note": "; ".join(self.flags)}])
+        return row | {"post_hoc": self.post_hoc, "note": "; ".join(self.flags)}
 
     def __str__(self) -> str:
         gap, share = self.difference, self.win_share
@@ -98,15 +102,14 @@ class Comparison(Reportable):
             )
         return text + (f" Note: {'; '.join(self.flags)}." if self.flags else "")
 
-    def plot(self, ax: Axes | None = None) -> Plot:
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the mean difference with its interval."""
-        from .plotting import differences
-
-        return differences(self.table, ax=ax)
+        return plotting.differences(self.table, ax=ax).ax
 
     def _document(self) -> Document:
+        draw = partial(plotting.differences, self.table)
         document = Document("Comparison").text(str(self))
-        return document.comparisons(self.table).figure(self.plot, height=1.8)
+        return document.comparisons(self.table).figure(draw, height=1.8)
 
 
 def compare(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,14 +13,13 @@ from numpy.typing import ArrayLike
 from neurobasis.core.checks import check_number
 from neurobasis.core.typing import RandomStateLike
 
+from . import plotting
 from .reporting.document import Document, Reportable
 from .stats.bootstrap import jackknife_error
 from .stats.intervals import Interval, as_replicates, complete_rows, mean_interval
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-    from .plotting import Plot
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,13 @@ class BiasVariance(Reportable):
         table = pd.DataFrame(rows, columns=["measure", "value", "mcse"]).assign(n=self.error.n)
         return table.assign(note=np.where(table["mcse"].isna(), "too few replicates", ""))
 
-    def plot(self, ax: Axes | None = None) -> Plot:
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the error as a bar in two parts."""
-        from .plotting import error_parts
-
-        return error_parts({"estimate": self}, ax=ax)
+        return plotting.error_parts({"estimate": self}, ax=ax).ax
 
     def _document(self) -> Document:
-        return Document("Bias² and variance").table(self.table).figure(self.plot, height=2.0)
+        draw = partial(plotting.error_parts, {"estimate": self})
+        return Document("Bias² and variance").table(self.table).figure(draw, height=2.0)
 
 
 def bias_variance(

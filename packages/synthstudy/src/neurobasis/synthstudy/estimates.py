@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -38,8 +38,7 @@ class Columns:
     losses: FloatArray
 
     def take(self, rows: Any) -> Columns:
-        parts: list[Any] = [getattr(self, field.name) for field in fields(self)]
-        taken: list[Any] = [None if part is None else part[rows] for part in parts]
+        taken: list[Any] = [None if part is None else part[rows] for part in vars(self).values()]
         return Columns(*taken)
 
 
@@ -173,6 +172,8 @@ class Estimates:
 
 def pair(first: Columns, second: Columns) -> tuple[Columns, Columns]:
     """Keep the replicates that two methods share, in one order."""
+    if np.array_equal(first.replicate, second.replicate):
+        return first, second
     _, a, b = np.intersect1d(
         first.replicate, second.replicate, assume_unique=True, return_indices=True
     )

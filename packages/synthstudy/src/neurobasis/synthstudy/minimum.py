@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,14 +13,13 @@ from numpy.typing import ArrayLike
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import RandomStateLike
 
+from . import plotting
 from .reporting.document import Document, Reportable
 from .stats.bootstrap import N_RESAMPLES, resampled_means
 from .stats.intervals import Interval, as_replicates, complete_rows, mean_interval
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-    from .plotting import Plot
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,13 @@ class Minimum(Reportable):
             f"{best.lower:.4g} to {best.upper:.4g}, n = {best.n})."
         ) + (f" Note: {'; '.join(self.flags)}." if self.flags else "")
 
-    def plot(self, ax: Axes | None = None) -> Plot:
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the tuning curve with its minimiser."""
-        from .plotting import tuning_curve
-
-        return tuning_curve(self, ax=ax)
+        return plotting.tuning_curve(self, ax=ax).ax
 
     def _document(self) -> Document:
-        return Document("Tuning curve").text(str(self)).figure(self.plot).table(self.table)
+        draw = partial(plotting.tuning_curve, self)
+        return Document("Tuning curve").text(str(self)).figure(draw).table(self.table)
 
 
 def bootstrap_minimum(
@@ -97,7 +96,10 @@ def bootstrap_minimum(
     seed = spawn_seeds(None, 1)[0] if random_state is None else random_state
     curve = mean_interval(data, interval, level, seed, n_resamples=n_resamples)
     # Equal columns are resampled once, or rounding in the product could break their tie.
-    distinct = np.sort(np.unique(data, axis=1, return_index=True)[1])
+    firsts: dict[bytes, int] = {}
+    for point, column in enumerate(data.T + 0.0):
+        firsts.setdefault(column.tobytes(), point)
+    distinct = np.array(list(firsts.values()))
     winners = distinct[resampled_means(data[:, distinct], n_resamples, seed).argmin(axis=0)]
     best, draws, n = int(np.argmin(curve.value)), points[winners], len(data)
     limits = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], method="inverted_cdf")

@@ -14,6 +14,7 @@ import pandas as pd
 from neurobasis.core.checks import check_choice
 from neurobasis.core.typing import FloatArray, PathLike
 
+from . import plotting
 from .comparison import Comparison, compare
 from .engine.blocks import TRUE
 from .engine.collect import Key, check_size, collect
@@ -27,8 +28,6 @@ from .summary import performance
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-    from .plotting import Plot
 
 _COMPANIONS = ("se", "lower", "upper", "df", "p_value")
 _LOSSES = {"squared_error": np.square, "absolute_error": np.abs}
@@ -72,7 +71,7 @@ class Results(Reportable):
     def outputs(self) -> list[str]:
         """The names of what the methods returned."""
         scalars = [name for name in self.table if name not in (*RESERVED, *self.plan.factors)]
-        names = dict.fromkeys([*scalars, *(name for _, _, name in self._arrays)])
+        names = dict.fromkeys([*scalars, *self._array_names])
         truths = {f"{TRUE}{name}" for name in names}
         return [name for name in names if name not in truths]
 
@@ -97,8 +96,9 @@ class Results(Reportable):
             raise ValueError(f"Only the moments of {output!r} were kept: use results.moments.")
         if not self._has(output):
             check_choice("output", output, self.outputs)
-        like = (values for (k, _, name), values in self._arrays.items() if (k, name) == key[::2])
         if output not in self.table:
+            others = ((number, each, output) for each in self.plan.methods)
+            like = (self._arrays[each] for each in others if each in self._arrays)
             return np.full_like(next(like, np.empty(self._shape[1])), np.nan)
         values = self.table[output].to_numpy(float).reshape(self._shape)
         return np.array(values[number, :, list(self.plan.methods).index(method)])
@@ -117,18 +117,22 @@ class Results(Reportable):
         """
         if "element" in self.plan.factors:
             raise ValueError("The factor 'element' hides the elements of arrays. Rename it.")
-        pieces, replicates = [], self.table["replicate"].unique()
-        for cell in self.plan.cells:
-            for method in self.plan.methods:
-                wide = self._by_element(method, cell, output, *others)
-                row, element = np.indices(wide[0].shape).reshape(2, -1)
-                columns: dict[str, Any] = {name: [level] * len(row) for name, level in cell.items()}
-                columns |= {"element": element, "replicate": replicates[row], "method": method}
-                columns |= {
-                    name: a.ravel() for name, a in zip((output, *others), wide, strict=True)
-                }
-                pieces.append(pd.DataFrame(columns))
-        return pd.concat(pieces, ignore_index=True)
+        replicates, methods = self.table["replicate"].unique(), self.plan.methods
+        # The first row of each cell and method has their labels, in the table's own dtypes.
+        firsts = np.arange(len(self.table)).reshape(self._shape)[:, 0].ravel()
+        pieces = [
+            self._by_element(method, cell, output, *others)
+            for cell in self.plan.cells
+            for method in methods
+        ]
+        rows = np.repeat(firsts, [wide[0].size for wide in pieces])
+        labels = self.table[[*self.plan.factors, "method"]].take(rows).reset_index(drop=True)
+        row, element = np.hstack([np.indices(wide[0].shape).reshape(2, -1) for wide in pieces])
+        labels.insert(labels.shape[1] - 1, "element", element)
+        labels.insert(labels.shape[1] - 1, "replicate", replicates[row])
+        for position, name in enumerate((output, *others)):
+            labels[name] = np.concatenate([wide[position].ravel() for wide in pieces])
+        return labels
 
     def estimates(self, estimate: str | None = None, **given: Any) -> dict[str, Any]:
         """Return the table and column names that :func:`performance` needs for one estimand.
@@ -151,7 +155,7 @@ class Results(Reportable):
         found |= {"truth": f"{TRUE}{name}"} if self._has(f"{TRUE}{name}") else {}
         columns = found | given
         table, by = self.table, self.plan.factors
-        if any(key[2] == name for key in self._arrays):
+        if name in self._array_names:
             others = [columns.get(part) for part in (*_COMPANIONS, "truth")]
             others = [each for each in others if isinstance(each, str) and self._has(each)]
             table, by = self.elements(name, *map(str, others)), [*by, "element"]
@@ -197,13 +201,13 @@ class Results(Reportable):
             raise ValueError("The study has one method. To compare cells, use results.contrast.")
         rows = []
         for cell in self.plan.cells:
+            y, late = self._losses(output, other, cell, loss), other != self.plan.comparator
             for method in filter(other.__ne__, self.plan.methods):
-                x, y = (self._losses(output, each, cell, loss) for each in (method, other))
-                late = other != self.plan.comparator
+                x = self._losses(output, method, cell, loss)
                 found = compare(
                     x, y, better, self.plan.interval, level, self.plan.seed, post_hoc=late
                 )
-                row = {"method": method, "comparator": other} | found.table.iloc[0].to_dict()
+                row = {"method": method, "comparator": other} | found._row
                 rows.append(labelled(cell, row) | row)
         return pd.DataFrame(rows)
 
@@ -227,12 +231,17 @@ class Results(Reportable):
         return compare(x, y, better, plan.interval, level, plan.seed, paired=paired)
 
     def plot(
-        self, measure: str = "mean", estimate: str | None = None, ax: Axes | None = None
-    ) -> Plot:
-        """Draw a forest plot of one measure. :mod:`~neurobasis.synthstudy.plotting` has more."""
-        from .plotting import forest
+        self, ax: Axes | None = None, *, measure: str | None = None, estimate: str | None = None
+    ) -> Axes:
+        """Draw a forest plot of one measure. :mod:`~neurobasis.synthstudy.plotting` has more.
 
-        return forest(self.performance(estimate), measure, ax=ax)
+        By default it shows the first estimand, and the first measure that the plan declares, or
+        else the bias, or without a truth the mean.
+        """
+        summary = self.performance(estimate or next(iter(self.estimands), None))
+        known = set(summary.loc[summary["value"].notna(), "measure"])
+        usual = next((name for name in (*self.plan.measures, "bias") if name in known), "mean")
+        return plotting.forest(summary, measure or usual, ax=ax).ax
 
     @property
     def _shape(self) -> tuple[int, int, int]:
@@ -241,7 +250,11 @@ class Results(Reportable):
 
     def _has(self, name: str) -> bool:
         scalar = name in self.table and name not in self.plan.factors
-        return scalar or any(key[2] == name for key in self._arrays)
+        return scalar or name in self._array_names
+
+    @cached_property
+    def _array_names(self) -> list[str]:
+        return list(dict.fromkeys(name for _, _, name in self._arrays))
 
     def _cell_number(self, cell: Mapping[str, Any]) -> int:
         wanted = plain_cell(cell)

@@ -133,9 +133,9 @@ def performance(
 
     rows = []
     for cell, methods in data.groups():
-        usable = [own.replicate[~np.isnan(own.estimate)] for own in methods.values()]
+        usable = (own.replicate[~np.isnan(own.estimate)] for own in methods.values())
         shared = reduce(np.intersect1d, usable) if common else None
-        n_replicates = len(reduce(np.union1d, [own.replicate for own in methods.values()]))
+        n_replicates = len(pd.unique(np.concatenate([own.replicate for own in methods.values()])))
         for name, own in methods.items():
             found = {"failure_rate": of.share(np.isnan(own.estimate))}
             if data.paired and (absent := n_replicates - len(own.replicate)):
@@ -151,11 +151,9 @@ def performance(
             found |= {key: of.statistic(own.estimate, f) for key, f in (statistics or {}).items()}
             for key in filter(found.__contains__, names):
                 target = targets.get(key) or _default_target(key, found)
-                rows.append(
-                    labelled(cell, COLUMNS)
-                    | {"method": name, "measure": key, **found[key]._asdict()}
-                    | {"target_mcse": target, "n_needed": _needed(found[key], target)}
-                )
+                needed = _needed(found[key], target)
+                *numbers, note = found[key]
+                rows.append((*cell.values(), name, key, *numbers, target, needed, note))
     summary = pd.DataFrame(rows, columns=[*labelled(dict.fromkeys(data.by), COLUMNS), *COLUMNS])
     summary.attrs["level"] = data.level
     return summary
@@ -163,7 +161,7 @@ def performance(
 
 def _truth_varies(own: Columns) -> bool:
     known = own.truth[np.isfinite(own.truth)] if own.truth is not None else np.empty(0)
-    return bool(len(known) and np.ptp(known) > 0)
+    return bool(len(known) and np.count_nonzero(known != known[0]))
 
 
 def _measures(of: Estimator, own: Columns, null: float) -> dict[str, Measure]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +13,7 @@ from ..reporting.markup import level_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
 
 # The palette of Okabe and Ito, which colour-blind readers can tell apart.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -58,6 +61,12 @@ def row_labels(table: pd.DataFrame, by: list[str]) -> list[str]:
     """Name each row by its cell."""
     parts = [[f"{factor_name(name)} = {plain(level)}" for level in table[name]] for name in by]
     return [", ".join(row) for row in zip(*parts, strict=True)] if by else [""] * len(table)
+
+
+def name_ticks(axis: Axis, names: Sequence[str], most: int = 80) -> None:
+    """Name the positions 0, 1, ..., leaving some out where more than `most` would overlap."""
+    step = max(math.ceil(len(names) / most), 1)
+    axis.set_ticks(range(0, len(names), step), names[::step])
 
 
 def finish(ax: Axes, *, legend: bool = False, **labels: Any) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 from neurobasis.core.plotting import get_axes
 
 from ..reporting.markup import cell_columns
-from .base import COLORS, GUIDE, Plot, finish, plain, row_labels
+from .base import COLORS, GUIDE, Plot, finish, name_ticks, plain, row_labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -55,7 +55,7 @@ def differences(table: pd.DataFrame, *, ax: Axes | None = None) -> Plot:
     ax.hlines(y, table["lower"], table["upper"], color=COLORS[0])
     ax.plot(table["difference"], y, "o", color=COLORS[0])
     ax.axvline(0, **GUIDE)
-    ax.set_yticks(y, names)
+    name_ticks(ax.yaxis, names)
     finish(ax, xlabel="Method − comparator", ylim=(len(table) - 0.5, -0.5))
     caption = "Mean differences from the comparator, with their intervals."
     return Plot(ax, table, "Comparison", caption, table)
@@ -69,12 +69,12 @@ def error_parts(parts: Mapping[Any, BiasVariance], *, ax: Axes | None = None) ->
         | {"lower": each.error.lower, "upper": each.error.upper}
         for name, each in parts.items()
     )
-    ax = get_axes(ax, figsize=(7, 1.4 + 0.35 * len(data)))
+    ax = get_axes(ax, figsize=(7, min(1.4 + 0.35 * len(data), 20)))
     y = range(len(data))
     ax.barh(y, data["bias2"], 0.6, color=COLORS[0], label="Bias²")
     ax.barh(y, data["variance"], 0.6, left=data["bias2"], color=COLORS[4], label="Variance")
     ax.hlines(y, data["lower"], data["upper"], color="black")
-    ax.set_yticks(y, list(map(plain, parts)))
+    name_ticks(ax.yaxis, list(map(plain, parts)))
     finish(ax, legend=True, xlabel="Squared error", ylim=(len(data) - 0.5, -0.5))
     caption = "Squared error as bias² plus variance. The line is the interval of the sum."
     return Plot(ax, data, "Bias² and variance", caption, data)

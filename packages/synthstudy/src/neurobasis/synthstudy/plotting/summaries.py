@@ -13,12 +13,10 @@ from neurobasis.core.plotting import get_axes
 
 from ..reporting.markup import cell_columns, with_error
 from ..stats.measures import MEASURES
-from .base import GUIDE, Plot, color, factor_name, finish, plain, row_labels
+from .base import GUIDE, Plot, color, factor_name, finish, name_ticks, plain, row_labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-_MOST_LABELS = 80
 
 
 def forest(summary: pd.DataFrame, measure: str = "bias", *, ax: Axes | None = None) -> Plot:
@@ -44,8 +42,7 @@ def forest(summary: pd.DataFrame, measure: str = "bias", *, ax: Axes | None = No
         ax.hlines(at, rows["lower"], rows["upper"], color=color(code))
         ax.plot(rows["value"], at, "o", color=color(code), markersize=5, label=plain(method))
     names = list(labels) if by else list(map(plain, methods))
-    step = len(names) // _MOST_LABELS + 1
-    ax.set_yticks(range(0, len(names), step), names[::step])
+    name_ticks(ax.yaxis, names)
     if (ideal := _ideal(summary, measure)) is not None:
         ax.axvline(ideal, **GUIDE)
     finish(ax, legend=bool(by), xlabel=plain(name), ylim=(len(names) - 0.5, -0.5))
@@ -124,9 +121,8 @@ def heat_map(
             ink = "white" if alpha and 0.3 * red + 0.6 * green + 0.1 * blue < 0.5 else "black"
             text = with_error(value, mcse)
             ax.text(column, row, text, ha="center", va="center", color=ink, fontsize="x-small")
-    step = len(down) // _MOST_LABELS + 1
-    ax.set_yticks(range(0, len(down), step), list(down)[::step])
-    ax.set_xticks(range(len(across)), list(map(plain, across)))
+    name_ticks(ax.yaxis, list(down))
+    name_ticks(ax.xaxis, list(map(plain, across)), most=20)
     ax.set_xlabel(factor_name(x))
     return _plot(ax, data, f"Heat map: {name}", f"{name}, with Monte-Carlo errors in brackets.")
 

@@ -1,5 +1,6 @@
 """A report that can be written as HTML, Markdown or LaTeX."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -60,7 +61,7 @@ class Document:
         )
 
     def figure(self, draw: Callable[..., Any], caption: str = "", *, height: float = 4.0) -> Self:
-        """Add what ``draw(ax=...)`` draws, with its own caption unless one is given."""
+        """Add what ``draw(ax=...)`` draws. Without a caption, it must return a `Plot`."""
         return self._add("figure", (draw, height), caption)
 
     def save(self, path: PathLike) -> None:
@@ -125,12 +126,13 @@ class Document:
         return "\n\n".join(filter(None, parts))
 
 
-class Reportable(Saveable):
+class Reportable(Saveable, ABC):
     """Mixin that gives a result ``save(path)`` and ``report(path)``."""
 
     def report(self, path: PathLike) -> None:
         """Write a report: ``.html`` with figures, or ``.md`` or ``.tex`` without."""
         self._document().save(path)
 
+    @abstractmethod
     def _document(self) -> Document:
-        raise NotImplementedError
+        """Assemble the report."""

@@ -1,7 +1,6 @@
 """Tables as Markdown and LaTeX, with no more digits than the errors support."""
 
 import math
-import re
 
 import numpy as np
 import pandas as pd
@@ -10,6 +9,7 @@ from neurobasis.core.report.formatting import format_value
 
 from ..stats.measures import MEASURES
 
+_MARKDOWN = str.maketrans({mark: f"\\{mark}" for mark in "\\`*_[]<>|&#$~"})
 # pdfLaTeX stops at these, and names of methods and factors are full of them.
 _SYMBOLS = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ≤≥≈∞"
 _COMMANDS = (
@@ -17,7 +17,7 @@ _COMMANDS = (
     "upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega "
     "le ge approx infty"
 )
-_LATEX = (
+_LATEX = str.maketrans(
     {
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",
@@ -98,11 +98,11 @@ def latex_table(text: pd.DataFrame) -> str:
 
 
 def markdown_text(text: object) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&#$~]", r"\\\g<0>", " ".join(str(text).split()))
+    return " ".join(str(text).split()).translate(_MARKDOWN)
 
 
 def latex_text(text: object) -> str:
-    return " ".join(str(text).split()).translate(str.maketrans(_LATEX))
+    return " ".join(str(text).split()).translate(_LATEX)
 
 
 def _rows(text: pd.DataFrame) -> list[list[object]]:
@@ -113,7 +113,8 @@ def _by_method(table: pd.DataFrame) -> pd.DataFrame:
     by, methods = cell_columns(table), table["method"].unique().tolist()
     groups: dict[tuple[str, ...], dict[object, tuple[str, int, str]]] = {}
     for *where, measure, method, value, n, note in zip(
-        *(table[name] for name in (*by, "measure", "method", "value", "n", "note")), strict=True
+        *(table[name].tolist() for name in (*by, "measure", "method", "value", "n", "note")),
+        strict=True,
     ):
         key = (*map(level_text, where), MEASURES.get(measure, measure))
         groups.setdefault(key, {})[method] = value, n, note if isinstance(note, str) else ""

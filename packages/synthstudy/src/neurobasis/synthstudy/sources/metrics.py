@@ -15,7 +15,10 @@ def reconstruction_error(X: FloatArray, A: FloatArray) -> Any:
     It is 1 at A = 0 and explodes for weak penalties, since XA' is no least-squares fit. It says
     little about recovery.
     """
-    H = A @ X.swapaxes(-1, -2)
+    return _reconstruction_error(X, A, A @ X.swapaxes(-1, -2))
+
+
+def _reconstruction_error(X: FloatArray, A: FloatArray, H: FloatArray) -> Any:
     moments = H @ H.swapaxes(-1, -2)
     change = np.sum(moments * (A @ A.swapaxes(-1, -2) - 2 * np.eye(A.shape[-2])), axis=(-2, -1))
     return (np.einsum("...tv,...tv->...", X, X) + change) / (X.shape[-2] * X.shape[-1])
@@ -50,8 +53,9 @@ def score_2021(X: FloatArray, A: FloatArray) -> dict[str, Any]:
 
 
 def _score(X: FloatArray, A: FloatArray, true_maps: FloatArray) -> dict[str, Any]:
-    scores = {"reconstruction_error": reconstruction_error(X, A), "map_error": map_error(A)}
-    tables = {"temporal": recovery(time_courses().T, A @ X.T), "spatial": recovery(true_maps, A)}
+    H = A @ X.T
+    scores = {"reconstruction_error": _reconstruction_error(X, A, H), "map_error": map_error(A)}
+    tables = {"temporal": recovery(time_courses().T, H), "spatial": recovery(true_maps, A)}
     for name, table in tables.items():
         scores[f"{name}_sum"] = np.trace(table)
         scores[f"{name}_best"] = table.max(axis=1)

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from functools import lru_cache
 
 import numpy as np
 
@@ -24,14 +25,21 @@ def solve_lasso(gram: FloatArray, products: FloatArray, penalties: FloatArray) -
     k, n_columns = products.shape
     out = np.empty((len(penalties), n_columns, k))
     pending = np.ones(n_columns, dtype=bool)
-    if k <= _MOST_TABULATED and np.linalg.cond(gram) < _WORST_CONDITION:
-        table = _tabulate(gram)
+    table = _table_for(gram.tobytes(), k) if k <= _MOST_TABULATED else None
+    if table is not None:
         for start in range(0, n_columns, _COLUMNS):
             part = slice(start, start + _COLUMNS)
             pending[part] = _follow_paths(table, products[:, part], penalties, out[:, part])
     if pending.any():
         out[:, pending] = coordinate_descent(gram, products[:, pending], penalties)
     return out
+
+
+@lru_cache(maxsize=4)
+def _table_for(entries: bytes, k: int) -> FloatArray | None:
+    """Keep the table, since a study solves for one design again and again; None if it is unfit."""
+    gram = np.frombuffer(entries).reshape(k, k)
+    return _tabulate(gram) if np.linalg.cond(gram) < _WORST_CONDITION else None
 
 
 def _tabulate(gram: FloatArray) -> FloatArray:

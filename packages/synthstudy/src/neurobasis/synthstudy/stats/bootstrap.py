@@ -2,6 +2,8 @@
 
 import numbers
 from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -44,18 +46,32 @@ def resampled_means(
     return np.asarray(np.hstack(means) + values[0][:, None])
 
 
-def resampled_quantiles(ordered: FloatArray, q: float, rng: np.random.Generator) -> FloatArray:
+def resampled_quantiles(ordered: FloatArray, q: float, seed: int) -> FloatArray:
     """Return bootstrap draws of a quantile of sorted values, in time independent of their number.
 
     A resample is the sorted values at n uniform positions, and the two order statistics of those
     that the quantile needs have beta distributions.
     """
-    n = len(ordered)
+    positions, fraction = _resampled_positions(len(ordered), q, seed)
+    low, high = ordered[positions]
+    return np.asarray(low + fraction * (high - low))
+
+
+@lru_cache(maxsize=256)
+def _resampled_positions(n: int, q: float, seed: int) -> tuple[IntArray, float]:
+    rng = np.random.default_rng(seed)
     below, fraction = divmod(q * (n - 1), 1)
     first = rng.beta(below + 1, n - below, N_RESAMPLES)
     second = first + (1 - first) * rng.beta(1, max(n - below - 1, 1), N_RESAMPLES)
-    low, high = ordered[np.minimum((np.array([first, second]) * n).astype(int), n - 1)]
-    return np.asarray(low + fraction * (high - low))
+    return np.minimum((np.array([first, second]) * n).astype(int), n - 1), fraction
+
+
+def sorted_quantile(ordered: FloatArray, q: float) -> Any:
+    """Return ``numpy.quantile`` of a sorted vector, or of each sorted row of a matrix."""
+    last = ordered.shape[-1] - 1
+    below, fraction = divmod(q * last, 1)
+    low, high = ordered.T[int(below)], ordered.T[min(int(below) + 1, last)]
+    return low + fraction * (high - low)
 
 
 def jackknife_error(left_out: FloatArray) -> FloatArray:

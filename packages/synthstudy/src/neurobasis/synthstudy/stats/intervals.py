@@ -12,7 +12,7 @@ from neurobasis.core.archive import Saveable
 from neurobasis.core.checks import check_choice, check_integer, check_number
 from neurobasis.core.typing import FloatArray, RandomStateLike
 
-from .bootstrap import N_RESAMPLES, resampled_means
+from .bootstrap import N_RESAMPLES, resampled_means, sorted_quantile
 
 RULES = ("t", "bootstrap", "bootstrap_from_30")
 
@@ -110,9 +110,7 @@ def mean_interval(
             lower, upper = mean - half, mean + half
         else:
             means = np.sort(resampled_means(data, n_resamples, random_state))
-            below, fraction = np.divmod(np.array([tail, 1 - tail]) * (n_resamples - 1), 1)
-            low, high = means[:, below.astype(int)], means[:, below.astype(int) + 1]
-            lower, upper = (low + fraction * (high - low)).T
+            lower, upper = sorted_quantile(means, tail), sorted_quantile(means, 1 - tail)
     parts: list[Any] = [mean, mcse, lower, upper, ~(mcse > 0)]
     mean, mcse, lower, upper, flat = [part.item() for part in parts] if given.ndim == 1 else parts
     return Interval(mean, mcse, lower, upper, n, level, rule, flat)

@@ -5,7 +5,8 @@ always use the same rows.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,13 @@ from scipy.special import stdtrit
 
 from neurobasis.core.typing import BoolArray, FloatArray
 
-from .bootstrap import N_RESAMPLES, jackknife_error, resampled_quantiles, resampled_rows
+from .bootstrap import (
+    N_RESAMPLES,
+    jackknife_error,
+    resampled_quantiles,
+    resampled_rows,
+    sorted_quantile,
+)
 from .intervals import wilson_interval
 
 #: The standard measures, with their names for people.
@@ -58,7 +65,7 @@ class Estimator:
 
     def mean(self, values: FloatArray) -> Measure:
         (x,) = _present(values)
-        if np.isinf(x).any():
+        if np.count_nonzero(np.isinf(x)):
             return _unbounded(x)
         if len(x) < 2:
             return _too_few(x)
@@ -112,21 +119,18 @@ class Estimator:
             return Measure(n=n, note="fewer than 3 replicates are shared with the reference")
         if np.array_equal(x, y):
             return Measure(0.0, 0.0, n, 0.0, 0.0, note="equal to the reference")
-        if not (_sd(x) and _sd(y)):
+        sd_x, sd_y = _sd(x), _sd(y)
+        if not (sd_x and sd_y):
             return Measure(n=n, note="an empirical SE is 0")
-        gain, r = (_sd(y) / _sd(x)) ** 2, float(np.corrcoef(x, y)[0, 1])
+        gain = (sd_y / sd_x) ** 2
+        r = float(((x - _mean(x)) / sd_x * (y - _mean(y)) / sd_y).sum()) / (n - 1)
         mcse = 2 * gain * math.sqrt(max(1 - r * r, 0) / (n - 1))
         if self.jackknife and (rest := _variances_without_each(x)).all():
             mcse = float(jackknife_error(_variances_without_each(y) / rest))
         return self._t(100 * (gain - 1), 100 * mcse, n)
 
     def share(self, hits: BoolArray) -> Measure:
-        if not len(hits):
-            return Measure(note=_needs(0, 1))
-        found = wilson_interval(int(hits.sum()), len(hits), self.level)
-        limits = f"{found.lower:.4g} to {found.upper:.4g}"
-        note = f"at a bound: Wilson {limits}" if found.degenerate else ""
-        return Measure(found.value, found.mcse, found.n, found.lower, found.upper, "wilson", note)
+        return _share(int(np.count_nonzero(hits)), len(hits), self.level)
 
     def coverage(self, lower: FloatArray, upper: FloatArray, target: FloatArray) -> Measure:
         rows = ~(np.isnan(lower) | np.isnan(upper) | np.isnan(target))
@@ -136,13 +140,13 @@ class Estimator:
         x = np.sort(_present(values)[0])
         if len(x) < 2:
             return _too_few(x)
-        draws = resampled_quantiles(x, q, np.random.default_rng(self.seed))
-        return self._percentile(float(np.quantile(x, q)), draws, len(x))
+        draws = resampled_quantiles(x, q, self.seed)
+        return self._percentile(float(sorted_quantile(x, q)), draws, len(x))
 
     def statistic(self, values: FloatArray, function: Callable[[FloatArray], float]) -> Measure:
         (x,) = _present(values)
         if len(x) < 2:
-            return _too_few(np.array([function(x)] if len(x) else []))
+            return _too_few(np.array([function(x.copy())] if len(x) else []))
         blocks = resampled_rows(len(x), N_RESAMPLES, self.seed)
         draws = np.array([function(sample) for rows in blocks for sample in x[rows]], dtype=float)
         value = float(function(x.copy()))
@@ -151,26 +155,44 @@ class Estimator:
         return self._percentile(value, draws, len(x))
 
     def _t(self, value: float, mcse: float, n: int) -> Measure:
-        half = float(stdtrit(n - 1, (1 + self.level) / 2)) * mcse
+        half = _critical_t(n, self.level) * mcse
         return Measure(value, mcse, n, value - half, value + half, "t", "" if mcse else _NO_SPREAD)
 
     def _percentile(self, value: float, draws: FloatArray, n: int) -> Measure:
-        lower, upper = np.quantile(draws, [(1 - self.level) / 2, (1 + self.level) / 2])
+        ordered, tail = np.sort(draws), (1 - self.level) / 2
+        lower, upper = sorted_quantile(ordered, tail), sorted_quantile(ordered, 1 - tail)
         mcse = _sd(draws)
         return Measure(value, mcse, n, lower, upper, "bootstrap", "" if mcse else _NO_SPREAD)
 
 
-def _present(*columns: FloatArray) -> list[FloatArray]:
-    rows = np.logical_and.reduce([~np.isnan(column) for column in columns])
-    return [column[rows] for column in columns]
+@lru_cache(maxsize=4096)
+def _share(count: int, n: int, level: float) -> Measure:
+    if not n:
+        return Measure(note=_needs(0, 1))
+    found = wilson_interval(count, n, level)
+    note = f"at a bound: Wilson {found.lower:.4g} to {found.upper:.4g}" if found.degenerate else ""
+    return Measure(found.value, found.mcse, n, found.lower, found.upper, "wilson", note)
+
+
+@lru_cache(maxsize=4096)
+def _critical_t(n: int, level: float) -> float:
+    return float(stdtrit(n - 1, (1 + level) / 2))
+
+
+# A table may have thousands of short groups, on which np.mean and np.std are mostly overhead.
+def _present(*columns: FloatArray) -> Sequence[FloatArray]:
+    missing = reduce(np.logical_or, map(np.isnan, columns))
+    return [column[~missing] for column in columns] if np.count_nonzero(missing) else columns
 
 
 def _mean(x: FloatArray) -> float:
-    return float(x[0] + np.mean(x - x[0]))
+    return float(x[0] + np.add.reduce(x - x[0]) / len(x))
 
 
 def _sd(x: FloatArray) -> float:
-    return float(np.std(x - x[0], ddof=1))  # The shift makes it exactly 0 for constant values.
+    centred = x - x[0]  # The shift makes it exactly 0 for constant values.
+    centred -= np.add.reduce(centred) / len(x)
+    return math.sqrt(np.add.reduce(centred * centred) / (len(x) - 1))
 
 
 def _variances_without_each(x: FloatArray) -> FloatArray:
