@@ -121,7 +121,7 @@ def bands_of(A, n_bands, unused=0.0):
 
 
 @seeded
-@given(seeds, st.integers(1, 70), st.integers(1, 20), st.integers(0, 8))
+@given(seeds, st.integers(1, 130), st.integers(1, 80), st.integers(0, 8))
 def test_banded_factor_matches_the_dense_matrix(seed, n, n_bands, decades):
     rng = np.random.default_rng(seed)
     root = np.triu(np.tril(rng.standard_normal((n, n))), 1 - n_bands)

@@ -11,8 +11,8 @@ from neurobasis.core.memory import require_memory
 from neurobasis.core.threads import one_blas_pool
 from neurobasis.core.typing import FloatArray
 
-# Narrow bands are inverted in blocks of this order, which shortens the Python loop.
-_SMALLEST_BLOCK = 12
+# Rows of the inverse that are found at once. Fewer lengthen the Python loop, and more add work.
+_BLOCK = 32
 
 
 class BandedCholesky:
@@ -103,29 +103,28 @@ class BandedCholesky:
         (1973), taken a block at a time.
         """
         n_bands, n = self.lower.shape
-        size = max(n_bands - 1, _SMALLEST_BLOCK)
-        n_blocks = -(-n // size)
+        size, reach = _BLOCK, n_bands - 1
+        padded = -(-n // size) * size
 
-        # Panel k holds block column k of L, padded with an identity: a triangle over a square.
-        # It is stored by columns, so that a skewed view of it is the band.
-        panels = np.zeros((n_blocks, size, 2 * size), self.lower.dtype)
-        outer, middle, inner = panels.strides
-        band = as_strided(panels, (n_blocks, size, n_bands), (outer, middle + inner, inner))
-        tail = max(n - n_bands, 0) // size
-        last = np.zeros(((n_blocks - tail) * size, n_bands), self.lower.dtype)
-        inside = np.arange(tail * size, n)[:, None] + np.arange(n_bands) < n
-        last[:, 0] = 1
-        last[: len(inside)] = np.where(inside, self.lower.T[tail * size :], 0)
-        band[:tail] = self.lower.T[: tail * size].reshape(tail, size, n_bands)
-        band[tail:] = last.reshape(-1, size, n_bands)
+        # Each row is stored about its diagonal, so that a skewed view of all is the square matrix.
+        # It starts as L', padded with an identity.
+        middle = size + reach
+        rows = np.zeros((padded + reach, 2 * middle), self.lower.dtype)
+        band, tail = rows[:n, middle : middle + n_bands], max(n - reach, 0)
+        band[...] = self.lower.T
+        band[tail:][np.arange(tail, n)[:, None] + np.arange(n_bands) >= n] = 0
+        rows[n:, middle] = 1
+        outer, inner = rows.strides
+        square = as_strided(rows[0, middle:], (len(rows), len(rows)), (outer - inner, inner))
 
-        # Each panel is then overwritten, from the last, by the same entries of the inverse.
-        trtri = lapack("trtri", panels.dtype)
-        following = np.zeros((size, size), panels.dtype)
+        # From the last block on, the same entries of the inverse overwrite it.
+        trtri = lapack("trtri", rows.dtype)
         with one_blas_pool():
-            for panel in panels[::-1]:
-                root = trtri(panel[:, :size].T, lower=True)[0]
-                gain = root.T @ panel[:, size:]
-                panel[:, size:] = beside = -gain @ following
-                panel[:, :size] = following = root.T @ root - beside @ gain.T
-        return band.reshape(-1, n_bands)[:n].T
+            for stop in range(padded, 0, -size):
+                own, later = slice(stop - size, stop), slice(stop, stop + reach)
+                root = trtri(square[own, own].T, lower=True)[0]
+                gain = -root.T @ square[own, later]
+                square[own, later] = beside = gain @ square[later, later]
+                square[later, own] = beside.T
+                square[own, own] = root.T @ root + beside @ gain.T
+        return band.T
