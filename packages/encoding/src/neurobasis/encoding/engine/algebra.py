@@ -6,9 +6,9 @@ on the CPU they keep the large products in NumPy's thread pool.
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
+from typing import Any, Self
 
 import numpy as np
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
@@ -25,23 +25,49 @@ _WORST_CONDITION = {32: 2e4, 64: 1e10}
 class Root:
     """A matrix F whose F'F is the (pseudo-)inverse of a penalised Gram matrix.
 
-    F is 0 outside the columns `spans`, and only those are stored. None is all columns.
+    F is 0 outside the columns `spans` (None is all columns). The rest is stored as `panels` of
+    rows, which leave out their trailing zeros if F is triangular.
     """
 
     xp: ModuleType
-    matrix: Array
+    panels: list[Array]
     triangular: bool
     spans: list[slice] | None = None
 
+    @classmethod
+    def of_lower(cls, xp: ModuleType, lower: Array, gain: Any, spans: list[slice] | None) -> Self:
+        """Store a triangular matrix, with its columns multiplied by one `gain` or by one each."""
+        each = not isinstance(gain, float)
+        panels = [lower[a:b, :b] * (gain[:b] if each else gain) for a, b in _panels(lower)]
+        return cls(xp, panels, True, spans)
+
+    @property
+    def dtype(self) -> Any:
+        return self.panels[0].dtype
+
+    def lower(self) -> Array:
+        """Return a triangular F in full."""
+        size, device = self.panels[-1].shape[1], self.panels[0].device
+        lower = self.xp.zeros((size, size), dtype=self.dtype, device=device)
+        for panel in self.panels:
+            lower[panel.shape[1] - panel.shape[0] : panel.shape[1], : panel.shape[1]] = panel
+        return lower
+
     def whiten(self, rows: Array) -> Array:
         """Return ``rows @ F'``, in the precision of F."""
-        rows = self.xp.astype(narrowed(self.xp, rows, self.spans), self.matrix.dtype, copy=False)
-        return times_upper(self.xp, rows, self.matrix) if self.triangular else rows @ self.matrix.T
+        return _joined(self.xp, self._halves(rows))
 
     def solve_within(self, rows: Array) -> Array:
         """Return the columns `spans` of ``rows @ F'F``, in the precision of F."""
-        half = self.whiten(rows)
-        return times_lower(self.xp, half, self.matrix) if self.triangular else half @ self.matrix
+        halves = self._halves(rows)
+        solved = halves.pop() @ self.panels[-1]
+        for half, panel in zip(halves, self.panels, strict=False):
+            solved[:, : panel.shape[1]] += half @ panel
+        return solved
+
+    def _halves(self, rows: Array) -> list[Array]:
+        rows = self.xp.astype(narrowed(self.xp, rows, self.spans), self.dtype, copy=False)
+        return [rows[:, : panel.shape[1]] @ panel.T for panel in self.panels]
 
     def solve(self, rows: Array) -> Array:
         """Return ``rows @ F'F``, in the precision of F."""
@@ -161,10 +187,10 @@ def _probe(size: int) -> FloatArray:
     return np.random.default_rng(0).standard_normal(size)
 
 
-def _panels(square: Array) -> Iterator[tuple[int, int]]:
+def _panels(square: Array) -> list[tuple[int, int]]:
     size = square.shape[0]
     width = 16 * -(-size // (16 * min(max(size // _PANEL, 1), 12)))
-    return ((start, min(start + width, size)) for start in range(0, size, width))
+    return [(start, min(start + width, size)) for start in range(0, size, width)]
 
 
 def _joined(xp: ModuleType, parts: list[Array]) -> Array:

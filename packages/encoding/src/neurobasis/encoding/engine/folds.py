@@ -128,9 +128,9 @@ class FoldSystem:
 
     def _operator(self, candidate: Candidate, root: Root) -> Array:
         if self.split.problem.dual:
-            readout = mix(self.split.cross_kernels(self.test, root.matrix.dtype), candidate.theta)
+            readout = mix(self.split.cross_kernels(self.test, root.dtype), candidate.theta)
         else:
-            readout = self._readout[0] if root.matrix.dtype != self.space.dtype else self._working
+            readout = self._readout[0] if root.dtype != self.space.dtype else self._working
         return self.space.xp.astype(root.solve_within(readout), self.space.dtype, copy=False)
 
     @cached_property
@@ -213,24 +213,25 @@ class OneFactor:
         return None if blocks is None else Factors(root, blocks)
 
     def _blocks(self, candidate: Candidate, root: Root) -> list[Array] | None:
-        whole, space, xp, dtype = self.whole, self.space, self.space.xp, root.matrix.dtype
+        whole, space, xp, dtype = self.whole, self.space, self.space.xp, root.dtype
         # A fold may lack a nuisance column that the whole has, or doubt some rows.
         if not root.triangular or any(
             system.split.basis.shape[1] < whole.basis.shape[1] or system.trust.min() < 1
             for system in self.systems
         ):
             return None
-        whitened, size = None, whole.penalty(candidate) + whole.typical
-        if not whole.problem.dual:
-            whitened, size = root.whiten(whole.features()), 1.0
+        if dual := whole.problem.dual:
+            factor, size = root.lower(), whole.penalty(candidate) + whole.typical
+        else:
+            factor, size = root.whiten(whole.features()), 1.0
         blocks = []
         for system in self.systems:
             basis = space.put(whole.basis[system.outside], dtype)
-            if whitened is None:
-                columns = space.take(root.matrix[int(system.outside[0]) :, :], system.outside, 1)
+            if dual:
+                columns = space.take(factor[int(system.outside[0]) :, :], system.outside, 1)
                 block = (columns.T @ columns) * size
             else:
-                rows = space.take(whitened, system.outside)
+                rows = space.take(factor, system.outside)
                 block = xp.eye(rows.shape[0], dtype=dtype, device=space.device) - rows @ rows.T
             half = inverse_cholesky(xp, block - basis @ basis.T)
             if half is None or float(xp.max(xp.abs(half))) ** 2 * xp.finfo(dtype).eps > 1e-4:
@@ -244,16 +245,20 @@ class OneFactor:
         root, xp = factors.root, self.space.xp
         if self.whole.problem.dual:
             return self._spread(root.solve(y), factors.blocks)
-        S = xp.astype(
-            narrowed(xp, self.whole.features(), root.spans), root.matrix.dtype, copy=False
-        )
+        S = xp.astype(narrowed(xp, self.whole.features(), root.spans), root.dtype, copy=False)
         return self._spread(y - root.solve_within(inputs) @ S.T, factors.blocks)
 
-    def quadratic(self, factors: Factors) -> list[Array]:
+    def quadratic(self, candidate: Candidate, factors: Factors) -> list[Array]:
         """Return a dual system's squared error as a quadratic form, at half the cost a response."""
-        xp = self.space.xp
-        maps = xp.concat(self._spread(lower_gram(xp, factors.root.matrix), factors.blocks), axis=1)
-        return fold_symmetric(xp, xp.astype(maps @ maps.T, self.space.dtype, copy=False))
+
+        def build() -> list[Array]:
+            xp = self.space.xp
+            maps = self._spread(lower_gram(xp, factors.root.lower()), factors.blocks)
+            joined = xp.concat(maps, axis=1)
+            return fold_symmetric(xp, xp.astype(joined @ joined.T, self.space.dtype, copy=False))
+
+        key = (self.whole.key, candidate, self._key, "quadratic")
+        return self.space.cached(key, build, self.space.hold)
 
     def _spread(self, weights: Array, blocks: list[Array]) -> list[Array]:
         return [

@@ -129,6 +129,7 @@ def make_plan(
     operators = len(folds) * tuning.operator_bytes(
         min(n_test, round(1.3 * size)), size, dtype.itemsize
     )
+    operators *= 1.3 if dual and scaling != "split" else 1  # Factors and quadratic forms.
     held = max(int(operators // each), 2 * batch_size, _SMALL_BLOCK)
     name = solver if spectral else "direct"
     fits = operators <= 0.9 * limit

@@ -71,10 +71,15 @@ class Workspace:
         self.tick: Callable[[], object] = lambda: None
         #: Folds of later nests whose operators are being made early.
         self.waiting: set[Hashable] = set()
-        #: Whether more blocks of responses will need the same factors.
-        self.hold = False
+        #: How many blocks of responses share what is cached.
+        self.sharers = 1
         self._bytes = 0
         self._entries: OrderedDict[Key, tuple[Any, int]] = OrderedDict()
+
+    @property
+    def hold(self) -> bool:
+        """Whether other blocks will need the same factors."""
+        return self.sharers > 1
 
     def put(self, array: Any, dtype: Any = None) -> Array:
         """Move a host array to the device, by default in the working precision."""
@@ -86,6 +91,8 @@ class Workspace:
         if len(index) and index[-1] - index[0] + 1 == len(index):
             span = slice(int(index[0]), int(index[-1]) + 1)
             return array[span, ...] if axis == 0 else array[:, span]
+        if self.xp is np:
+            return array.take(index, axis)
         return self.xp.take(array, self.put(index, self.xp.int64), axis=axis)
 
     def batches(self, index: IntArray) -> list[IntArray]:
@@ -126,7 +133,8 @@ class Workspace:
             return sum(map(self._size, value))
         if value is None:
             return 0
-        array = value.matrix if isinstance(value, Root) else value
-        if isinstance(array, np.ndarray):
-            return array.nbytes
-        return int(math.prod(array.shape)) * (8 if array.dtype == self.xp.float64 else 4)
+        if isinstance(value, Root):
+            return self._size(value.panels)
+        if isinstance(value, np.ndarray):
+            return value.nbytes
+        return int(math.prod(value.shape)) * (8 if value.dtype == self.xp.float64 else 4)

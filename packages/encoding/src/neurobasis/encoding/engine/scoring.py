@@ -15,7 +15,8 @@ from .splits import Candidate, Split
 
 #: How far a bound must exceed the best loss before it is believed, by bytes of precision.
 _MARGIN = {4: 1e-3, 8: 1e-6}
-_PILOT = 96
+_PILOT = 48
+_SHARES = np.linspace(0.1, 0.8, 15)
 
 
 class Scorer:
@@ -83,9 +84,9 @@ class Scorer:
             return losses
         self.space.tick()
         factors = self._factors(candidate)
-        many = self.whole.problem.dual and len(todo) > 1.3 * self.y.shape[1]
+        many = self.whole.problem.dual and len(todo) * self.space.sharers > 1.3 * self.y.shape[1]
         if self.joint and factors and many and not self.correlation:
-            panels = self.joint.quadratic(factors)
+            panels = self.joint.quadratic(candidate, factors)
             losses[todo] = self._each(
                 lambda rows: quadratic_form(self.xp, self.space.take(self.inputs, rows), panels),
                 index[todo],
@@ -93,7 +94,7 @@ class Scorer:
             # The form cancels where the fit is nearly perfect. Residuals do not.
             todo = todo[losses[todo] < 1e-2 * self._totals[index[todo]]]
         residuals = self._residuals(candidate, factors)
-        if best is not None and not self.joint and len(todo) > 4 * _PILOT:
+        if best is not None and not self.joint and len(todo) > 8 * _PILOT:
             todo = todo[self._survive(residuals, index[todo], best[todo] * self._margin)]
         if len(todo):
             losses[todo] = self._each(lambda rows: self._loss(residuals(rows), rows), index[todo])
@@ -124,10 +125,17 @@ class Scorer:
             return np.zeros((self.n_responses, 1))
         return np.column_stack([floor for _, _, floor in self._prepared])
 
+    @cached_property
+    def _floor(self) -> FloatArray:
+        return np.asarray(self._floors.sum(axis=1))
+
     def _residuals(
         self, candidate: Candidate, factors: Factors | None
     ) -> Callable[..., list[Array]]:
-        """Return a function from responses to each fold's residuals, or their leading share."""
+        """Return a function from responses to each fold's residuals, or their leading share.
+
+        Their sign is arbitrary unless the loss is the correlation.
+        """
         take, joint = self.space.take, self.joint
         if joint and factors:
             return lambda rows: joint.residuals(
@@ -142,10 +150,12 @@ class Scorer:
                 if joint:  # A rare fallback, for which no memory was set aside.
                     inputs, targets, _ = self.systems[k].prepare(take(self.y, rows), None)
                 else:
-                    inputs, targets = (take(part, rows) for part in self._prepared[k][:2])
+                    inputs, targets, _ = self._prepared[k]
+                    inputs, targets = take(inputs, rows), take(targets, rows)
                 cut = max(1, round(share * operator.shape[0]))
-                predicted = narrowed(self.xp, inputs, spans) @ operator[:cut, :].T
-                parts.append(targets[:, :cut] - predicted)
+                errors = narrowed(self.xp, inputs, spans) @ operator[:cut, :].T
+                errors -= targets[:, :cut]
+                parts.append(-errors if self.correlation else errors)
             return parts
 
         return residuals
@@ -153,7 +163,9 @@ class Scorer:
     def _loss(self, residuals: list[Array], rows: IntArray) -> Array:
         xp = self.xp
         if not self.correlation:
-            return sum(on_host(xp.vecdot(e, e)) for e in residuals) + self._floors[rows].sum(axis=1)
+            return (
+                on_host(xp.stack([xp.vecdot(e, e) for e in residuals])).sum(0) + self._floor[rows]
+            )
         observed = self.space.take(self.observed, rows)
         predicted = observed - xp.astype(xp.concat(residuals, axis=1), observed.dtype, copy=False)
         predicted -= xp.mean(predicted, axis=1, keepdims=True)
@@ -168,15 +180,15 @@ class Scorer:
         A pilot chooses how many residuals to take. That affects the time, never the result.
         """
         pilot = np.linspace(0, len(index) - 1, _PILOT).astype(np.intp)
-        shares = np.linspace(0.1, 0.8, 15)
-        partial = self._floors[index[pilot]].sum(axis=1, keepdims=True)
+        partial = self._floor[index[pilot], None]
         for errors in residuals(index[pilot]):
-            cuts = np.maximum(1, np.round(shares * errors.shape[1]).astype(np.intp))
-            partial = partial + np.cumsum(on_host(errors) ** 2, axis=1)[:, cuts - 1]
-        costs = shares + 1.2 * np.mean(partial <= best[pilot, None], axis=0)
+            cuts = np.maximum(1, np.round(_SHARES * errors.shape[1]))
+            within = self.space.put(np.arange(errors.shape[1])[:, None] < cuts, errors.dtype)
+            partial = partial + on_host((errors * errors) @ within)
+        costs = _SHARES + 1.2 * np.mean(partial <= best[pilot, None], axis=0)
         if costs.min() > 0.92:
             return np.arange(len(index))
-        share = shares[costs.argmin()]
+        share = float(_SHARES[costs.argmin()])
         bounds = self._each(lambda rows: self._loss(residuals(rows, share), rows), index)
         return np.flatnonzero(bounds <= best)
 

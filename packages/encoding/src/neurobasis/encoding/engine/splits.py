@@ -1,8 +1,7 @@
 """One set of training rows: its standardised design, Gram matrices and factors."""
 
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +14,7 @@ from .problem import Workspace, on_host
 _MOST_LEVERAGE = 4.0
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     """An overall penalty, and each band's share of the prior variance."""
 
     alpha: float
@@ -166,7 +164,7 @@ class Split:
             gain, ridge, spans, bound = size**-0.5, alpha / size, None, np.inf
         else:
             spans = self.spans(candidate)
-            shares = np.repeat(candidate.theta, self.problem.widths)
+            shares = np.array(candidate.theta).repeat(self.problem.widths)
             sizes, shares = (shares * self._squares + alpha)[shares > 0], shares[shares > 0]
             gain, ridge = (
                 self.space.put(v, dtype) for v in (np.sqrt(shares / sizes), alpha / sizes)
@@ -179,10 +177,7 @@ class Split:
             bound = len(sizes) * float(sizes.max()) / alpha
         xp.reshape(matrix, (-1,))[:: matrix.shape[0] + 1] += ridge
         inverse = inverse_cholesky(xp, matrix, bound)
-        if inverse is None:
-            return None
-        inverse *= gain
-        return Root(xp, inverse, True, spans)
+        return None if inverse is None else Root.of_lower(xp, inverse, gain, spans)
 
     def spans(self, candidate: Candidate) -> list[slice] | None:
         """Return the columns that a primal system needs, or None if it needs all."""
@@ -218,7 +213,7 @@ class Split:
 
         values, vectors = self.space.cached((self.key, theta), decompose)
         spans, sizes = self.spans(candidate), xp.sqrt(values + self.penalty(candidate))
-        return Root(xp, narrowed(xp, vectors, spans) / sizes[:, None], False, spans)
+        return Root(xp, [narrowed(xp, vectors, spans) / sizes[:, None]], False, spans)
 
 
 def mix(matrices: list[Array], weights: Any) -> Array:
