@@ -187,6 +187,7 @@ EXAMPLES = {
         lambda r: r.strength * evaluated(r.reference),
     ),
     "kernels.Matern32": (lambda: kernels.Matern32(2.0), lambda r: r.covariance(LAGS)),
+    "kernels.MultimodalData": (modalities, lambda r: r["p1"]["slow"].values),
     "kernels.Prior": (lambda: kernels.Prior.normal(1, 2), lambda r: r.log_density(0.5)),
     "kernels.Response": (lagged, lambda r: r.support_envelope()),
     "kernels.ResponseFit": (response_fit, lambda r: [r.r2, r.kernel.peak_time]),

@@ -18,7 +18,7 @@ from neurobasis.kernels import (
     filter_drive,
     regressor,
 )
-from neurobasis.kernels.filtering import EventDesign, check_events
+from neurobasis.kernels.events import EventDesign, check_events
 
 KERNELS = [
     Gaussian(1.5, 4),
@@ -133,7 +133,7 @@ def test_bad_events():
 def test_a_large_design_and_its_derivatives_equal_direct_sums(kernel, duration):
     times, onsets = np.arange(15000) / 100, np.array([3.2171, 20.5033, 31.0087])
     events, names = check_events(onsets, duration, 1), tuple(kernel.parameters)
-    found = EventDesign(times, events, np.zeros(3, int), (-5, 100))(kernel, names)[..., 0]
+    found = EventDesign(times, events)(kernel, names)[..., 0]
     lags = times - onsets[:, None]
     if duration:
         direct = kernel.jet(lags, 1, names) - kernel.jet(lags - duration, 1, names)

@@ -288,7 +288,7 @@ def test_conditions_that_cannot_be_told_apart_have_no_amplitude():
 
 
 @ignore_bounds
-def test_a_fit_to_noise_and_onsets_in_another_unit_are_called_out():
+def test_a_fit_to_noise_and_onsets_on_another_clock_are_called_out():
     with pytest.warns(UserWarning, match=r"No amplitude stands out|on a bound") as caught:
         [fit_response(TimeSeries(noise(i), TIMES), WIDE, onsets=ONSETS) for i in range(12)]
     assert sum("stands out" in str(each.message) for each in caught) >= 10
@@ -296,7 +296,7 @@ def test_a_fit_to_noise_and_onsets_in_another_unit_are_called_out():
         fit_response(
             TimeSeries(SIGNAL, TIMES),
             Response(TRUTH, estimate=False),
-            onsets=(ONSETS - ONSETS[0]) * 1000,
+            onsets=np.r_[ONSETS[0], ONSETS[1:] + 1e4],
         )
 
 

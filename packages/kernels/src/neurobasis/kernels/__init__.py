@@ -6,8 +6,9 @@ from neurobasis.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from . import plotting
+    from .events import regressor
     from .families import BatemanSCR, DoubleGamma, Gamma, Gaussian, Identity, Kernel, SampledKernel
-    from .filtering import filter_drive, regressor
+    from .filtering import filter_drive
     from .known.fitting import fit_response
     from .known.result import ResponseFit
     from .latent.gp import SharedResponseGP
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from .response import Response
     from .search import BoundWarning
     from .series import Estimate, TimeSeries
-    from .simulate import make_multimodal_data
+    from .simulate import MultimodalData, make_multimodal_data
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
 
@@ -32,6 +33,7 @@ __all__ = [
     "Kernel",
     "KernelPrior",
     "Matern32",
+    "MultimodalData",
     "Prior",
     "Response",
     "ResponseFit",

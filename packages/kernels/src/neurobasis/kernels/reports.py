@@ -14,6 +14,7 @@ from .search import cautions
 if TYPE_CHECKING:
     from .known.result import ResponseFit
     from .latent.base import LatentModel
+    from .series import Estimate
 
 _MOST_FIGURES = 4
 _SAMPLES_SHOWN = 100
@@ -89,6 +90,16 @@ def model_report(model: LatentModel) -> Report:
         report.figure(figure, ", ".join(map(str, path)) or "Up to five factors.")
     settings = {name: f"{value}" for name, value in model.get_params(deep=False).items()}
     return report.section("Settings").facts(settings)
+
+
+def estimate_report(estimate: Estimate) -> Report:
+    """Describe a latent signal or a prediction."""
+    report, figure = Report("Estimated signal"), new_figure(8, 3.2)
+    count, columns = estimate.values.shape
+    report.facts({"Times": count, "Valid": f"{estimate.retained:.0%}", "Columns": columns})
+    estimate.plot(figure.add_subplot())
+    bands = "" if estimate.variance is None else ", with pointwise 95% bands"
+    return report.figure(figure, f"Up to five columns{bands}.")
 
 
 def _leaves(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:

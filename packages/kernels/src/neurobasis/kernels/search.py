@@ -15,10 +15,15 @@ class BoundWarning(UserWarning):
     """An estimate lies on one of its bounds, so the data may favour a value beyond it."""
 
 
+def box_width(kernel: Kernel) -> float:
+    """Return the width of a box with the kernel's height and energy."""
+    return float(kernel.evaluate(kernel.peak_time)) ** -2
+
+
 def lag_grid(kernel: Kernel, low: float, high: float) -> FloatArray:
     """Return lags between two bounds, several to each width of the kernel."""
-    width = float(kernel.evaluate(kernel.peak_time)) ** -2  # of a box with this height and energy
-    return np.linspace(low, high, min(max(math.ceil(4 * (high - low) / width) + 1, 9), 2000))
+    count = math.ceil(4 * (high - low) / box_width(kernel)) + 1
+    return np.linspace(low, high, min(max(count, 9), 2000))
 
 
 def best_peaks(scores: FloatArray, count: int) -> IntArray:

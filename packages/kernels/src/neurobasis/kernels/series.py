@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from neurobasis.core.archive import Saveable
-from neurobasis.core.typing import BoolArray, FloatArray
+from neurobasis.core.typing import BoolArray, FloatArray, PathLike
 
 from .checks import increasing, real_array
 
@@ -68,7 +69,7 @@ class TimeSeries(Saveable):
             array.flags.writeable = False
             object.__setattr__(self, name, array)
 
-    @property
+    @cached_property
     def domain(self) -> tuple[float, float]:
         """The first and the last time at which anything was seen."""
         times = self.times[self.mask.any(axis=1)]
@@ -113,3 +114,9 @@ class Estimate(Saveable):
         from .plotting.fits import plot_estimate
 
         return plot_estimate(self, ax)
+
+    def report(self, path: PathLike) -> None:
+        """Write a self-contained HTML report."""
+        from .reports import estimate_report
+
+        estimate_report(self).save(path)

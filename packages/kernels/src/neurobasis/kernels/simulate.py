@@ -1,9 +1,11 @@
 """Recordings with known responses."""
 
+from collections import UserDict
 from collections.abc import Mapping
 
 import numpy as np
 
+from neurobasis.core.archive import Saveable
 from neurobasis.core.checks import check_integer, check_number
 from neurobasis.core.seeds import as_generator
 from neurobasis.core.typing import FloatArray, RandomStateLike
@@ -13,6 +15,28 @@ from .families.base import Kernel, check_kernel
 from .filtering import filter_drive
 from .matern import Matern32
 from .series import TimeSeries
+
+
+class MultimodalData(UserDict[str, dict[str, TimeSeries]], Saveable):
+    """Simulated recordings as ``data[participant][modality]``, which also holds their truth.
+
+    A stream is ``filter_drive(kernel, latents, times) @ loadings.T`` plus noise.
+
+    Attributes
+    ----------
+    data : dict
+        The recordings alone.
+    latents : TimeSeries
+        On a fine grid that reaches beyond the run, with one column per factor.
+    kernels : dict
+        By modality.
+    loadings : dict
+        ``[participant][modality]``: an array of shape (features, n_factors).
+    """
+
+    latents: TimeSeries
+    kernels: dict[str, Kernel]
+    loadings: dict[str, dict[str, FloatArray]]
 
 
 def make_multimodal_data(
@@ -26,7 +50,7 @@ def make_multimodal_data(
     length_scale: float = 3.0,
     noise: float = 0.5,
     random_state: RandomStateLike = None,
-) -> dict[str, dict[str, TimeSeries]]:
+) -> MultimodalData:
     """Draw shared Matérn latents, and each participant's view of them through given responses.
 
     Parameters
@@ -45,8 +69,8 @@ def make_multimodal_data(
 
     Returns
     -------
-    dict
-        ``data[participant][modality]``, ready for the shared-response models.
+    MultimodalData
+        It works as a dict for the shared-response models, and has the truth as attributes.
     """
     rng, process = as_generator(random_state), Matern32(length_scale)
     duration = check_number("duration", duration, above=0)
@@ -62,18 +86,22 @@ def make_multimodal_data(
     ]
     step = interval / 4 / np.ceil(interval / 4 / (length_scale / 50))
     grid = step * np.arange(-np.ceil(max(ends) / step), np.ceil((duration - min(ends)) / step) + 2)
-    latent = TimeSeries(process.sample(grid, n_factors, rng), grid)
-    signals = {}
-    for modality, kernel in {"fast": Identity(), **kernels}.items():
+    data, signals = MultimodalData(), {}
+    data.latents = TimeSeries(process.sample(grid, n_factors, rng), grid)
+    data.kernels, data.loadings = {"fast": Identity(), **kernels}, {}
+    for modality, kernel in data.kernels.items():
         spacing = interval if modality in kernels else interval / 4
         times = spacing * np.arange(int(duration / spacing + 1e-9) + 1, dtype=float)
-        signals[modality] = filter_drive(kernel, latent, times), times
-
-    def observe(signal: FloatArray, times: FloatArray) -> TimeSeries:
-        values = signal @ rng.standard_normal(shape) / np.sqrt(n_factors)
-        return TimeSeries(values + noise * rng.standard_normal(values.shape), times)
-
-    return {
-        f"p{i + 1}": {modality: observe(*signal) for modality, signal in signals.items()}
-        for i in range(check_integer("n_participants", n_participants, minimum=1))
-    }
+        signals[modality] = filter_drive(kernel, data.latents, times), times
+    for i in range(check_integer("n_participants", n_participants, minimum=1)):
+        streams, loadings = (
+            data.setdefault(f"p{i + 1}", {}),
+            data.loadings.setdefault(f"p{i + 1}", {}),
+        )
+        for modality, (signal, times) in signals.items():
+            loadings[modality] = rng.standard_normal(shape).T / np.sqrt(n_factors)
+            values = signal @ loadings[modality].T
+            streams[modality] = TimeSeries(
+                values + noise * rng.standard_normal(values.shape), times
+            )
+    return data

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -39,7 +40,7 @@ def parameter_limits(name: str) -> dict[str, float]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel(Saveable):
+class Kernel(Saveable, ABC):
     """An immutable response h, which turns a signal z into y(t) = ∫ h(u) z(t − u) du.
 
     A positive lag u delays y. Every family but `Identity` is zero outside its `support` and has
@@ -61,9 +62,9 @@ class Kernel(Saveable):
         return self._lag + self._span[0], self._lag + self._span[1]
 
     @property
+    @abstractmethod
     def peak_time(self) -> float:
         """The lag of the peak. Unlike ``lag``, it can be compared between families."""
-        raise NotImplementedError
 
     @property
     def area(self) -> float:
@@ -167,30 +168,30 @@ class Kernel(Saveable):
 
     # A family describes its raw curve q in s = u − lag by the members below.
 
-    @cached_property
+    @property
+    @abstractmethod
     def _span(self) -> tuple[float, float]:
         """The support in s."""
-        raise NotImplementedError
 
     @cached_property
     def _end_slopes(self) -> dict[str, float]:
         """The derivatives of the support's end, where it moves."""
         return {}
 
-    @cached_property
+    @property
+    @abstractmethod
     def _energy(self) -> tuple[float, dict[str, float]]:
         """∫ q² over the support, and the derivatives of its logarithm."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _raw(
         self, s: FloatArray, order: int, names: Sequence[str]
     ) -> tuple[Ladder, dict[str, Ladder]]:
         """Return q from order −1 to `order`, and its derivatives by `names` from order 0."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _raw_transfer(self, p: ComplexArray) -> tuple[ComplexArray, dict[str, ComplexArray]]:
         """Return the Laplace transform of q at imaginary p, and its derivatives."""
-        raise NotImplementedError
 
 
 def check_kernel(name: str, kernel: object) -> Kernel:

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import digamma, gammainc, gammaincinv, gammaln, xlogy
+from scipy.special import digamma, gammainc, gammaincinv, gammaln
 
 from neurobasis.core.typing import FloatArray
 
@@ -30,8 +31,8 @@ class _Term(NamedTuple):
 
     def density(self, s: FloatArray) -> FloatArray:
         x = s / self.scale
-        value: FloatArray = np.exp(xlogy(self.shape - 1, x) - x - math.lgamma(self.shape))
-        return value / self.scale
+        log = (self.shape - 1) * np.log(_positive(x)) - x - math.lgamma(self.shape)
+        return np.where((x > 0) | (self.shape == 1), np.exp(log) / self.scale, 0)
 
     def climb(self, q: Ladder, s: FloatArray, order: int, parent: Ladder | None = None) -> Ladder:
         """Add orders above 1, by integrating β(sg)′ = (αβ − s)g or its derivative by α."""
@@ -84,8 +85,9 @@ class _GammaSum(Kernel):
     """A sum of gamma densities. A negative weight is the parameter ``undershoot_ratio``."""
 
     @property
+    @abstractmethod
     def _terms(self) -> list[_Term]:
-        raise NotImplementedError
+        """The densities."""
 
     @cached_property
     def _span(self) -> tuple[float, float]:

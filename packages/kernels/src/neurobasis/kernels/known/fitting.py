@@ -1,9 +1,10 @@
 """`fit_response`: its arguments, and the assembly of its result."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,14 +14,38 @@ from neurobasis.core.checks import check_choice, check_integer
 from neurobasis.core.memory import require_memory
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.kernels.checks import finite_vector
-from neurobasis.kernels.filtering import DriveDesign, EventDesign, check_events
+from neurobasis.kernels.events import EventDesign, check_events
+from neurobasis.kernels.filtering import DriveDesign
 from neurobasis.kernels.response import Coordinates, Response, check_response, refuse_envelope
 from neurobasis.kernels.search import announce
 from neurobasis.kernels.series import TimeSeries, check_series
 
-from .inference import Outcome, account_for_noise, uncertainty
+from . import units
+from .inference import Outcome, estimate, uncertainty
 from .regression import Design, Recording
-from .result import ResponseFit, doubts
+from .result import ResponseFit, doubts, prominence
+
+#: Another unit of time is believed if it makes the amplitudes this many times more prominent.
+_CONVINCING = 2.0
+
+
+class _Events(NamedTuple):
+    """Onsets, durations and amplitudes as rows, and each event's place among the labels."""
+
+    table: FloatArray
+    codes: IntArray
+    labels: list[Hashable]
+
+
+class _Settings(NamedTuple):
+    response: Response
+    window: tuple[float, float] | None
+    #: The number of each sample's run.
+    segment: IntArray
+    degree: int
+    order: int | None
+    edges: str
+    channels: list[Hashable]
 
 
 def fit_response(
@@ -78,6 +103,12 @@ def fit_response(
     -------
     ResponseFit
 
+    Raises
+    ------
+    ValueError
+        Among other causes, if the data show that times or onsets are in milliseconds where the
+        response is in seconds.
+
     Warns
     -----
     BoundWarning
@@ -108,31 +139,69 @@ def fit_response(
     if len(names) != series.values.shape[1]:
         raise ValueError(f"channels must hold {series.values.shape[1]} names; found {len(names)}.")
 
+    check_choice("edges", edges, ["extend", "drop"])
+    segment, reach = _runs(runs, len(series.times)), response.support_envelope()
+    given: _Events | TimeSeries
+    if onsets is not None:
+        given = _events(onsets, durations, amplitudes, conditions)
+        called, marks, gap = "the onsets", given.table[0], units.event_gap(given.table[0])
+    elif window is not None or conditions is not None or np.any(durations):
+        raise ValueError("window, conditions and durations describe events; a drive has none.")
+    else:
+        given = check_series("drive", drive)
+        called, marks, gap = "those of the drive", given.times, units.drive_gap(given)
+
+    settings = _Settings(response, window, segment, degree, order, edges, names)
+    rival, reading = 0.0, units.suspected(series.domain, marks, gap, reach[1] - reach[0])
+    if reading is not None:
+        with contextlib.suppress(ValueError):
+            rival = prominence(_fit(*_reread(series, given, reading), settings))
+    try:
+        fit = _fit(series, given, settings)
+    except ValueError as error:
+        if reading is None or rival < _CONVINCING:
+            raise
+        raise ValueError(reading.complaint(called)) from error
+    if reading is not None and rival > _CONVINCING * max(prominence(fit), 1):
+        raise ValueError(reading.complaint(called))
+    if isinstance(given, _Events):
+        _warn_of_missed(given.table, reach, series.domain)
+    announce(fit.converged, fit.active_bounds)
+    for doubt in doubts(fit):
+        warnings.warn(doubt, stacklevel=2)
+    return fit
+
+
+def _reread(
+    series: TimeSeries, given: _Events | TimeSeries, reading: units.Reading
+) -> tuple[TimeSeries, _Events | TimeSeries]:
+    series = units.divided(series, reading.recording)
+    if isinstance(given, TimeSeries):
+        return series, units.divided(given, reading.given)
+    return series, given._replace(table=given.table / np.c_[[reading.given, reading.given, 1]])
+
+
+def _fit(series: TimeSeries, given: _Events | TimeSeries, settings: _Settings) -> ResponseFit:
+    response, window, segment, degree, order, edges, names = settings
     valid = np.asarray(series.mask.any(axis=1))
-    if check_choice("edges", edges, ["extend", "drop"]) == "drop":
-        domain = series.domain if drive is None else check_series("drive", drive).domain
+    if edges == "drop":
+        domain = (series if isinstance(given, _Events) else given).domain
         valid &= response.valid(series.times, domain)
         if not valid.any():
             refuse_envelope("the recording", response, domain)
-    segment = _runs(runs, len(valid))
     make_design: Callable[[FloatArray], Design]
-    if onsets is not None:
-        events, codes, labels = _events(onsets, durations, amplitudes, conditions)
+    if isinstance(given, _Events):
         if window is not None:
-            inside = _windows(series.times, events[0], window)
+            inside = _windows(series.times, given.table[0], window)
             valid &= inside >= 0
             segment = segment + inside
         if not valid.any():
             raise ValueError("No window holds a sample. Check that onsets use the same clock.")
-        reach = response.support_envelope()
-        _warn_of_missed(events, reach, series.domain)
-        make_design = partial(EventDesign, events=events, codes=codes, envelope=reach)
-    elif window is not None or conditions is not None or np.any(durations):
-        raise ValueError("window, conditions and durations describe events; a drive has none.")
+        labels = given.labels
+        make_design = partial(EventDesign, events=given.table, codes=given.codes)
     else:
-        drive = check_series("drive", drive)
-        labels = list(range(drive.values.shape[1]))
-        make_design = partial(DriveDesign, _with_levels(drive) if edges == "extend" else drive)
+        labels = list(range(given.values.shape[1]))
+        make_design = partial(DriveDesign, _with_levels(given) if edges == "extend" else given)
 
     space = Coordinates(response)
     times, seen = series.times[valid], np.ascontiguousarray(series.mask[valid].T)
@@ -143,8 +212,11 @@ def fit_response(
             f"A channel has {fewest} usable samples for {unknowns} unknowns. Use longer windows, "
             "a lower drift, or fewer conditions."
         )
+    design = make_design(times[:: max(len(times) // 2000, 1)])(space.initial, ())[0]
+    entries = design.size / design.shape[0]  # of a sparse matrix, those that are stored
     require_memory(
-        40.0 * seen.size * (len(labels) + len(space.names) + degree + 2),
+        40.0 * seen.size * (entries + len(space.names) + degree + 2)
+        + 24.0 * len(seen) * len(labels) ** 2,
         f"Fitting {len(labels):,} conditions in {len(seen):,} channels",
         "Average or select channels, or downsample the recording.",
     )
@@ -156,24 +228,16 @@ def fit_response(
             f"Channel {names[flat.argmax()]!r} holds nothing but drift, so it has no response. "
             "Leave it out."
         )
-    found = recording.search(plain)
-    if not found.point.informed[:, : len(labels)].any():
+    outcome = estimate(recording, plain, order)
+    if not outcome.point.X.determined[:, : len(labels)].any():
         raise ValueError(
             f"The input leaves no trace in the samples from {times[0]:g} to {times[-1]:g}. "
             "Check that it varies, and uses the recording's clock and unit."
         )
-    outcome = account_for_noise(found, recording, order)
-    fit = _summarise(outcome, series, valid, labels, names)
-    announce(fit.converged, fit.active_bounds)
-    for doubt in doubts(fit):
-        warnings.warn(doubt, stacklevel=2)
-    return fit
+    return _summarise(outcome, series, valid, labels, names)
 
 
-def _events(
-    onsets: Any, durations: ArrayLike, amplitudes: ArrayLike, conditions: Any
-) -> tuple[FloatArray, IntArray, list[Hashable]]:
-    """Return the events, the number of each one's condition, and the conditions' labels."""
+def _events(onsets: Any, durations: ArrayLike, amplitudes: ArrayLike, conditions: Any) -> _Events:
     if isinstance(onsets, Mapping):
         if conditions is not None:
             raise ValueError("Give conditions either as the keys of onsets or as a list.")
@@ -189,7 +253,7 @@ def _events(
             f"conditions must hold one label per onset ({events.shape[1]}); found {labels.count()}."
         )
     codes, unique = pd.factorize(labels, sort=True)
-    return events, codes, unique.tolist()
+    return _Events(events, codes, unique.tolist())
 
 
 def _warn_of_missed(
@@ -270,7 +334,7 @@ def _summarise(
         covariance=pd.DataFrame(physical, index=list(space.names), columns=list(space.names)),
         amplitudes=pd.DataFrame(
             {
-                k: np.where(point.estimable, v, np.nan)[:, : len(labels)].ravel()
+                k: np.where(point.X.estimable, v, np.nan)[:, : len(labels)].ravel()
                 for k, v in amplitudes.items()
             },
             where,

@@ -10,15 +10,18 @@ from neurobasis.core.optimize import Minimum
 from neurobasis.core.typing import FloatArray
 
 from .noise import Whitener, reflections
-from .regression import Point, Recording
+from .regression import Point, Recording, Regression
 
 _MOST_ROUNDS = 30
 _BLOCKS = 20
+_VALUES_AT_ONCE = 2**20
 # A stop band has this many times less noise power than the frequencies that carry the response,
 # and may hold at most this share of the whitened response.
 _STOP_BAND, _MOST_STOPPED = 300.0, 0.05
 # A sum of squared normals exceeds ten times its mean with a probability of at most 0.2%.
 _MOST_DISAGREEMENT = 10.0
+# Least squares that is within this log likelihood of its optimum serves for that comparison.
+_NEAR_ENOUGH = 0.1
 
 
 class Outcome(NamedTuple):
@@ -42,7 +45,30 @@ class Uncertainty(NamedTuple):
     signal: float
 
 
-def account_for_noise(plain: Minimum[Point], recording: Recording, order: int | None) -> Outcome:
+def estimate(recording: Recording, plain: Regression, order: int | None) -> Outcome:
+    """Fit by least squares and then under the noise. Dense samples are averaged for the search."""
+    coarse = recording.averaged()
+    if coarse is None or not (rough := coarse.regression()).total.all():
+        return _account_for_noise(plain.search(plain.space.start), recording, order)
+    found = rough.search(plain.space.start)
+    start = _account_for_noise(found, coarse, None if order else order).point.theta
+    near = plain.refine(found.x, lambda _: _NEAR_ENOUGH)
+    outcome = _account_for_noise(near, recording, order, start)
+    if outcome.point is not near.point:
+        return outcome
+    # Under slow noise the sum of squares promises gains that mean nothing.
+    gain = 1e-7 * max(uncertainty(near.point, outcome.noise).signal, 1)
+    return _outcome(plain.refine(near.x, lambda _: gain), outcome.noise)
+
+
+def _outcome(found: Minimum[Point], noise: Whitener, settled: bool = True) -> Outcome:
+    finished = found.reason != "max_iter" or not found.x.size
+    return Outcome(found.point, noise, settled and finished)
+
+
+def _account_for_noise(
+    plain: Minimum[Point], recording: Recording, order: int | None, start: FloatArray | None = None
+) -> Outcome:
     """Improve a least-squares fit by whitening, unless the two disagree (after Hausman, 1978).
 
     Both are consistent if the family holds, and then their difference varies less than the
@@ -51,20 +77,15 @@ def account_for_noise(plain: Minimum[Point], recording: Recording, order: int | 
     or if it leans on a stop band, from which a filter took the response along with the noise.
     """
     first, base, position = plain.point, plain.point.problem, recording.position
-
-    def outcome(found: Minimum[Point], noise: Whitener, settled: bool = True) -> Outcome:
-        finished = found.reason != "max_iter" or not found.x.size
-        return Outcome(found.point, noise, settled and finished)
-
-    if order == 0 or (first.squares < 1e-14 * base.total).all():
-        return outcome(plain, base.whiten)
+    if order == 0 or (first.squares < 1e-14 * base.total).all() or not first.amplitudes.any():
+        return _outcome(plain, base.whiten)
     problem = recording.regression(reflections(first.residuals, position, order))
-    fallback = outcome(plain, problem.whiten)
+    fallback = _outcome(plain, problem.whiten)
     reference = first.parts()[0]
     if not problem.whiten.order or _leans_on_stop_band(reference, problem.whiten):
         return fallback
     limit = _MOST_DISAGREEMENT * uncertainty(first, problem.whiten).signal
-    found = problem.refine(plain.x) if recording.long else problem.search(plain.x)
+    found = problem.search(plain.x) if start is None else problem.refine(start)
     for turn in range(_MOST_ROUNDS):
         signal = found.point.parts()[0]
         moved = base.drift.remove(base.whiten(signal - reference))
@@ -72,13 +93,13 @@ def account_for_noise(plain: Minimum[Point], recording: Recording, order: int | 
             return fallback
         if turn and found.trace[0] - found.trace[-1] < 1e-3:
             sound = _responds(found.point) and not _leans_on_stop_band(signal, problem.whiten)
-            return outcome(found, problem.whiten) if sound else fallback
+            return _outcome(found, problem.whiten) if sound else fallback
         partial = reflections(base.drift.remove(base.whiten(base.y - signal)), position, order)
         if turn == 1:  # an order that kept changing could make the rounds cycle
             order = partial.shape[1]
         problem = recording.regression(partial)
         found = problem.refine(found.x)
-    return outcome(found, problem.whiten, settled=False)
+    return _outcome(found, problem.whiten, settled=False)
 
 
 def _leans_on_stop_band(signal: FloatArray, noise: Whitener) -> bool:
@@ -99,7 +120,7 @@ def _responds(point: Point) -> bool:
     """Test at the 5% level whether a whitened fit has any response left to describe."""
     problem = point.problem
     ratio = problem.counts @ np.log(problem.total / point.squares)
-    return bool(ratio > chdtri(point.rank.sum() + len(point.theta), 0.05))
+    return bool(ratio > chdtri(point.X.rank.sum() + len(point.theta), 0.05))
 
 
 def _inflation(scores: FloatArray) -> FloatArray:
@@ -125,11 +146,12 @@ def uncertainty(point: Point, noise: Whitener) -> Uncertainty:
     problem, space = point.problem, point.problem.space
     active = space.active(point.theta)
     free = np.array([name not in active for name in space.names], dtype=bool)
+    J: FloatArray
     J, absorbed = (part[:, free] for part in point.slopes)
     X, innovations = point.X, point.residuals
-    if noise is not problem.whiten:
-        J, X, innovations = noise.colour(J), noise.colour(X), noise(innovations)
-    spent = point.rank + problem.drift.rank + noise.order + free.sum() / len(X)
+    if coloured := noise is not problem.whiten:
+        J, innovations = noise.colour(J), noise(innovations)
+    spent = X.rank + problem.drift.rank + noise.order + free.sum() / len(J)
     left = np.maximum(problem.counts - spent, 1)
     variance = np.sum(innovations**2, axis=1) / left
 
@@ -141,7 +163,7 @@ def uncertainty(point: Point, noise: Whitener) -> Uncertainty:
     influence = inverse @ J * weights[:, None, None]
     uneven = noise.uneven and noise.order > 0
     scaled = innovations * np.sqrt(problem.counts / left)[:, None]
-    if len(X) > 1 or uneven:
+    if len(J) > 1 or uneven:
         scores = np.einsum("cpn,cn->pn", influence, scaled)
     else:
         scores = influence[0] * np.sqrt(variance[0])
@@ -151,15 +173,25 @@ def uncertainty(point: Point, noise: Whitener) -> Uncertainty:
     covariance = np.zeros((len(free), len(free)))
     covariance[np.ix_(free, free)] = spread
 
-    direct = point.inverse @ X
-    weighted = direct * (scaled[:, None] ** 2 if uneven else variance[:, None, None])
-    shared = np.einsum("cip,cpi->ci", weighted @ influence.swapaxes(1, 2), absorbed)
-    amplitudes = np.sum(weighted * direct, axis=2) - 2 * shared
-    amplitudes += np.einsum("cpi,pq,cqi->ci", absorbed, spread, absorbed)
-    own = np.sum(weighted * X, axis=2)
-    if uneven:
-        direct = direct * scaled[:, None]
-        amplitudes *= _inflation(direct - absorbed.swapaxes(1, 2) @ scores)
-        own *= _inflation(direct)
-    signal = np.sum(noisy * information) + weights @ own.sum(axis=1)
+    amplitudes = np.einsum("cpi,pq,cqi->ci", absorbed, spread, absorbed)
+    signal, count = np.sum(noisy * information), amplitudes.shape[1]
+    if not (coloured or uneven):
+        amplitudes += variance[:, None] * np.einsum("cii->ci", X.inverse)
+        return Uncertainty(covariance, amplitudes, variance, signal + weights @ (variance * X.rank))
+    batch = max(_VALUES_AT_ONCE // scaled.size, 1)
+    for part in (slice(i, i + batch) for i in range(0, count, batch)):
+        inverse = X.inverse[:, part]
+        units = np.broadcast_to(np.eye(inverse.shape[1], count, part.start), inverse.shape)
+        direct, columns, taken = X.combine(inverse), X.combine(units), absorbed[:, :, part]
+        if coloured:
+            direct, columns = noise.colour(direct), noise.colour(columns)
+        weighted = direct * (scaled[:, None] ** 2 if uneven else variance[:, None, None])
+        shared = np.einsum("cip,cpi->ci", weighted @ influence.swapaxes(1, 2), taken)
+        amplitudes[:, part] += np.vecdot(weighted, direct) - 2 * shared
+        own = np.vecdot(weighted, columns)
+        if uneven:
+            direct = direct * scaled[:, None]
+            amplitudes[:, part] *= _inflation(direct - taken.swapaxes(1, 2) @ scores)
+            own *= _inflation(direct)
+        signal += weights @ own.sum(axis=1)
     return Uncertainty(covariance, np.maximum(amplitudes, 0), variance, float(signal))

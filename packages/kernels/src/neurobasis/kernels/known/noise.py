@@ -38,7 +38,8 @@ class _Packing:
 
     def __init__(self, position: IntArray) -> None:
         self.channels, self.complete = np.arange(len(position))[:, None], position.min() >= 0
-        self.order = np.argsort(position < 0, axis=1, kind="stable")
+        if not self.complete:
+            self.order = np.argsort(position < 0, axis=1, kind="stable")
 
     def pack(self, x: NDArray[Any]) -> NDArray[Any]:
         return x if self.complete else x[..., self.channels, self.order]
@@ -58,14 +59,19 @@ def reflections(residuals: FloatArray, position: IntArray, order: int | None) ->
     most = min(_MOST_ORDERS, int(counts.min()) // 10) if order is None else order
     forward, backward = residuals.copy(), residuals.copy()
     found, gains = np.zeros((len(residuals), most)), np.zeros(most + 1)
+    # A pair of errors counts from the m-th sample of a stretch on. Those before are set to zero.
+    channel, sample = np.nonzero(position < most)
+    early = position[channel, sample]
     for m in range(1, most + 1):
-        usable = position[:, 1:] >= m
-        ahead, behind = forward[:, 1:] * usable, backward[:, :-1] * usable
-        power = np.sum(ahead**2 + behind**2, axis=1)
-        k = 2 * np.sum(ahead * behind, axis=1) / np.where(power > 0, power, 1)
+        ahead, behind = forward[:, 1:], backward[:, :-1]
+        lost = (early < m) & (sample >= m)
+        ahead[channel[lost], sample[lost] - m] = behind[channel[lost], sample[lost] - m] = 0
+        usable = ahead.shape[1] - np.bincount(channel[lost], minlength=len(counts))
+        power = np.vecdot(ahead, ahead) + np.vecdot(behind, behind)
+        k = 2 * np.vecdot(ahead, behind) / np.where(power > 0, power, 1)
         found[:, m - 1] = k = np.clip(k, -1 + 1e-9, 1 - 1e-9)
-        forward[:, 1:], backward[:, 1:] = ahead - k[:, None] * behind, behind - k[:, None] * ahead
-        gains[m] = -usable.sum(axis=1) @ np.log1p(-(k**2)) - np.log(counts).sum()
+        forward, backward = ahead - k[:, None] * behind, behind - k[:, None] * ahead
+        gains[m] = -usable @ np.log1p(-(k**2)) - np.log(counts).sum()
     return found[:, : np.argmax(np.cumsum(gains))] if order is None else found
 
 
@@ -88,32 +94,54 @@ class Whitener:
         early = position[self.channel, self.sample]
         self.opening = filters[early, self.channel] * shrink[self.channel, early][:, None]
         self.past = np.maximum(self.sample[:, None] - np.arange(self.order + 1), 0)
+        self._matrices: dict[int, Any] = {}
 
     def __call__(self, x: FloatArray) -> FloatArray:
         """Whiten an array of shape (..., channels or 1, samples); hidden values become 0."""
         x = np.broadcast_to(x, (*x.shape[:-2], *self.seen.shape))
         if not self.order:
-            return x * self.seen
+            return x if self.packing.complete else x * self.seen
         x = self.packing.pack(x)
-        white = x.copy()
-        for lag in range(1, self.order + 1):
-            white[..., lag:] += self.filter[:, [lag]] * x[..., :-lag]
+        white: FloatArray = np.empty(x.shape)
+        if x.shape[-1] * self.order > 1000:
+            for index in np.ndindex(x.shape[:-1]):
+                white[index] = np.convolve(x[index], self.filter[index[-1]])[: x.shape[-1]]
+        else:
+            white[...] = x
+            for lag in range(1, self.order + 1):
+                white[..., lag:] += self.filter[:, [lag]] * x[..., :-lag]
         openings = x[..., self.channel[:, None], self.past] * self.opening
         white[..., self.channel, self.sample] = openings.sum(axis=-1)
         white = self.packing.unpack(white)
-        white *= self.seen
-        return white
+        return white if self.packing.complete else white * self.seen
+
+    def _rows(self, channel: int) -> FloatArray:
+        """Return the filter at each of a channel's packed samples, (samples, 1 + order)."""
+        rows = np.tile(self.filter[channel], (self.seen.shape[1], 1))
+        rows[self.seen[channel].sum() :, 1:] = 0
+        own = self.channel == channel
+        rows[self.sample[own]] = self.opening[own]
+        return rows
+
+    def matrix(self, channel: int) -> Any:
+        """Return the whitening of one channel as a sparse matrix."""
+        from scipy import sparse
+
+        if channel not in self._matrices:
+            seen, n = np.flatnonzero(self.seen[channel]), self.seen.shape[1]
+            columns = seen[np.maximum(np.arange(len(seen))[:, None] - np.arange(self.order + 1), 0)]
+            pointers = np.r_[0, np.cumsum(self.seen[channel])] * (self.order + 1)
+            entries = self._rows(channel)[: len(seen)].ravel(), columns.ravel(), pointers
+            self._matrices[channel] = sparse.csr_array(entries, (n, n))
+        return self._matrices[channel]
 
     def colour(self, x: FloatArray) -> FloatArray:
         """Map weights on the noise, (channels, k, samples), to weights on its innovations."""
         result = np.zeros_like(x)
         if not x.size:  # SciPy's dtbtrs corrupts memory when it is given no columns
             return result
-        x, packed = self.packing.pack(x.swapaxes(0, 1)), self.packing.pack(self.seen)
-        for channel, (taps, seen) in enumerate(zip(self.filter, packed, strict=True)):
-            rows = np.where(seen[:, None], taps, np.eye(1, self.order + 1))
-            own = self.channel == channel
-            rows[self.sample[own]] = self.opening[own]
+        x = self.packing.pack(x.swapaxes(0, 1))
+        for channel in range(len(result)):
             # Row t of the whitening matrix is column t of its transpose, an upper band.
-            result[channel] = dtbtrs(rows[:, ::-1].T, x[:, channel].T)[0].T
+            result[channel] = dtbtrs(self._rows(channel)[:, ::-1].T, x[:, channel].T)[0].T
         return self.packing.unpack(result.swapaxes(0, 1)).swapaxes(0, 1)

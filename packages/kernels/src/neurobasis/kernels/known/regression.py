@@ -6,59 +6,30 @@ channels, after whitening, plus the response's priors.
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from neurobasis.core.optimize import Minimum, minimize_newton
-from neurobasis.core.typing import BoolArray, FloatArray, IntArray
+from neurobasis.core.typing import BoolArray, FloatArray
 from neurobasis.kernels.families import Kernel
 from neurobasis.kernels.response import Coordinates
-from neurobasis.kernels.search import best_peaks, lag_grid
+from neurobasis.kernels.search import best_peaks, box_width, lag_grid
 
+from .columns import Dense, Sparse
+from .drift import Drift
 from .noise import Whitener, positions
 
-Design = Callable[[Kernel, Sequence[str]], FloatArray]
+#: Gives the regressors and each of their derivatives, as dense or sparse (samples, conditions).
+Design = Callable[[Kernel, Sequence[str]], Any]
 
 _DRAWS = 8
-#: A longer recording is searched on a random subset of this size, and refined on all samples.
-_MOST_SEARCHED = 20_000
-
-
-class Drift:
-    """A polynomial in each segment, orthonormal after whitening."""
-
-    def __init__(self, times: FloatArray, starts: BoolArray, degree: int, whiten: Whitener) -> None:
-        self.first: IntArray = np.flatnonzero(starts)
-        self.sizes = np.diff(self.first, append=len(times))
-        low, high = (
-            np.repeat(times[i], self.sizes) for i in (self.first, self.first + self.sizes - 1)
-        )
-        scaled = 2 * (times - low) / np.where(high > low, high - low, 1) - 1
-        self.basis: list[tuple[FloatArray, FloatArray]] = []
-        self.rank = np.zeros(len(whiten.seen))
-        for polynomial in np.polynomial.legendre.legvander(scaled, degree).T:
-            white = whiten(polynomial[None])
-            before = self._sums(white**2)
-            plain = polynomial - self.fitted(white)
-            white = self.remove(white)
-            norm = self._sums(white**2)
-            scale = np.divide(1, np.sqrt(norm), np.zeros_like(norm), where=norm > 1e-18 * before)
-            self.rank += (scale[:, self.first] > 0).sum(axis=1)
-            self.basis.append((white * scale, plain * scale))
-
-    def _sums(self, x: FloatArray) -> FloatArray:
-        return np.repeat(np.add.reduceat(x, self.first, axis=-1), self.sizes, axis=-1)
-
-    def remove(self, white: FloatArray) -> FloatArray:
-        """Return whitened series without their drift."""
-        for column, _ in self.basis:
-            white = white - column * self._sums(column * white)
-        return white
-
-    def fitted(self, white: FloatArray) -> FloatArray:
-        """Return the drift of whitened series, as it was before whitening."""
-        parts = (plain * self._sums(column * white) for column, plain in self.basis)
-        return sum(parts, np.zeros_like(white))
+#: Responses are close if they differ by this share in each parameter, or of their width in lag.
+_CLOSE = 0.05
+#: Rival starts are followed until they promise less than this gain in log likelihood.
+_ROUGH_GAIN = 1e-3
+#: Averaging samples for the search pays if it leaves at most this share of at least this many.
+_MOST_KEPT, _FEWEST_AVERAGED = 0.4, 3000
 
 
 class Regression:
@@ -72,25 +43,22 @@ class Regression:
         self.counts = whiten.seen.sum(axis=1)
         self.total = np.sum(self.target**2, axis=1)
 
-    def clean(self, columns: FloatArray) -> FloatArray:
-        """Whiten (samples, conditions) and remove drift: (channels, conditions, samples)."""
-        white = self.whiten(columns.swapaxes(-1, -2)[..., None, :])
-        return self.drift.remove(white).swapaxes(-2, -3)
-
     def __call__(self, theta: FloatArray) -> "Point":
         return Point(self, theta)
 
-    def refine(self, theta: FloatArray) -> Minimum["Point"]:
-        """Descend until the gradient promises a gain of under 1e-7 in log likelihood."""
+    def refine(
+        self, theta: FloatArray, tolerance: Callable[["Point"], float] = lambda _: 1e-7
+    ) -> Minimum["Point"]:
+        """Descend until the gradient promises less than a tolerated gain in log likelihood."""
         lower, upper = self.space.lower, self.space.upper
         steps = 200 if len(theta) else 0
         return minimize_newton(
-            self, theta, lower, upper, tolerance=lambda _: 1e-7, max_iter=steps, refresh=4
+            self, theta, lower, upper, tolerance=tolerance, max_iter=steps, refresh=4
         )
 
     def search(self, start: FloatArray) -> Minimum["Point"]:
         """Scan the lags and sample the box, then refine the most promising points."""
-        space, starts = self.space, [start]
+        space, starts = self.space, []
         if space.lag is not None:
             lags = lag_grid(space.kernel(start), *space.bounds["lag"])
             grid = np.where(space.logged, start, lags[:, None])
@@ -100,7 +68,17 @@ class Regression:
             draws = np.random.default_rng(0).uniform(space.lower, space.upper, shape)
             values = np.array([self(x).value for x in draws])
             starts += [draws[i] for i in np.argsort(values)[:2] if np.isfinite(values[i])]
-        return min(map(self.refine, starts), key=lambda found: found.point.value)
+        best = self.refine(start, lambda _: _ROUGH_GAIN).point
+
+        def tolerance(point: Point) -> float:
+            """Give up a descent that is only coming to where the best one ended."""
+            close = (np.abs(point.theta - best.theta) < _CLOSE * unit).all()
+            return np.inf if close and point.value >= best.value else _ROUGH_GAIN
+
+        for each in starts:
+            unit = np.where(space.logged, 1, box_width(best.kernel))
+            best = min(best, self.refine(each, tolerance).point, key=lambda end: end.value)
+        return self.refine(best.theta)
 
 
 class Point:
@@ -112,22 +90,13 @@ class Point:
             return
         self.kernel = kernel
         self.columns = problem.design(kernel, ())[0]
-        self.X = problem.clean(self.columns)
-        gram = self.X @ self.X.swapaxes(1, 2)
-        # A regressor that drift absorbs, or that is zero, gets no amplitude.
-        norms = np.sqrt(np.einsum("cii->ci", gram))
-        self.informed = norms > 1e-10 * np.linalg.norm(self.columns, axis=0)
-        scale = np.divide(1, norms, np.zeros_like(norms), where=self.informed)
-        values, vectors = np.linalg.eigh(gram * scale[:, :, None] * scale[:, None])
-        kept, vectors = values > 1e-12, vectors * scale[:, :, None]
-        self.inverse = vectors / np.where(kept, values, np.inf)[:, None] @ vectors.swapaxes(1, 2)
-        self.rank = kept.sum(axis=1)
-        #: Whether an amplitude is determined: its regressor is no combination of the others.
-        self.estimable = np.einsum("cij,cji->ci", self.inverse, gram) > 1 - 1e-3
-        self.amplitudes = (self.inverse @ (self.X @ problem.target[:, :, None]))[:, :, 0]
-        self.residuals = problem.target - (self.amplitudes[:, None] @ self.X)[:, 0]
+        storage = Dense if isinstance(self.columns, np.ndarray) else Sparse
+        self.X = storage(self.columns, problem.whiten, problem.drift)
+        amplitudes = self.X.regress(problem.target[:, None])
+        self.amplitudes = amplitudes[:, 0]
+        self.residuals = problem.target - self.X.combine(amplitudes)[:, 0]
         # The floor keeps the logarithm finite for data without noise.
-        self.squares = np.sum(self.residuals**2, axis=1) + 1e-20 * problem.total
+        self.squares = np.vecdot(self.residuals, self.residuals) + 1e-20 * problem.total
         self.penalty = problem.space.penalty(theta)
         self.value = 0.5 * float(problem.counts @ np.log(self.squares)) + self.penalty[0]
 
@@ -139,11 +108,12 @@ class Point:
         """
         problem, space = self.problem, self.problem.space
         columns = problem.design(self.kernel, space.names)[1:]
-        signal = (columns @ self.amplitudes.T).swapaxes(1, 2)
-        signal = signal * space.stretch(self.theta)[:, None, None]
+        signal = np.empty((len(columns), *problem.y.shape))
+        for i, stretch in enumerate(space.stretch(self.theta)):
+            signal[i] = _weighted(columns[i], stretch * self.amplitudes)
         J = problem.drift.remove(problem.whiten(signal)).swapaxes(0, 1)
-        absorbed = J @ self.X.swapaxes(1, 2) @ self.inverse
-        return J - absorbed @ self.X, absorbed
+        absorbed = self.X.regress(J)
+        return J - self.X.combine(absorbed), absorbed
 
     def gradient(self) -> FloatArray:
         scores = (self.slopes[0] @ self.residuals[:, :, None])[:, :, 0]
@@ -163,8 +133,14 @@ class Point:
 
     def parts(self) -> tuple[FloatArray, FloatArray]:
         """Return the fitted signal and the fitted drift, before whitening."""
-        problem, signal = self.problem, self.amplitudes @ self.columns.T
+        problem, signal = self.problem, _weighted(self.columns, self.amplitudes)
         return signal, problem.drift.fitted(problem.whiten(problem.y - signal))
+
+
+def _weighted(columns: Any, amplitudes: FloatArray) -> FloatArray:
+    """Sum over conditions. A matrix product of one term is slow in NumPy."""
+    total: FloatArray = amplitudes * columns.T if columns.shape[1] == 1 else amplitudes @ columns.T
+    return total
 
 
 class Recording:
@@ -184,7 +160,6 @@ class Recording:
         self.make_design, self.space, self.degree = make_design, space, degree
         self.design = make_design(times)
         self.position, self.uneven = positions(times, seen, starts)
-        self.long = len(times) > 2 * _MOST_SEARCHED
 
     def regression(self, partial: FloatArray | None = None) -> Regression:
         """Return the regression under noise with these partial autocorrelations, or white."""
@@ -193,14 +168,29 @@ class Recording:
         drift = Drift(self.times, self.starts, self.degree, whiten)
         return Regression(self.y, self.design, self.space, whiten, drift)
 
-    def search(self, plain: Regression) -> Minimum[Point]:
-        """Find the least-squares fit."""
-        if not self.long:
-            return plain.search(self.space.start)
-        kept = np.random.default_rng(0).random(len(self.times)) < _MOST_SEARCHED / len(self.times)
-        kept |= self.starts
-        rows = self.y[:, kept], self.times[kept], self.seen[:, kept], self.starts[kept]
-        subset = Recording(*rows, self.make_design, self.space, self.degree).regression()
-        if not subset.total.all():  # a channel that is hardly ever seen
-            return plain.search(self.space.start)
-        return plain.refine(subset.search(self.space.start).x)
+    def averaged(self) -> "Recording | None":
+        """Average the samples in bins that are short beside any response, if that leaves far fewer.
+
+        Unlike a subset of the samples, this keeps what they say about the response.
+        """
+        space, times = self.space, self.times
+        if len(times) < _FEWEST_AVERAGED or not space.names:
+            return None
+        narrowest = space.allowed(space.lower) or space.initial
+        interval = np.ptp(times) / np.rint(np.ptp(times) / np.median(np.diff(times)))
+        length = min(box_width(space.initial) / 10, box_width(narrowest) / 2)
+        # An odd number of intervals puts the middles on the samples' own clock.
+        length = interval * max(2 * np.floor((length / interval - 1) / 2) + 1, 1)
+        bins = (times - times[0] + interval / 2) // length
+        first = np.flatnonzero(self.starts | (np.diff(bins, prepend=0) > 0))
+        counts = np.add.reduceat(self.seen, first, axis=1, dtype=np.intp)
+        unknowns = (
+            self.design(space.initial, ())[0].shape[1] + (self.degree + 1) * self.starts.sum()
+        )
+        fewest = np.count_nonzero(counts, axis=1).min()
+        if len(first) > _MOST_KEPT * len(times) or fewest < 4 * (unknowns + len(space.names)):
+            return None
+        y = np.add.reduceat(self.y, first, axis=1) / np.maximum(counts, 1)
+        middles = times[0] + (length - interval) / 2 + length * bins[first]
+        samples = y, middles, counts > 0, self.starts[first]
+        return Recording(*samples, self.make_design, space, self.degree)

@@ -113,18 +113,23 @@ class ResponseFit(Saveable):
         response_report(self).save(path)
 
 
-def doubts(fit: ResponseFit) -> list[str]:
-    """Say so if a shape was fitted to what may be noise alone."""
+def prominence(fit: ResponseFit) -> float:
+    """Return how far the amplitudes stand out, where noise alone rarely gives more than 1."""
     table = fit.amplitudes.dropna(subset="amplitude")
-    free = len(fit.response.free_parameters)
-    if not free or table.empty:
-        return []
-    scores = (table.amplitude / table.standard_error) ** 2
+    scores, free = (table.amplitude / table.standard_error) ** 2, len(fit.response.free_parameters)
+    if table.empty:
+        return 0.0
     # The level is strict because the search has picked the shape that suits the noise best.
     together, alone = chdtri(len(table) + free, 0.005), chdtri(1 + free, 0.005 / len(table))
-    if scores.sum() > together or scores.max() > alone:
+    return float(max(scores.sum() / together, scores.max() / alone))
+
+
+def doubts(fit: ResponseFit) -> list[str]:
+    """Say so if a shape was fitted to what may be noise alone."""
+    if not fit.response.free_parameters or fit.amplitudes.amplitude.isna().all():
         return []
-    return [
+    message = (
         "No amplitude stands out from the noise, so the response's parameters and their errors "
         "may mean nothing. Check that times and onsets share a clock and the kernel's unit."
-    ]
+    )
+    return [] if prominence(fit) > 1 else [message]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -46,7 +47,7 @@ Posterior: TypeAlias = Callable[
 ]
 
 
-class LatentModel(Saveable, BaseEstimator):  # type: ignore[misc]
+class LatentModel(Saveable, BaseEstimator, ABC):  # type: ignore[misc]
     """Base of `SharedResponseModel` and `SharedResponseGP`."""
 
     responses: Mapping[Any, Response] | None
@@ -59,15 +60,15 @@ class LatentModel(Saveable, BaseEstimator):  # type: ignore[misc]
     _loadings: FloatArray
     _step: float
 
+    @abstractmethod
     def _posterior(self, streams: Streams) -> Posterior:
         """Condition on the streams of one run."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _observe(
         self, pair: Pair, means: FloatArray, spread: FloatArray | None, noise: bool
     ) -> tuple[FloatArray, FloatArray | None]:
         """Turn a filtered latent into a pair's features, with their variances."""
-        raise NotImplementedError
 
     def _resolve(self, streams: Streams) -> dict[Hashable, Response]:
         """Give every modality its response."""

@@ -1,5 +1,6 @@
 """Nested recordings, and the groups of streams that the solvers work on."""
 
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -162,6 +163,37 @@ def require_overlap(streams: Streams, responses: Mapping[Hashable, Response]) ->
             raise ValueError(
                 f"{modality!r} shares no time with another modality in any run, so its lag cannot "
                 "be estimated. Check that the streams of a run use one clock."
+            )
+
+
+def require_one_unit(
+    streams: Streams, responses: Mapping[Hashable, Response], scale: float
+) -> None:
+    """Refuse to estimate a response from time stamps that must be in milliseconds.
+
+    `scale` is the time over which the model lets the latent change.
+    """
+    spans: dict[Hashable, float] = {}
+    intervals: dict[Hashable, float] = {}
+    for (_, _, modality), series in streams.items():
+        if len(series.times) > 1:
+            spans[modality] = max(spans.get(modality, 0), float(np.ptp(series.times)))
+            interval = float(np.median(np.diff(series.times)))
+            intervals[modality] = min(intervals.get(modality, np.inf), interval)
+    free = [modality for modality in spans if responses[modality].free_parameters]
+    for long, short in itertools.permutations(spans, 2):
+        if 500 < spans[long] / spans[short] < 2000 and (long in free or short in free):
+            raise ValueError(
+                f"{long!r} spans {spans[long]:g} and {short!r} only {spans[short]:g}, so one seems "
+                "to be in milliseconds and the other in seconds. Give all times in one unit."
+            )
+    for modality in free:
+        reach = np.ptp(responses[modality].support_envelope())
+        if intervals[modality] > 2 * reach and min(intervals.values()) > 2 * scale:
+            raise ValueError(
+                f"The samples of {modality!r} are {intervals[modality]:g} apart, but its response "
+                f"spans {reach:.3g} and the latent changes within {scale:.3g}, which no stream "
+                "resolves. If the time stamps are in milliseconds, divide them by 1000."
             )
 
 

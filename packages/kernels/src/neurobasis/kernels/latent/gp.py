@@ -17,7 +17,17 @@ from neurobasis.kernels.search import announce
 from neurobasis.kernels.series import Estimate
 
 from .base import LatentModel, Posterior, Times, by_run, envelope, query
-from .data import Data, Pair, Streams, domains, feature_moments, flatten, make_groups, nest
+from .data import (
+    Data,
+    Pair,
+    Streams,
+    domains,
+    feature_moments,
+    flatten,
+    make_groups,
+    nest,
+    require_one_unit,
+)
 from .descent import Descent, best_descent, marginal_covariance
 from .gp_settings import anchor_rows, resolve_priors, rotated
 from .objective import gather
@@ -158,6 +168,7 @@ class SharedResponseGP(LatentModel):
         self._check_units(rows, *moments)
         groups = make_groups(streams, valid, rows, lambda stream: (slots.of[stream.pair], 0))
         problem = LogPosterior(groups, slots, rows, moments, self.n_factors, priors)
+        require_one_unit(streams, responses, problem.first_length)
         with single_threaded():
             found, self._step, self.solver_error_ = self._search(
                 problem, spans, envelope(responses)

@@ -15,6 +15,10 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.kernels.families import Kernel
+from neurobasis.kernels.tabulation import PhaseTable
+
+#: Of the norm of a row of H, which is about √step because kernels have unit energy.
+_NEGLIGIBLE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -58,20 +62,28 @@ class Operator:
     """H[i, j] = ∫ h(u) B_j(t_i − u) du for sorted times, with its derivatives by `names`.
 
     Row i is zero outside `width` columns from ``first[i]``. A symmetric band matrix is stored as
-    ``band[j, d] = A[j, j + d]``.
+    ``band[j, d] = A[j, j + d]``. A `trimmed` operator leaves out the far tails of the kernel,
+    which would take most of the time of a factorisation.
     """
 
-    def __init__(self, clock: Clock, kernel: Kernel, names: Sequence[str] = ()) -> None:
+    def __init__(
+        self, clock: Clock, kernel: Kernel, names: Sequence[str] = (), trimmed: bool = False
+    ) -> None:
         self.grid = grid = clock.grid
         low, high = (end / grid.step for end in kernel.support)
         top = math.ceil(high) + grid.order - 1
-        offsets = np.arange(top, math.floor(low) - grid.order - 1, -1)
-        integrals = kernel.jet((clock.phases[:, None] + offsets) * grid.step, grid.order, names)
-        table = np.diff(integrals, grid.order, axis=2) / grid.step ** (grid.order - 1)
+        offsets = np.arange(top, math.floor(low) - grid.order - 1, -1.0)
+        integrals = PhaseTable(kernel, offsets, grid.step, grid.order, names, len(clock.phases))
+        table = np.diff(integrals(clock.phases), grid.order, axis=2) / grid.step ** (grid.order - 1)
+        first = clock.cell - (top - grid.order // 2)
+        if trimmed and high > low:
+            table = _faded(table, _NEGLIGIBLE * math.sqrt(grid.step))
+            kept = np.flatnonzero(table[0].any(axis=0))
+            if len(kept):
+                table, first = table[:, :, kept[0] : kept[-1] + 1], first + kept[0]
         #: (1 + names, times, width)
         self.rows: FloatArray = table.take(clock.phase, axis=1)
-        self.width = table.shape[2]
-        self.first = clock.cell - (top - grid.order // 2)
+        self.width, self.first = table.shape[2], first
         self.columns = np.clip(self.first[:, None] + np.arange(self.width), 0, grid.size - 1)
 
     def apply(self, Z: FloatArray) -> FloatArray:
@@ -129,6 +141,16 @@ class Operator:
         """View ``tiles[t, j, j + d]`` as ``[t, j, d]``."""
         outer, middle, inner = tiles.strides
         return as_strided(tiles, (*tiles.shape[:2], self.width), (outer, middle + inner, inner))
+
+
+def _faded(table: FloatArray, level: float) -> FloatArray:
+    """Take entries smoothly to zero between 3 × `level` and `level`, and their derivatives too."""
+    size = np.abs(table[0]) / level
+    x = np.clip((size - 1) / 2, 0, 1)
+    share = x * x * (3 - 2 * x)
+    table[1:] *= share + 3 * size * x * (1 - x)
+    table[0] *= share
+    return table
 
 
 def _moved(rows: FloatArray, start: int, size: int) -> FloatArray:

@@ -22,6 +22,7 @@ from .data import (
     feature_rows,
     flatten,
     nest,
+    require_one_unit,
     require_rows,
     valid_rows,
 )
@@ -149,6 +150,7 @@ class SharedResponseModel(LatentModel):
         setup = Setup(self, list(responses))
         streams = self._streams(data)
         responses = {m: r for m, r in responses.items() if setup.weights.get(m, 1)}
+        require_one_unit(streams, responses, setup.step)
         spans, valid, rows = self._admit(streams, responses)
         slots = Slots(rows, {m: Coordinates(response) for m, response in responses.items()})
         standard = standardisation(streams, rows)

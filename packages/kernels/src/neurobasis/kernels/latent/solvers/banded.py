@@ -78,7 +78,7 @@ class Banded:
     """Integrates out the spline coefficients of one run."""
 
     def __init__(self, grid: Grid, times: Sequence[FloatArray]) -> None:
-        self.grid, self.operators = grid, Operators(grid, times)
+        self.grid, self.operators = grid, Operators(grid, times, trimmed=True)
 
     def _factor(
         self, evidence: list[Evidence], prior: FloatArray, width: int = 0
@@ -118,7 +118,7 @@ class Banded:
         self, evidence: list[Evidence], length: float, kernel: Kernel, times: FloatArray
     ) -> tuple[FloatArray, FloatArray]:
         """Return means and covariances at sorted times, with the variance that splines miss."""
-        query = Operator(Clock(self.grid, times), kernel)
+        query = Operator(Clock(self.grid, times), kernel, trimmed=True)
         prior = prior_bands(self.grid, length)[0]
         _, factor, Z = self._factor(evidence, prior, query.width)
         spread = _covariances(query, inverse_blocks(factor, Z.shape[1]))[0]

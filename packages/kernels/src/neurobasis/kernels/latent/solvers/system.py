@@ -15,8 +15,8 @@ from .evidence import Evidence
 class Operators:
     """The operators of one run's groups. That of a fixed response is built once."""
 
-    def __init__(self, grid: Grid, times: Sequence[FloatArray]) -> None:
-        self.grid = grid
+    def __init__(self, grid: Grid, times: Sequence[FloatArray], trimmed: bool = False) -> None:
+        self.grid, self.trimmed = grid, trimmed
         self._clocks = [Clock(grid, each) for each in times]
         self._fixed: dict[int, Operator] = {}
         self._grams: dict[int, FloatArray] = {}
@@ -25,7 +25,9 @@ class Operators:
         """Return each group's operator."""
         operators = []
         for i, (clock, item) in enumerate(zip(self._clocks, evidence, strict=True)):
-            operators.append(self._fixed.get(i) or Operator(clock, item.kernel, item.names))
+            operators.append(
+                self._fixed.get(i) or Operator(clock, item.kernel, item.names, self.trimmed)
+            )
             if not item.names:
                 self._fixed[i] = operators[-1]
         return operators
