@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from kernels_reference import ragged
 from numpy.testing import assert_allclose
 from scipy.signal import lfilter
 
@@ -11,6 +12,7 @@ from neurobasis.kernels import (
     Gamma,
     Gaussian,
     Response,
+    SharedResponseModel,
     TimeSeries,
     events,
     fit_response,
@@ -19,6 +21,7 @@ from neurobasis.kernels import (
 from neurobasis.kernels.filtering import DriveDesign
 from neurobasis.kernels.known import inference, regression
 from neurobasis.kernels.known.noise import reflections
+from neurobasis.kernels.latent.solvers import iterative, regularised
 from neurobasis.kernels.latent.splines import Clock, Grid, Operator
 from neurobasis.kernels.tabulation import PhaseTable
 
@@ -146,3 +149,28 @@ def test_a_trimmed_operator_is_narrower_and_nearly_the_same(kernel):
     assert trimmed.width < 0.85 * whole.width
     H = whole.apply(np.eye(grid.size))
     assert_allclose(trimmed.apply(np.eye(grid.size)), H, atol=1e-4 * H.max())
+
+
+@pytest.mark.filterwarnings("ignore::neurobasis.kernels.BoundWarning")
+@pytest.mark.parametrize("latents", ["shared", "population"])
+def test_iterating_gives_the_factorised_fit_or_gives_way_to_it(latents, monkeypatch):
+    def fit(iterating):
+        monkeypatch.setattr(regularised, "pays", lambda *_: iterating)
+        responses = {"slow": Response.lag_only(Gamma(3, 0.8, 2), pooling="partial")}
+        model = SharedResponseModel(3, latent_dt=1, responses=responses, latent_pooling=latents)
+        return model.fit(ragged())
+
+    expected = fit(False)
+    with monkeypatch.context() as patch:
+        patch.setattr(regularised.Regularised, "_factorised", None)
+        found = fit(True)
+    assert found.converged_
+    assert found.objective_ == pytest.approx(expected.objective_, rel=1e-7)
+    assert found.kernels_["slow"].lag == pytest.approx(expected.kernels_["slow"].lag, abs=1e-3)
+
+    def predicted():
+        return expected.predict(ragged(), {"p0": "slow"}, "both")["p0"]["a"]["slow"].values
+
+    iterated = predicted()
+    monkeypatch.setattr(iterative, "_MOST_STEPS", 1)
+    assert_allclose(iterated, predicted(), atol=1e-5)

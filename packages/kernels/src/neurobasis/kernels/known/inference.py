@@ -146,8 +146,8 @@ def uncertainty(point: Point, noise: Whitener) -> Uncertainty:
     problem, space = point.problem, point.problem.space
     active = space.active(point.theta)
     free = np.array([name not in active for name in space.names], dtype=bool)
-    J: FloatArray
     J, absorbed = (part[:, free] for part in point.slopes)
+    innovations: FloatArray
     X, innovations = point.X, point.residuals
     if coloured := noise is not problem.whiten:
         J, innovations = noise.colour(J), noise(innovations)

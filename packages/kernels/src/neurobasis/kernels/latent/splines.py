@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
@@ -100,6 +101,14 @@ class Operator:
             np.bincount(where, (self.rows[0] * y[:, None]).ravel(), self.grid.size) for y in Y.T
         ]
         return np.stack(sums, axis=1).astype(float, copy=False)
+
+    def matrix(self) -> Any:
+        """Return H as a sparse matrix."""
+        from scipy import sparse
+
+        count = len(self.first)
+        entries = self.rows[0].ravel(), self.columns.ravel(), self.width * np.arange(count + 1)
+        return sparse.csr_array(entries, (count, self.grid.size))
 
     def gram(self, weights: FloatArray) -> FloatArray:
         """Return the band of H′ diag(weights) H."""

@@ -1,4 +1,4 @@
-"""The piecewise linear latents of the regularised model, by banded Cholesky."""
+"""The piecewise linear latents of the regularised model."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,9 +7,10 @@ import numpy as np
 
 from neurobasis.core.linalg import BandedCholesky
 from neurobasis.core.typing import FloatArray
-from neurobasis.kernels.latent.splines import Grid
+from neurobasis.kernels.latent.splines import Grid, Operator
 
 from .evidence import Evidence, Moments, Solution
+from .iterative import Iteration, Term, pays
 from .system import Operators, System, solve
 
 
@@ -54,38 +55,49 @@ class Regularised:
         #: The last solution, (latents, nodes, K), and its penalty as a K × K matrix.
         self.latents: FloatArray = np.zeros(0)
         self.roughness: FloatArray = np.zeros(0)
+        #: None once it has failed to settle.
+        self.iteration: Iteration | None = Iteration(self.prior, self.pull)
 
     def solve(self, evidence: list[Evidence]) -> Solution:
         """Find the latents that minimise the objective."""
         operators = self.operators.at(evidence)
+        K, Z = evidence[0].score.shape[1], None
+        if self.centre is None and self.iteration and pays(operators, K, self.n_latents):
+            terms = list(map(Term, self.owners, operators, evidence))
+            shape = self.n_latents, self.grid.size, K
+            start = self.latents if self.latents.size else np.zeros(shape)
+            Z = self.iteration(terms, start)
+            if Z is None:
+                self.iteration = None
+        if Z is None:
+            Z = self._factorised(operators, evidence)
+        apart = Z - (Z.mean(axis=0) if self.centre is None else self.centre)
+        costs = (self.penalties.ridge * self.mass, Z), (self.stiffness, np.diff(Z, axis=1))
+        self.latents = Z
+        self.roughness = np.sum(
+            [(w * x).reshape(-1, K).T @ x.reshape(-1, K) for w, x in (*costs, (self.pull, apart))],
+            axis=0,
+        )
+        moments = [Moments(op.apply(Z[i])) for op, i in zip(operators, self.owners, strict=True)]
+        return Solution(0.5 * float(np.trace(self.roughness)), moments)
+
+    def _factorised(self, operators: list[Operator], evidence: list[Evidence]) -> FloatArray:
         K, width = evidence[0].score.shape[1], max(each.width for each in operators)
         systems = [System(self.prior, K, width) for _ in range(self.n_latents)]
         for i, owner in enumerate(self.owners):
             if owner not in self.frozen:
                 systems[owner].add(self.operators, i, operators[i], evidence[i])
-        if self.centre is not None:
-            pulled = self.pull * self.centre
-            Z = np.array(
-                [
-                    self.frozen[i]
-                    if i in self.frozen
-                    else solve(BandedCholesky(each.bands()), each.rhs + pulled)
-                    for i, each in enumerate(systems)
-                ]
-            )
-        elif self.n_latents == 1:
-            Z = solve(BandedCholesky(systems[0].bands()), systems[0].rhs)[None]
-        else:
-            Z = self._coupled(systems)
-        apart = Z - (Z.mean(axis=0) if self.centre is None else self.centre)
-        terms = (self.penalties.ridge * self.mass, Z), (self.stiffness, np.diff(Z, axis=1))
-        self.latents = Z
-        self.roughness = np.sum(
-            [(w * x).reshape(-1, K).T @ x.reshape(-1, K) for w, x in (*terms, (self.pull, apart))],
-            axis=0,
+        if self.centre is None and self.n_latents > 1:
+            return self._coupled(systems)
+        pulled = 0 if self.centre is None else self.pull * self.centre
+        return np.array(
+            [
+                self.frozen[i]
+                if i in self.frozen
+                else solve(BandedCholesky(each.bands()), each.rhs + pulled)
+                for i, each in enumerate(systems)
+            ]
         )
-        moments = [Moments(op.apply(Z[i])) for op, i in zip(operators, self.owners, strict=True)]
-        return Solution(0.5 * float(np.trace(self.roughness)), moments)
 
     def _coupled(self, systems: list[System]) -> FloatArray:
         """Solve for latents that are pulled to their mean, in time linear in their number.
