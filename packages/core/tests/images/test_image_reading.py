@@ -236,3 +236,30 @@ def test_a_file_compressed_in_several_pieces_is_read_whole(tmp_path, image, seri
     pieces = [gzip.compress(raw[start : start + 999]) for start in range(0, len(raw), 999)]
     (tmp_path / "a.nii.gz").write_bytes(b"".join(pieces))
     assert_array_equal(read_images(tmp_path / "a.nii.gz", mask=mask).data, series[mask].T)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"smoothing_fwhm": 3},
+        {"smoothing_fwhm": 5, "detrend": True, "standardize": "psc"},
+        {"standardize": "zscore_sample", "low_pass": 0.1, "t_r": 2},
+        {"high_pass": 0.02, "t_r": 2, "clean_args": {"filter": "cosine"}},
+        {"low_pass": 0.1, "t_r": 2, "clean_args": {"butterworth__order": 2}},
+        {"smoothing_fwhm": 5, "high_variance_confounds": True, "detrend": True},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*(Non-finite|When confounds are provided)")
+def test_maskers_applied_in_blocks_equal_nilearn(settings, monkeypatch, image, mask):
+    monkeypatch.setattr(sources, "_BLOCK_VALUES", 7 * mask.size)
+    values = np.random.default_rng(4).normal(50, 1, (*mask.shape, 50)).astype(np.float32)
+    values[(*np.argwhere(~mask)[0], 3)] = np.nan
+    masker = NiftiMasker(image(mask), **{"standardize": None, **settings}).fit()
+    given = image(values.copy("F"))
+    assert_allclose(read_images(given, mask=masker).data, masker.transform(given), atol=1e-4)
+
+    values[(*np.argwhere(mask)[5], 9)] = np.nan if "high_variance_confounds" in settings else np.inf
+    with pytest.raises(ValueError, match="NaN or infinite values inside the mask: 1 of"):
+        read_images(image(values), mask=masker)
+    found = read_images(image(values), mask=masker, allow_nonfinite=True).data
+    assert_allclose(found, masker.transform(image(values)), atol=1e-4)

@@ -60,7 +60,7 @@ def make_folds(
     n_samples : int
         Number of rows in the data.
     groups : array of shape (n_samples,), optional
-        Labels of runs, blocks or participants. No group may be on both sides of a fold.
+        Labels of runs, blocks or subjects. No group may be on both sides of a fold.
     purge : int
         No training row may be within this many rows of a held-out row.
     purge_within : array of shape (n_samples,), optional

@@ -55,6 +55,47 @@ def masker_space(masker: Any, runs: list[list[Source]]) -> ImageSpace:
     return replace(space, settings=settings)  # Even with no settings, the masker resamples.
 
 
+def can_stream(space: ImageSpace, grid: ImageSpace) -> bool:
+    """Whether the masker's steps need single volumes or the masked voxels, never a whole image."""
+    whole = space.meshes or "high_variance_confounds" in (space.settings or {})
+    return not whole and space.same_grid(grid)
+
+
+def smoothed_voxels(space: ImageSpace, run: list[Source], *, keep_nonfinite: bool) -> NDArray[Any]:
+    """Smooth and mask a run a few volumes at a time. nilearn takes non-finite values as 0."""
+    fwhm, index = (space.settings or {}).get("smoothing_fwhm"), space.flat_index()
+    data = np.empty((sum(source.n_samples for source in run), len(index)), np.float32)
+    start = 0
+    for block in (block for source in run for block in source.blocks()):
+        rows, raw = data[start : start + len(block)], block.take(index, axis=1)
+        start += len(block)
+        if fwhm is None:
+            rows[:] = np.nan_to_num(raw, posinf=0, neginf=0)
+        else:
+            image = space.wrap(block.T.reshape(*space.shape, -1, order="F"))
+            smoothed = import_extra("nilearn.image", "images").smooth_img(image, fwhm)
+            rows[:] = np.asarray(smoothed.dataobj)[space.mask].T
+        if keep_nonfinite:
+            np.copyto(rows, raw, where=~np.isfinite(raw))
+    return data
+
+
+def filter_runs(
+    space: ImageSpace, data: NDArray[Any], codes: NDArray[np.intp], confounds: NDArray[Any] | None
+) -> NDArray[Any]:
+    """Apply a masker's temporal steps to masked voxels, in place and each run in `codes` apart."""
+    steps: dict[str, Any] = {"detrend": False, "standardize": None, "t_r": None}
+    steps |= space.settings or {}
+    steps.pop("smoothing_fwhm", None)
+    steps |= steps.pop("clean_args", {})
+    clean = import_extra("nilearn.signal", "images").clean
+    for code in np.unique(codes):
+        rows = codes == code
+        own = None if confounds is None else confounds[rows]
+        data[rows] = clean(data[rows], confounds=own, **steps)
+    return data
+
+
 def transform_run(
     masker: Any, image: Any, codes: NDArray[np.intp], confounds: NDArray[Any] | None
 ) -> NDArray[Any]:

@@ -12,7 +12,7 @@ from neurobasis.core.memory import require_memory
 
 from .background import Survey
 from .cleaning import clean_runs, confound_matrix, run_codes
-from .maskers import load_run, masker_space, transform_run
+from .maskers import can_stream, filter_runs, load_run, masker_space, smoothed_voxels, transform_run
 from .masks import is_automatic, is_masker, is_mni152, mask_on_grid
 from .sources import Source, is_path, open_runs
 from .space import ImageSpace
@@ -139,14 +139,20 @@ def _through_masker(
     nuisance: NDArray[np.float64] | None,
     allow_nonfinite: bool,
 ) -> Iterable[NDArray[Any]]:
-    masker, start = space.masker(), 0
+    grid, start = files[0][0].grid, 0
+    masker = None if can_stream(space, grid) else space.masker()
     for run in files:
-        grid, values = run[0].grid, load_run(run)
-        if not allow_nonfinite and space.same_grid(grid):  # nilearn would put zeros in silently.
-            _check_finite(values[space.mask].T, space, run)
-        rows = start + np.arange(values.shape[-1])
+        rows = start + np.arange(sum(source.n_samples for source in run))
         start += len(rows)
         own = None if nuisance is None else np.column_stack([nuisance[rows], rows])
+        if masker is None:
+            data = smoothed_voxels(space, run, keep_nonfinite=not allow_nonfinite)
+            _check_finite(data, space, run)
+            yield filter_runs(space, data, codes[rows], own)
+            continue
+        values = load_run(run)
+        if not allow_nonfinite and space.same_grid(grid):  # nilearn would put zeros in silently.
+            _check_finite(values[space.mask].T, space, run)
         yield transform_run(masker, grid.wrap(values), codes[rows], own)
 
 
