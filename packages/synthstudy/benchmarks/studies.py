@@ -1,4 +1,4 @@
-"""The engine's overhead, its scaling, and the summary."""
+"""The engine's overhead and its scaling."""
 
 import tempfile
 

@@ -79,7 +79,7 @@ def test_thousands_of_differences_are_all_drawn_and_some_are_named(incomplete, a
     plotting.differences(table, ax=ax)
     assert len(ax.lines[0].get_xdata()) == 2000
     labels = ax.get_yticklabels()
-    assert len(labels) == 80
+    assert 15 <= len(labels) <= 25
     for label in labels:
         row = table.iloc[int(label.get_position()[1])]
         assert label.get_text().startswith(f"n = {row['by_n']}, shift = {row['shift']}")

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # The palette of Okabe and Ito, which colour-blind readers can tell apart.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 GUIDE: dict[str, Any] = {"color": "0.45", "linewidth": 0.8, "linestyle": "--", "zorder": 1}
+_NAMES_PER_INCH, _ALWAYS_NAMED = 7, 20
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,11 @@ def row_labels(table: pd.DataFrame, by: list[str]) -> list[str]:
     return [", ".join(row) for row in zip(*parts, strict=True)] if by else [""] * len(table)
 
 
-def name_ticks(axis: Axis, names: Sequence[str], most: int = 80) -> None:
-    """Name the positions 0, 1, ..., leaving some out where more than `most` would overlap."""
+def name_ticks(axis: Axis, names: Sequence[str]) -> None:
+    """Name the positions 0, 1, ..., leaving some out where there are too many to read."""
+    box = axis.axes.bbox
+    inches = box.height / axis.figure.dpi if axis is axis.axes.yaxis else 0
+    most = max(int(inches * _NAMES_PER_INCH), _ALWAYS_NAMED)
     step = max(math.ceil(len(names) / most), 1)
     axis.set_ticks(range(0, len(names), step), names[::step])
 

@@ -122,7 +122,7 @@ def heat_map(
             text = with_error(value, mcse)
             ax.text(column, row, text, ha="center", va="center", color=ink, fontsize="x-small")
     name_ticks(ax.yaxis, list(down))
-    name_ticks(ax.xaxis, list(map(plain, across)), most=20)
+    name_ticks(ax.xaxis, list(map(plain, across)))
     ax.set_xlabel(factor_name(x))
     return _plot(ax, data, f"Heat map: {name}", f"{name}, with Monte-Carlo errors in brackets.")
 
