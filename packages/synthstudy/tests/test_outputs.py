@@ -189,6 +189,9 @@ def test_demo(tmp_path):
 
 def test_greek_names_reach_latex_as_commands():
     assert r"$\lambda$ & $\theta$ $\le$ 1" in to_latex(pd.DataFrame({"λ": [1], "θ ≤ 1": [2]}))
+    assert r"$\ell$\textsubscript{1} & R\textsuperscript{2}" in to_latex(
+        pd.DataFrame({"ℓ₁": [1], "R²": [2]})
+    )
 
 
 def test_a_report_takes_its_settings_as_arrays(tmp_path):

@@ -11,11 +11,11 @@ from ..stats.measures import MEASURES
 
 _MARKDOWN = str.maketrans({mark: f"\\{mark}" for mark in "\\`*_[]<>|&#$~"})
 # pdfLaTeX stops at these, and names of methods and factors are full of them.
-_SYMBOLS = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ≤≥≈∞"
+_SYMBOLS = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ≤≥≈∞≠∼∈∝∑ℓ"
 _COMMANDS = (
     "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
     "upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega "
-    "le ge approx infty"
+    "le ge approx infty ne sim in propto sum ell"
 )
 _LATEX = str.maketrans(
     {
@@ -26,11 +26,12 @@ _LATEX = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         "–": "--",
-        "²": r"\textsuperscript{2}",
         "…": r"\dots{}",
         "−": "$-$",
     }
     | {mark: f"$\\{name}$" for mark, name in zip(_SYMBOLS, _COMMANDS.split(), strict=True)}
+    | {mark: rf"\textsuperscript{{{digit}}}" for digit, mark in enumerate("⁰¹²³⁴⁵⁶⁷⁸⁹")}
+    | {mark: rf"\textsubscript{{{digit}}}" for digit, mark in enumerate("₀₁₂₃₄₅₆₇₈₉")}
     | {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {mark: f"{{{mark}}}" for mark in "[]*"}
 )
