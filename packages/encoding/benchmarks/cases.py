@@ -65,12 +65,11 @@ NESTED = [
             Peer("peer:nested", label=HIMALAYA),
             "Exhaustive, with batches of 1000 on both sides. Target: 2×.",
         ),
-        ("nested-adaptive", {"search": "adaptive"}, None, "The adaptive search."),
         (
             "nested-delta",
             {"search": "adaptive", "delta_sets": "all"},
             Call("ours:nested", {"search": "adaptive"}, label="the full model alone"),
-            "Four models, adaptive. Sharing nothing would give 0.25×.",
+            "Four models, adaptive, with 20 different thetas each. Sharing nothing gives 0.25×.",
         ),
     ]
 ]

@@ -16,7 +16,7 @@ from neurobasis.encoding import (
     feature_sets_design,
     run_banded_ridge,
 )
-from neurobasis.encoding.engine import fitting, problem, scoring
+from neurobasis.encoding.engine import costs, fitting, problem, scoring
 
 pytestmark = pytest.mark.filterwarnings("ignore::neurobasis.encoding.SelectionWarning")
 ALPHAS, THETAS = [0.3, 10, 300], [(0, 1), (0.2, 0.8), (0.5, 0.5), (0.9, 0.1), (1, 0)]
@@ -57,7 +57,9 @@ def test_every_ordering_of_samples_features_and_responses(n, p, n_responses, sol
 @pytest.mark.parametrize("search", ["exhaustive", "adaptive"])
 @pytest.mark.parametrize("widths", [(2, 3), (12, 18), (30, 50)])
 @pytest.mark.parametrize("case", ["purge", "forward", "shuffled", "nuisance", "run-means", "raw"])
-def test_folds_and_nuisance(case, widths, search):
+def test_folds_and_nuisance(case, widths, search, monkeypatch):
+    if (widths, search) == ((12, 18), "adaptive"):  # At this size it would not pay.
+        monkeypatch.setattr(costs, "_one_factor_pays", lambda *_: True)
     X, Y = dense.simulate(60, widths, 8)
     X[15:, 0] = 0.1  # Constant in one training set.
     cv = {
@@ -90,6 +92,7 @@ def test_blocked_factors_bounds_and_quadratic_forms(n, widths, n_responses, sear
         return found
 
     monkeypatch.setattr(scoring.Scorer, "losses", spy)
+    monkeypatch.setattr(costs, "_SMALLEST_PRUNED", 0)
     X, Y = dense.simulate(n, widths, n_responses)
     check_estimator(X, Y, widths, make_folds(3, n), alphas=[0.1, 100, 1e5], search=search)
     assert search == "adaptive" or np.mean(skipped) > 0.1
@@ -159,6 +162,20 @@ def test_dropped_bands_and_folds_that_scale_differently(solver, case):
         assert_allclose(found, dense.losses(X, Y, widths, inner, candidates), rtol=1e-6)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-7), (np.float32, 2e-4)])
+def test_one_eigendecomposition_serves_the_alphas_for_which_it_is_precise(dtype, tolerance):
+    widths, alphas = (4, 6, 4), np.logspace(-9, 3, 7)
+    X, Y = dense.simulate(80, widths)
+    X[:, 1] = X[:, 0] + 1e-3 * X[:, 1]
+    design = feature_sets_design(dense.bands_of(X, widths), runs=np.arange(80) // 20)
+    model = banded_ridge_model(Y.astype(dtype), design, alphas=alphas, retain_diagnostics=True)
+    result = run_banded_ridge(model)
+    candidates = [(row[0], row[1:]) for row in result.candidates["full"].to_numpy()]
+    expected = dense.losses(X, Y, widths, model.inner_folds[-1], candidates)
+    assert_allclose(result.diagnostics["full"]["candidate_scores"][-1], expected, rtol=tolerance)
+    assert dtype == np.float32 or result.provenance["n_decompositions"] < 6 * 49 / 3
+
+
 @pytest.mark.parametrize("device", ["strict", pytest.param("torch", marks=pytest.mark.torch)])
 @pytest.mark.parametrize("widths", [(3, 4), (12, 18), (30, 50)])
 def test_other_array_libraries(device, widths, monkeypatch):
@@ -169,7 +186,7 @@ def test_other_array_libraries(device, widths, monkeypatch):
             monkeypatch.setattr(
                 module, "namespace_for", lambda d, real=real: place if d else real(d)
             )
-        for module in ("fitting", "problem"):
+        for module in ("fitting", "algebra"):
             monkeypatch.setattr(f"neurobasis.encoding.engine.{module}.to_numpy", from_strict)
         device = "cpu"
     X, Y = dense.simulate(60, widths, 130)

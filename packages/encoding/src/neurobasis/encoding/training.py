@@ -20,12 +20,14 @@ from neurobasis.core.typing import FloatArray
 from . import candidates as grid
 from .design import FeatureSetsDesign, kernel_features, read_bands
 from .diagnostics import SelectionWarning, saturation_notice, summarise_selection
+from .engine.algebra import on_host
 from .engine.driver import Fit, Work, solve
-from .engine.fitting import Tuning, refit
+from .engine.fitting import refit
 from .engine.folds import Nest
 from .engine.planning import make_plan
-from .engine.problem import Workspace, on_host
+from .engine.problem import Workspace
 from .engine.splits import Candidate, Split
+from .engine.tuning import Tuning
 from .responses import Responses
 
 #: Fewer responses than this often all choose an end of a good grid.

@@ -8,11 +8,12 @@ import functools
 import math
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.linalg import get_blas_funcs, get_lapack_funcs
+from scipy.linalg import eigh, get_blas_funcs, get_lapack_funcs
 
+from neurobasis.core.arrays import to_numpy
 from neurobasis.core.typing import Array, FloatArray
 
 _LEAF = 160
@@ -78,6 +79,31 @@ class Root:
         for span in self.spans:
             solved[:, span] = within[:, start : (start := start + span.stop - span.start)]
         return solved
+
+
+class Spectrum(NamedTuple):
+    """Ascending eigenvalues, on the host, and vectors as columns."""
+
+    values: FloatArray
+    vectors: Array
+
+    @classmethod
+    def of(cls, xp: ModuleType, matrix: Array) -> Self:
+        """Decompose a symmetric matrix in its own precision, which NumPy's routine does not."""
+        if xp is np:
+            values, vectors = eigh(matrix, driver="evd", check_finite=False)
+        else:
+            values, vectors = xp.linalg.eigh(matrix)
+        return cls(on_host(values), vectors)
+
+    def is_precise(self, xp: ModuleType, ridge: float) -> bool:
+        """Whether it can solve the system with this added to the diagonal."""
+        worst = _WORST_CONDITION[32 if self.vectors.dtype == xp.float32 else 64] / 10
+        return bool(self.values[-1] + ridge <= worst * (self.values[0] + ridge))
+
+
+def on_host(array: Array) -> FloatArray:
+    return to_numpy(array).astype(np.float64, copy=False)
 
 
 def narrowed(xp: ModuleType, rows: Array, spans: list[slice] | None) -> Array:

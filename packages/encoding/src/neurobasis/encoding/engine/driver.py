@@ -12,12 +12,13 @@ from neurobasis.core.parallel import parallel_map, progress_bar, runs_here
 from neurobasis.core.threads import one_blas_pool
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
-from .fitting import Tuned, Tuning, tune
+from .fitting import Tuned, tune
 from .folds import Nest
 from .planning import Plan
 from .problem import Workspace
 from .selection import pool
 from .splits import Split
+from .tuning import Tuning
 
 _TILE = 256
 

@@ -1,8 +1,6 @@
 """Tuning and refitting of one block of responses on one set of training rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,43 +8,15 @@ import numpy as np
 from neurobasis.core.arrays import namespace_for, to_numpy
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
+from .algebra import on_host
+from .costs import room_for_twins, route
 from .folds import Nest, pair_twins
-from .problem import band_slices, on_host
+from .problem import band_slices
 from .scoring import Scorer
-from .search import Search, can_adapt
+from .search import Search
 from .selection import best_in_groups, shared_values
 from .splits import Candidate, Split
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """The candidates of each model in canonical order, and the rules for choosing among them."""
-
-    models: list[list[Candidate]]
-    metric: str = "mse"
-    adaptive: bool = False
-    share_alpha: bool = False
-    share_theta: bool = False
-    diagnostics: bool = False
-
-    @property
-    def shared(self) -> bool:
-        return self.share_alpha or self.share_theta
-
-    @cached_property
-    def sparse(self) -> bool:
-        return any(map(self.adapts, self.models))
-
-    @cached_property
-    def n_candidates(self) -> int:
-        return len(set().union(*self.models))
-
-    def operator_bytes(self, n_test: int, size: int, itemsize: int) -> float:
-        """Estimate the memory for one fold's operators of all the candidates that are scored."""
-        return (0.65 if self.sparse else 1) * self.n_candidates * n_test * size * itemsize
-
-    def adapts(self, model: list[Candidate]) -> bool:
-        return self.adaptive and not self.shared and not self.diagnostics and can_adapt(model)
+from .tuning import Tuning
 
 
 class Tuned(NamedTuple):
@@ -70,15 +40,12 @@ def tune(
     only = Tuned(np.zeros((n_responses, 1), np.intp), np.full((n_responses, 1), np.nan))
     if all(len(model) == 1 for model in tuning.models):
         return [only] * len(tuning.models), whole.inputs(y)
-    keep = tuning.sparse or tuning.diagnostics or whole.space.hold
-    scorer = Scorer(whole, folds, y, tuning.metric == "correlation", tuning.sparse, keep)
-    if not scorer.joint:
-        size = len(whole.train) if problem.dual else problem.X.shape[1]
-        n_test = min(max(len(fold.test) for fold in folds), round(1.3 * size))
-        fit = (
-            0.8 * problem.cache_bytes / tuning.operator_bytes(n_test, size, problem.dtype.itemsize)
-        )
-        pair_twins(scorer.systems, nests[step + 1 :], int(fit) - keep * len(folds))
+    space = whole.space
+    keep = tuning.sparse or tuning.diagnostics or space.hold
+    way = route(problem, tuning, nests[step], n_responses * space.sharers, nested=len(nests) > 1)
+    scorer = Scorer(whole, folds, y, tuning.metric == "correlation", way, keep)
+    if not way.joint:
+        pair_twins(scorer.systems, nests[step + 1 :], room_for_twins(problem, tuning, folds, keep))
     search = Search(scorer)
 
     def outcome(model: list[Candidate]) -> Tuned:

@@ -1,6 +1,6 @@
 """Held-out residuals of a candidate: fold by fold, or for all folds from one factor."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,12 +9,22 @@ import numpy as np
 from neurobasis.core.folds import Fold
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
-from .algebra import Root, fold_symmetric, inverse_cholesky, lower_gram, narrowed, thin_product
-from .problem import Workspace, on_host
+from .algebra import (
+    Root,
+    fold_symmetric,
+    inverse_cholesky,
+    lower_gram,
+    narrowed,
+    on_host,
+    thin_product,
+)
+from .problem import Workspace
 from .splits import Candidate, Split, mix, trust
 
 #: How much a fold may magnify a column of the whole, and with it the rounding of a subtraction.
 _MOST_MAGNIFIED = 4.0
+#: From one factor, makes the operator of any fold with its training rows.
+Maker = Callable[["FoldSystem"], Array]
 
 
 class Nest(NamedTuple):
@@ -110,15 +120,17 @@ class FoldSystem:
                 floor[close] = on_host(xp.vecdot(lost, lost))
         return inputs, turned, floor
 
-    def operator(self, candidate: Candidate, keep: bool) -> Array:
-        """Return the map to predictions from the inputs in the candidate's `spans`."""
+    def operator(self, candidate: Candidate, keep: bool, by_theta: bool) -> Array:
+        """Return the map to predictions from the inputs in the candidate's `spans`.
+
+        With `by_theta`, one eigendecomposition serves all alphas for which it is precise enough.
+        """
 
         def build() -> Array:
-            root = self.split.root(candidate, keep=False)
+            make = (by_theta and self._from_spectrum(candidate)) or self._from_root(candidate)
             if twin := self.twin:
-                made = (twin.key, twin.rotate, candidate)
-                self.space.cached(made, lambda: twin._operator(candidate, root))
-            return self._operator(candidate, root)
+                self.space.cached((twin.key, twin.rotate, candidate), lambda: make(twin))
+            return make(self)
 
         key = (self.key, self.rotate, candidate)
         operator = self.space.cached(key, build, keep)
@@ -126,12 +138,36 @@ class FoldSystem:
             self.space.drop(key)
         return operator
 
-    def _operator(self, candidate: Candidate, root: Root) -> Array:
-        if self.split.problem.dual:
-            readout = mix(self.split.cross_kernels(self.test, root.dtype), candidate.theta)
-        else:
-            readout = self._readout[0] if root.dtype != self.space.dtype else self._working
-        return self.space.xp.astype(root.solve_within(readout), self.space.dtype, copy=False)
+    def _from_spectrum(self, candidate: Candidate) -> Maker | None:
+        space, split, theta = self.space, self.split, candidate.theta
+        spectrum = space.cached((self.key, "spectrum", theta), lambda: split.spectrum(candidate))
+        if not candidate.alpha or not spectrum.is_precise(space.xp, split.penalty(candidate)):
+            return None
+        space.count("fits", candidate)
+        shrinkage = space.put(1 / (spectrum.values + split.penalty(candidate)))
+
+        def make(system: FoldSystem) -> Array:
+            def turn() -> Array:
+                rows = narrowed(space.xp, system._working, split.spans(candidate))
+                return rows @ spectrum.vectors
+
+            turned = space.cached((self.key, system.key, self.rotate, theta), turn)
+            return (turned * shrinkage) @ spectrum.vectors.T
+
+        return make
+
+    def _from_root(self, candidate: Candidate) -> Maker:
+        space, split = self.space, self.split
+        root = split.root(candidate, keep=False)
+
+        def make(system: FoldSystem) -> Array:
+            if split.problem.dual:
+                readout = mix(split.cross_kernels(system.test, root.dtype), candidate.theta)
+            else:
+                readout = system._working if root.dtype == space.dtype else system._readout[0]
+            return space.xp.astype(root.solve_within(readout), space.dtype, copy=False)
+
+        return make
 
     @cached_property
     def _working(self) -> Array:

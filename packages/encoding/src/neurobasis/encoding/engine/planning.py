@@ -13,9 +13,10 @@ from neurobasis.core.folds import Fold
 from neurobasis.core.memory import require_memory
 from neurobasis.core.typing import FloatArray
 
-from .fitting import Tuning
+from .costs import cached_bytes
 from .problem import Problem
 from .splits import deviations, varying
+from .tuning import Tuning
 
 MIB = 2**20
 _SMALL_BLOCK = 2048
@@ -125,11 +126,7 @@ def make_plan(
     problem = Problem(
         X, widths, unpenalised, scale, unit, dtype, dual, spectral, device, batch_size, limit
     )
-    size = n if dual else p
-    operators = len(folds) * tuning.operator_bytes(
-        min(n_test, round(1.3 * size)), size, dtype.itemsize
-    )
-    operators *= 1.3 if dual and scaling != "split" else 1  # Factors and quadratic forms.
+    operators = len(folds) * sum(cached_bytes(problem, tuning, folds)) if folds else 0
     held = max(int(operators // each), 2 * batch_size, _SMALL_BLOCK)
     name = solver if spectral else "direct"
     fits = operators <= 0.9 * limit

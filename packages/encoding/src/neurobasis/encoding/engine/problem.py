@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from neurobasis.core.arrays import namespace_for, to_numpy
+from neurobasis.core.arrays import namespace_for
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
 from .algebra import Root
@@ -52,10 +52,6 @@ class Problem:
 
 def band_slices(widths: tuple[int, ...]) -> list[slice]:
     return [slice(end - width, end) for end, width in zip(accumulate(widths), widths, strict=True)]
-
-
-def on_host(array: Array) -> FloatArray:
-    return to_numpy(array).astype(np.float64, copy=False)
 
 
 class Workspace:

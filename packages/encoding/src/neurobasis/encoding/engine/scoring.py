@@ -8,9 +8,9 @@ import numpy as np
 from neurobasis.core.folds import Fold
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
-from .algebra import fold_symmetric, narrowed, quadratic_form
+from .algebra import fold_symmetric, narrowed, on_host, quadratic_form
+from .costs import Route
 from .folds import Factors, FoldSystem, OneFactor, trusted_rows
-from .problem import on_host
 from .splits import Candidate, Split
 
 #: How far a bound must exceed the best loss before it is believed, by bytes of precision.
@@ -22,21 +22,18 @@ _SHARES = np.linspace(0.1, 0.8, 15)
 class Scorer:
     """Scores candidates on the responses `y`, of shape (responses, rows of `whole`).
 
-    The loss is the sum of squared errors, or minus the correlation. A `sparse` search scores a
-    few candidates for each response. `keep` caches what scoring a candidate again would need.
+    The loss is the sum of squared errors, or minus the correlation. `keep` caches what scoring a
+    candidate again would need.
     """
 
     def __init__(
-        self, whole: Split, folds: list[Fold], y: Array, correlation: bool, sparse: bool, keep: bool
+        self, whole: Split, folds: list[Fold], y: Array, correlation: bool, route: Route, keep: bool
     ) -> None:
         self.whole, self.space, self.xp, self.folds = whole, whole.space, whole.xp, folds
         self.y, self.correlation, self.keep = y, correlation, keep
+        joint, rotate, self._by_theta, self._partial = route
         self.n_responses = int(y.shape[0])
-        joint = _one_factor_pays(whole, folds, sparse)
-        # A sparse search prunes nothing, so it gains only from dropping many directions.
-        long = min(len(fold.test) for fold in folds) > 1.3 * whole.problem.X.shape[1]
-        rotate = not (correlation or joint) and (long or not sparse)
-        self.systems = [FoldSystem(whole, fold, rotate) for fold in folds]
+        self.systems = [FoldSystem(whole, f, rotate) for f in folds]
         self.n_scored = sum(len(fold.test) for fold in folds)
         problem = whole.problem
         one_scaling = problem.scale is not None
@@ -94,7 +91,7 @@ class Scorer:
             # The form cancels where the fit is nearly perfect. Residuals do not.
             todo = todo[losses[todo] < 1e-2 * self._totals[index[todo]]]
         residuals = self._residuals(candidate, factors)
-        if best is not None and not self.joint and len(todo) > 8 * _PILOT:
+        if best is not None and self._partial and len(todo) > 8 * _PILOT:
             todo = todo[self._survive(residuals, index[todo], best[todo] * self._margin)]
         if len(todo):
             losses[todo] = self._each(lambda rows: self._loss(residuals(rows), rows), index[todo])
@@ -141,7 +138,9 @@ class Scorer:
             return lambda rows: joint.residuals(
                 factors, take(self._centred, rows), take(self.inputs, rows)
             )
-        operators = [system.operator(candidate, self.keep) for system in self.systems]
+        operators = [
+            system.operator(candidate, self.keep, self._by_theta) for system in self.systems
+        ]
         spans = self.whole.spans(candidate)
 
         def residuals(rows: IntArray, share: float = 1.0) -> list[Array]:
@@ -234,16 +233,3 @@ class Scorer:
 
     def _each(self, function: Callable[[IntArray], Array], index: IntArray) -> FloatArray:
         return np.concatenate([on_host(function(rows)) for rows in self.space.batches(index)])
-
-
-def _one_factor_pays(whole: Split, folds: list[Fold], sparse: bool) -> bool:
-    """Whether to derive the folds from one factor.
-
-    In the primal form that makes a candidate cheaper and a response dearer, so it suits a
-    `sparse` search, and only while the folds' blocks are smaller than the system.
-    """
-    problem = whole.problem
-    if problem.scale is None or problem.spectral:
-        return False
-    largest = len(whole.train) - min(len(fold.train) for fold in folds)
-    return problem.dual or (sparse and largest < 0.7 * problem.X.shape[1])

@@ -10,8 +10,6 @@ from .splits import Candidate, mix
 
 _SHORTLIST = 2
 _NEGLIGIBLE_R2 = 4e-4
-#: With no more candidates than this, the adaptive search would save nothing.
-_FEW = 12
 
 
 class Search:
@@ -138,9 +136,3 @@ class Search:
 
 def _lowest(scores: FloatArray, count: int) -> IntArray:
     return np.argsort(scores, axis=1, kind="stable")[:, :count]
-
-
-def can_adapt(model: list[Candidate]) -> bool:
-    """Whether the candidates are a full grid of alphas and thetas, large enough to search."""
-    n_alphas, n_thetas = len({c.alpha for c in model}), len({c.theta for c in model})
-    return len(model) == n_alphas * n_thetas > _FEW and n_thetas > 2

@@ -11,8 +11,7 @@ import numpy as np
 
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
-from .algebra import fold_symmetric, quadratic_form
-from .problem import on_host
+from .algebra import fold_symmetric, on_host, quadratic_form
 from .scoring import Scorer
 from .splits import Candidate, mix
 

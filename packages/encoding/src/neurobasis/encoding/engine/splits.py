@@ -7,8 +7,8 @@ import numpy as np
 
 from neurobasis.core.typing import Array, BoolArray, FloatArray, IntArray
 
-from .algebra import Root, inverse_cholesky, narrowed
-from .problem import Workspace, on_host
+from .algebra import Root, Spectrum, inverse_cholesky, narrowed, on_host
+from .problem import Workspace
 
 #: Past this leverage, the nuisance's fit to a row is uncertain by twice the noise.
 _MOST_LEVERAGE = 4.0
@@ -169,15 +169,22 @@ class Split:
             gain, ridge = (
                 self.space.put(v, dtype) for v in (np.sqrt(shares / sizes), alpha / sizes)
             )
-            matrix = narrowed(xp, grams[0], spans)
-            if spans:
-                matrix = xp.concat([matrix[span, :] for span in spans], axis=0)
-            matrix = matrix * gain
-            matrix *= gain[:, None]
+            matrix = _scaled_gram(xp, grams[0], spans, gain)
             bound = len(sizes) * float(sizes.max()) / alpha
         xp.reshape(matrix, (-1,))[:: matrix.shape[0] + 1] += ridge
         inverse = inverse_cholesky(xp, matrix, bound)
         return None if inverse is None else Root.of_lower(xp, inverse, gain, spans)
+
+    def spectrum(self, candidate: Candidate) -> Spectrum:
+        """Return W and values for which ``W diag(1 / (values + penalty)) W'`` is the inverse.
+
+        It serves a primal system at every alpha, within the candidate's `spans`.
+        """
+        self.space.count("decompositions", candidate)
+        shares = np.array(candidate.theta).repeat(self.problem.widths)
+        gain, gram = self.space.put(np.sqrt(shares[shares > 0])), self.grams(self.space.dtype)[0]
+        found = Spectrum.of(self.xp, _scaled_gram(self.xp, gram, self.spans(candidate), gain))
+        return found._replace(vectors=found.vectors * gain[:, None])
 
     def spans(self, candidate: Candidate) -> list[slice] | None:
         """Return the columns that a primal system needs, or None if it needs all."""
@@ -214,6 +221,14 @@ class Split:
         values, vectors = self.space.cached((self.key, theta), decompose)
         spans, sizes = self.spans(candidate), xp.sqrt(values + self.penalty(candidate))
         return Root(xp, [narrowed(xp, vectors, spans) / sizes[:, None]], False, spans)
+
+
+def _scaled_gram(xp: Any, gram: Array, spans: list[slice] | None, gain: Array) -> Array:
+    if spans:
+        gram = xp.concat([narrowed(xp, gram[span, :], spans) for span in spans], axis=0)
+    scaled = gram * gain
+    scaled *= gain[:, None]
+    return scaled
 
 
 def mix(matrices: list[Array], weights: Any) -> Array:

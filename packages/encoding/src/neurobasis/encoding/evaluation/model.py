@@ -16,9 +16,9 @@ from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray, IntArray, RandomStateLike
 from neurobasis.encoding import candidates as grid
 from neurobasis.encoding.design import FeatureSetsDesign
-from neurobasis.encoding.engine.fitting import Tuning
 from neurobasis.encoding.engine.planning import MIB, Plan, make_plan
 from neurobasis.encoding.engine.splits import Candidate
+from neurobasis.encoding.engine.tuning import Tuning
 from neurobasis.encoding.responses import Responses, read_responses
 
 from .nesting import nested_folds

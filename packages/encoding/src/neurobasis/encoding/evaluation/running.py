@@ -11,17 +11,18 @@ from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.encoding.candidates import chosen_values
 from neurobasis.encoding.design import delay_major
 from neurobasis.encoding.diagnostics import summarise_selection, warn_of_selection
+from neurobasis.encoding.engine.algebra import on_host
 from neurobasis.encoding.engine.driver import Fit, Work, solve
 from neurobasis.encoding.engine.fitting import (
-    Tuning,
     band_predictions,
     refit,
     standardised_coefficients,
 )
 from neurobasis.encoding.engine.folds import Nest, trusted_rows, without_nuisance
 from neurobasis.encoding.engine.planning import MIB
-from neurobasis.encoding.engine.problem import Workspace, on_host
+from neurobasis.encoding.engine.problem import Workspace
 from neurobasis.encoding.engine.splits import Split
+from neurobasis.encoding.engine.tuning import Tuning
 from neurobasis.encoding.moments import Moments
 
 from .model import BandedRidgeModel, Retention
