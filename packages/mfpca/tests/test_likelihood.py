@@ -13,7 +13,7 @@ from sklearn.model_selection import KFold, cross_val_score
 from neurobasis.mfpca import Curves, SparseMFPCA, make_sparse_curves
 from neurobasis.mfpca.model import variational
 from neurobasis.mfpca.model.basis import trapezoid_weights
-from neurobasis.mfpca.model.remainder import choose_remainder
+from neurobasis.mfpca.model.remainder import estimate_remainder
 
 largest_rank = pytest.mark.filterwarnings("ignore:The chosen rank")
 
@@ -66,7 +66,7 @@ def test_covariance_error_and_coverage():
     ours, smoothed = np.mean(errors, axis=0)
     assert ours <= smoothed / 2
     assert 0.93 <= np.mean(pointwise) <= 0.97
-    assert 0.90 <= np.mean(joint) <= 0.99
+    assert 0.93 <= np.mean(joint) <= 0.99
 
 
 @largest_rank
@@ -74,7 +74,24 @@ def test_full_rank_truth_with_heavy_tails():
     truth = make_sparse_curves(300, n_times=(8, 12), random_state=0, **full_rank())
     fit, smoother = both_fits(truth)
     assert covariance_error(fit, truth) <= covariance_error(smoother, truth)
-    assert covered(fit, truth, 200).mean() > 0.88
+    assert covered(fit, truth, 200).mean() > 0.93
+    assert covered(fit, truth, 200, simultaneous=True).all(axis=(1, 2)).mean() >= 0.9
+    assert_allclose(fit.measurement_error_.diagonal().mean(), 0.00305, rtol=0.15)
+
+
+@largest_rank
+def test_simultaneous_bands_allow_for_components_too_weak_to_prove():
+    options = full_rank(8) | {"eigenvalues": [0.8, 0.3, *[3e-4] * 6], "measurement_error": 0.01}
+    joint, weak = [], 0
+    for seed in range(8):
+        truth = make_sparse_curves(260, n_times=(4, 8), random_state=seed, **options)
+        fit = SparseMFPCA().fit(truth.curves[:60])
+        joint.append(covered(fit, truth, 60, simultaneous=True).all(axis=(1, 2)).mean())
+        if fit.provenance_["remainder_in_bands_only"]:
+            weak += 1
+            assert len(fit.model_.eigenvalues) == fit.rank_
+    assert weak
+    assert 0.92 <= np.mean(joint) <= 0.99
 
 
 @largest_rank
@@ -88,12 +105,12 @@ def test_few_long_curves_of_higher_rank_predict_new_ones():
 
 
 def test_one_badly_missed_curve_is_evidence_of_a_remainder(likelihood_fit):
-    model = replace(likelihood_fit.model_, uncertainty=None)
+    model = SparseMFPCA(rank=2, n_basis=8).fit(likelihood_fit.curves_).model_
     new = make_sparse_curves(400, random_state=1).curves.sample
     wave = 0.6 * np.cos(3 * np.pi * new.times) * (new.curve == 0)
     missed = new.with_values(new.values + wave[:, None])
-    assert choose_remainder([model], [new], fixed_error=False) is None
-    assert choose_remainder([model], [missed], fixed_error=False) is not None
+    assert not estimate_remainder([model], [new], fixed_error=False)[1]
+    assert estimate_remainder([model], [missed], fixed_error=False)[1]
 
 
 def test_correlated_error_is_recovered_through_missing_values():
@@ -160,7 +177,7 @@ def test_a_requested_rank_is_delivered_or_refused(planted):
 
 
 def test_running_out_of_iterations_warns(planted, monkeypatch):
-    monkeypatch.setattr(variational, "_MOST_CYCLES", 1)
+    monkeypatch.setattr(variational, "_MOST_STEPS", 1)
     with pytest.warns(ConvergenceWarning):
         assert not SparseMFPCA(rank=2, n_basis=8).fit(planted.curves).converged_
 

@@ -75,6 +75,7 @@ def fit_likelihood(settings: Any, curves: Curves, sample: Sample, grid: FloatArr
         "n_basis_functions": chosen.size,
         "basis_chosen_by": how if len(sizes) > 1 else "the settings",
         "remainder": remainder,
+        "remainder_in_bands_only": found.allowance and found.allowance._asdict(),
         "roughness_penalties_chosen_by": "marginal likelihood (variational)",
         "measurement_error": "estimated by likelihood" if error is None else "declared",
         "channel_weights": _weight_rule(weights),

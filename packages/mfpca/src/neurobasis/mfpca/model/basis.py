@@ -1,6 +1,7 @@
 """B-spline bases: cubic for the likelihood fit, piecewise linear for the smoother's grid."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.interpolate import BSpline
@@ -55,16 +56,18 @@ class Basis:
         values: FloatArray = BSpline(self._knots, coefficients, self.degree)(times, derivative)
         return values
 
+    @cached_property
     def band(self) -> tuple[IntArray, IntArray]:
-        """Return the pairs ``q <= r`` of functions that overlap, one diagonal after another."""
+        """The pairs ``q <= r`` of functions that overlap, one diagonal after another."""
         offsets = range(self.degree + 1)
         return (
             np.concatenate([np.arange(self.size - offset) for offset in offsets]),
             np.concatenate([np.arange(offset, self.size) for offset in offsets]),
         )
 
+    @cached_property
     def penalty(self) -> FloatArray:
-        """Return the matrix of ``∫ f''² + ω⁴ f²``, with time running evenly through the breaks."""
+        """The matrix of ``∫ f''² + ω⁴ f²``, with time running evenly through the breaks."""
         nodes, weights = np.polynomial.legendre.leggauss(4)
         widths = np.diff(self.breaks)
         times = (self.breaks[:-1, None] + widths[:, None] * (nodes + 1) / 2).ravel()

@@ -6,9 +6,10 @@ through its sufficient statistics, at a cost that is linear in its length.
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from neurobasis.core.linalg import BatchedCholesky
 from neurobasis.core.memory import require_memory
@@ -27,8 +28,11 @@ class _Batch(NamedTuple):
     """Curves of similar length, padded to one. Arrays have the shape (curves, observations)."""
 
     curves: IntArray
-    entries: IntArray
     real: BoolArray
+    channel: IntArray
+    values: FloatArray
+    design: Any  # sparse, with a row for each observation; zero for padding
+    links: tuple[IntArray, ...]  # (curve, observation, observation) of the pairs that share a row
 
 
 class Conditioner:
@@ -39,8 +43,17 @@ class Conditioner:
         self.row, self.channel = np.nonzero(sample.observed)
         self.values = sample.values[self.row, self.channel]
         first, local = basis.local(sample.times)
-        self.first, self.local = self.channel * basis.size + first[self.row], local[self.row]
+        columns = (self.channel * basis.size + first[self.row])[:, None] + np.arange(local.shape[1])
+        self.design = sparse.csr_array(
+            (
+                local[self.row].ravel(),
+                columns.ravel(),
+                np.arange(len(self.row) + 1) * local.shape[1],
+            ),
+            shape=(len(self.row), sample.values.shape[1] * basis.size),
+        )
         self.starts = np.cumsum(sample.sizes) - sample.sizes
+        self.batches: dict[tuple[int, int], list[_Batch]] = {}
 
     def posterior(
         self, model: FactorModel, *, covariance: bool = False, extremes: FloatArray | None = None
@@ -56,17 +69,20 @@ class Conditioner:
         result = Posterior(
             np.zeros((n, rank)), np.tile(np.eye(kept), (n, 1, 1)), np.zeros(n), np.zeros(n)
         )
-        long = sizes > _LONG
-        if long.any() and not is_definite(model.error):
-            long[:] = False
+        longest = _LONG
+        if (sizes > _LONG).any() and not is_definite(model.error):
+            longest = int(sizes.max())
             require_memory(
                 48.0 * sizes.max() ** 2,
                 f"Scoring {sizes.max():,} observations of one curve without measurement error",
                 "Give a positive definite measurement_error.",
             )
-        for batch in self._batches(np.flatnonzero((sizes > 0) & ~long), rank):
+        key = longest, 2 ** rank.bit_length()
+        if key not in self.batches:
+            self.batches[key] = list(self._batches(*key))
+        for batch in self.batches[key]:
             self._solve_short(model, batch, result, extremes)
-        if long.any():
+        if (long := sizes > longest).any():
             self._solve_long(model, np.flatnonzero(long), result, extremes)
         return result
 
@@ -90,20 +106,22 @@ class Conditioner:
             standardised[rows] = pull / np.sqrt(np.where(own > 0, own, np.nan))
         return standardised
 
-    def _evaluate(self, coefficients: FloatArray, entries: IntArray) -> FloatArray:
-        flat = coefficients.reshape(coefficients.shape[0] * coefficients.shape[1], -1)
-        nearby = flat[self.first[entries][..., None] + np.arange(self.local.shape[1])]
-        return (self.local[entries][..., None, :] @ nearby)[..., 0, :]
-
-    def _batches(self, curves: IntArray, rank: int) -> Iterator[_Batch]:
+    def _batches(self, longest: int, rank: int) -> Iterator[_Batch]:
         sizes = self.sample.sizes
+        curves = np.flatnonzero((sizes > 0) & (sizes <= longest))
         curves = curves[np.argsort(-sizes[curves], kind="stable")]
         while len(curves):
             width = int(sizes[curves[0]])
             chosen = curves[: max(1, _BATCH_ENTRIES // (width * max(width, rank)))]
             chosen = chosen[sizes[chosen] + 16 >= 0.8 * width]
             real = np.arange(width) < sizes[chosen, None]
-            yield _Batch(chosen, self.starts[chosen, None] + np.arange(width) * real, real)
+            entries = self.starts[chosen, None] + np.arange(width) * real
+            design, row = self.design[entries.ravel()], np.where(real, self.row[entries], np.nan)
+            design.data *= np.repeat(real.ravel(), np.diff(design.indptr))
+            links = np.nonzero(row[:, :, None] == row[:, None, :])
+            yield _Batch(
+                chosen, real, self.channel[entries], self.values[entries] * real, design, links
+            )
             curves = curves[len(chosen) :]
 
     def _solve_short(
@@ -113,15 +131,11 @@ class Conditioner:
         result: Posterior,
         extremes: FloatArray | None,
     ) -> None:
-        curves, entries, real = batch
-        loadings = self._evaluate(model.loadings, entries) * real[..., None]
+        curves, real, channel, values, design, (curve, i, j) = batch
+        flat = model.loadings.reshape(model.mean.size, -1)
+        loadings = (design @ flat).reshape(*real.shape, -1)
         sigma = loadings @ loadings.mT
-        row, channel = self.row[entries], self.channel[entries]
-        for offset in range(min(len(model.error), real.shape[1])):  # A row's entries are adjacent.
-            i = np.arange(real.shape[1] - offset)
-            linked = (row[:, i] == row[:, i + offset]) & real[:, i + offset]
-            sigma[:, i + offset, i] += linked * model.error[channel[:, i], channel[:, i + offset]]
-            sigma[:, i, i + offset] = sigma[:, i + offset, i]
+        sigma[curve, i, j] += model.error[channel[curve, i], channel[curve, j]]
         # Padding repeats the first variance, which lies between the extreme eigenvalues.
         curve, place = np.nonzero(~real)
         sigma[curve, place, place] = sigma[curve, 0, 0]
@@ -131,8 +145,7 @@ class Conditioner:
             extremes[curves] = np.linalg.eigvalsh(weighted)[:, [0, -1]]
 
         factors = BatchedCholesky(sigma)
-        own = self.values[entries, None] - self._evaluate(model.mean[..., None], entries)
-        own *= real[..., None]
+        own = (values - (design @ model.mean.ravel()).reshape(real.shape))[..., None]
         solved = factors.solve(own)
         result.mean[curves] = (solved.mT @ loadings)[:, 0]
         result.distance[curves] = np.sum(solved * own, axis=(1, 2))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,20 +14,29 @@ from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.mfpca.model.basis import Basis
 from neurobasis.mfpca.model.factors import FactorModel, balancing_weights, geometric_mean
-from neurobasis.mfpca.model.remainder import Remainder, choose_remainder, with_remainder
+from neurobasis.mfpca.model.remainder import (
+    Remainder,
+    allowing_for,
+    estimate_remainder,
+    with_remainder,
+)
 from neurobasis.mfpca.model.sample import Sample
 from neurobasis.mfpca.model.starts import with_rank
 from neurobasis.mfpca.model.statistics import MOST_PATTERNS, Posterior, Statistics, infer
-from neurobasis.mfpca.model.variational import Problem, Solution, State
+from neurobasis.mfpca.model.variational import Problem, State
 
 RANKS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20)
 SIZES = (4, 5, 6, 8, 11, 15, 21, 30, 42)
 _FIRST_SIZE = 8
 _PATIENCE = 2
 _PRICE = 1e-4  # The fall in held-out loss that each step up in rank must earn.
-# Gains in the bound, per observation, at which to stop.
+# Gains in the bound, per observation, at which to stop. Much data must resolve the price, so the
+# search's tolerance stays at 2 nats until it has fallen to a fraction of that.
 _SEARCH_TOLERANCE = 1e-4
+_SEARCH_NATS = 2.0
+_FINEST_SEARCH_TOLERANCE = _PRICE / 5
 _FINAL_TOLERANCE = 2e-6
+_STACK_ENTRIES = 2**19
 
 
 class Candidate(NamedTuple):
@@ -38,8 +48,8 @@ class Candidate(NamedTuple):
 
 class _Task(NamedTuple):
     data: Statistics
-    fold: Fold
-    start: State | None
+    folds: Sequence[Fold]
+    starts: Sequence[State] | None
     rank: int
     error: FloatArray | None
 
@@ -51,6 +61,7 @@ class LikelihoodFit:
     model: FactorModel
     chosen: Candidate
     remainder: Remainder | None
+    allowance: Remainder | None  # a remainder too weak for the model, which only widens bands
     trace: list[float]
     converged: bool
     losses: dict[Candidate, FloatArray]  # of the held-out curves, fold after fold
@@ -86,34 +97,41 @@ class Likelihood:
     ) -> LikelihoodFit:
         """Choose among the ranks and sizes on the folds, and fit all curves."""
         if len(ranks) == len(sizes) == 1:
-            best, start, remainder = Candidate(ranks[0], sizes[0]), None, None
+            best, starts, remainder, pays = Candidate(ranks[0], sizes[0]), None, None, False
             data = self._data(best)
         else:
             best = self._search(ranks, sizes, folds, n_jobs, tick)
-            data, start = self._data(best), self.states[best][0]
-            remainder = choose_remainder(
-                [_as_model(data.basis, state) for state in self.states[best]],
-                [self.sample.take(fold.test) for fold in folds],
-                fixed_error=self.error is not None,
+            data, starts = self._data(best), self.states[best][:1]
+            models = [
+                _as_model(Problem(data.take(fold.train), state, fixed_error=True), state)
+                for fold, state in zip(folds, self.states[best], strict=True)
+            ]
+            held_out = [self.sample.take(fold.test) for fold in folds]
+            remainder, pays = estimate_remainder(
+                models, held_out, fixed_error=self.error is not None
             )
             if remainder and remainder.error_level:
                 level = remainder.error_level * geometric_mean(self.scale**2)
                 remainder = remainder._replace(error_level=level)
-        return self._finish(data, _reach(data, start, best.rank, self.error), remainder, weights)
+        (start,) = _reach([data], starts, best.rank, self.error)
+        found = self._finish(data, start, remainder if pays else None, weights)
+        if remainder is None or pays:
+            return found
+        return replace(found, model=allowing_for(found.model, remainder), allowance=remainder)
 
     @single_threaded()
     def refit(
         self, model: FactorModel, chosen: Candidate, remainder: Remainder | None, *, afresh: bool
     ) -> FactorModel:
         """Fit these curves with another model's choices, starting from it unless ``afresh``."""
-        data, start = self._data(chosen), None
+        data, starts = self._data(chosen), None
         if not afresh and model.mixing is not None:
             stacked = np.dstack(
                 [model.mean - self.centre[:, None], model.loadings @ model.mixing.T]
             )
             coefficients = model.basis.convert(stacked / self.scale[:, None, None], data.basis)
-            start = State(coefficients, model.error / np.outer(self.scale, self.scale))
-        start = _reach(data, start, chosen.rank, self.error)
+            starts = [State(coefficients, model.error / np.outer(self.scale, self.scale))]
+        (start,) = _reach([data], starts, chosen.rank, self.error)
         return self._finish(data, start, remainder, model.weights, slack=20 if afresh else 1).model
 
     def _search(
@@ -134,12 +152,13 @@ class Likelihood:
             if candidate not in self.losses:
                 # Each fold continues from its own fit, which has never seen its held-out curves.
                 data = self._data(candidate)
-                starts = self._starts(neighbour, data) if neighbour else [None] * len(folds)
+                starts = self._starts(neighbour, data) if neighbour else None
                 tasks = [
-                    _Task(data, fold, start, candidate.rank, self.error)
-                    for fold, start in zip(folds, starts, strict=True)
+                    _Task(data, folds[part], starts and starts[part], candidate.rank, self.error)
+                    for part in _batches(data, len(folds), candidate.rank)
                 ]
-                states, parts = zip(*parallel_map(_validate, tasks, n_jobs=n_jobs), strict=True)
+                results = parallel_map(_validate, tasks, n_jobs=n_jobs)
+                states, parts = zip(*chain.from_iterable(results), strict=True)
                 self.states[candidate] = list(states)
                 self.losses[candidate] = _rescaled_losses(parts, lengths) + shift
                 tick()
@@ -162,14 +181,16 @@ class Likelihood:
         usable = [size for size in sizes if n_channels * size >= ranks[0]]
         best = Candidate(ranks[0], min(usable, key=lambda size: abs(size - _FIRST_SIZE)))
         cost(best)
+        patience = _PATIENCE
         while True:
             start = best
-            best = walk(best, [best._replace(rank=k) for k in ranks if k > best.rank], _PATIENCE)
-            best = walk(best, [best._replace(size=q) for q in sizes if q > best.size], _PATIENCE)
+            best = walk(best, [best._replace(rank=k) for k in ranks if k > best.rank], patience)
+            best = walk(best, [best._replace(size=q) for q in sizes if q > best.size], patience)
             best = walk(best, [best._replace(size=q) for q in sizes[::-1] if q < best.size], 1)
             best = walk(best, [best._replace(rank=k) for k in ranks[::-1] if k < best.rank], 1)
             if best == start:
                 return best
+            patience = 1  # Later rounds only adjust the first one's choice.
 
     def _data(self, candidate: Candidate) -> Statistics:
         rank, size = candidate
@@ -184,7 +205,7 @@ class Likelihood:
             self.statistics[size] = Statistics.of(self.sample, basis)
         return self.statistics[size]
 
-    def _starts(self, neighbour: Candidate, data: Statistics) -> Sequence[State | None]:
+    def _starts(self, neighbour: Candidate, data: Statistics) -> Sequence[State]:
         states, basis = self.states[neighbour], self.statistics[neighbour.size].basis
         if basis is data.basis:
             return states
@@ -204,14 +225,15 @@ class Likelihood:
         state, trace, converged = problem.solve(
             slack * min(_FINAL_TOLERANCE * data.sizes.sum(), 0.1)
         )
-        scale, model = self.scale[:, None, None], _as_model(data.basis, state)
+        scale, model = self.scale[:, None, None], _as_model(problem, state)
+        assert model.uncertainty is not None
         chosen = Candidate(model.loadings.shape[2], data.basis.size)
         model = replace(
             model,
             mean=model.mean * self.scale[:, None] + self.centre[:, None],
             loadings=_keep_directions(model.loadings, model.error) * scale,
             error=model.error * np.outer(self.scale, self.scale),
-            uncertainty=problem.uncertainty(state) * scale[..., None, None] ** 2,
+            uncertainty=model.uncertainty * scale[..., None, None] ** 2,
         )
         model = with_remainder(model, remainder)
         if weights is None:
@@ -220,37 +242,61 @@ class Likelihood:
             weights = balancing_weights(latent + model.error.diagonal())
         model = replace(model, weights=weights).diagonalised(self.grid)
         return LikelihoodFit(
-            model, chosen, remainder, trace, converged, self.losses, self.independent_errors
+            model, chosen, remainder, None, trace, converged, self.losses, self.independent_errors
         )
 
 
-def _as_model(basis: Basis, state: State) -> FactorModel:
+def _as_model(problem: Problem, state: State) -> FactorModel:
     mean, loadings = state.coefficients[..., 0], state.coefficients[..., 1:]
-    return FactorModel(basis, mean, loadings, state.error, np.empty(0), np.ones(len(mean)))
+    basis, weights, uncertainty = problem.data.basis, np.ones(len(mean)), problem.uncertainty(state)
+    return FactorModel(basis, mean, loadings, state.error, np.empty(0), weights, uncertainty)
 
 
-def _solve(data: Statistics, start: State, error: FloatArray | None) -> Solution:
-    problem = Problem(data, start, fixed_error=error is not None)
-    return problem.solve(min(_SEARCH_TOLERANCE * data.sizes.sum(), 2.0))
+def _batches(data: Statistics, n_folds: int, rank: int) -> list[slice]:
+    """Fit the folds as one stack while their arrays are small, and otherwise one by one."""
+    width = sum(part.shape[1] for part in data.parts) + (rank + 1) ** 2
+    entries = len(data) * width + sum(data.patterns.shape) * (data.basis.size * (rank + 1)) ** 2
+    step = max(1, _STACK_ENTRIES // entries)
+    return [slice(i, i + step) for i in range(0, n_folds, step)]
 
 
-def _reach(data: Statistics, state: State | None, rank: int, error: FloatArray | None) -> State:
-    """Return a start at a rank. From nothing, add components in turn, which avoids poor optima."""
-    if state is None:
-        n_channels = data.patterns.shape[1]
-        flat = State(np.zeros((n_channels, data.basis.size, 1)), np.eye(n_channels))
-        state = _solve(data, flat, None).state
+def _solve(sets: Sequence[Statistics], starts: Sequence[State], fixed_error: bool) -> list[State]:
+    data, start = sets[0], starts[0]
+    if len(sets) > 1:
+        data = Statistics.stack(sets)
+        start = State(
+            np.array([s.coefficients for s in starts]), np.array([s.error for s in starts])
+        )
+    n = data.sizes.sum()
+    tolerance = np.clip(
+        _SEARCH_NATS * len(sets), _FINEST_SEARCH_TOLERANCE * n, _SEARCH_TOLERANCE * n
+    )
+    end = Problem(data, start, fixed_error=fixed_error).solve(tolerance).state
+    return end.unstacked() if len(sets) > 1 else [end]
+
+
+def _reach(
+    sets: Sequence[Statistics], states: Sequence[State] | None, rank: int, error: FloatArray | None
+) -> list[State]:
+    """Return starts at a rank. From nothing, add components in turn, which avoids poor optima."""
+    if states is None:
+        n_channels = sets[0].patterns.shape[1]
+        flat = State(np.zeros((n_channels, sets[0].basis.size, 1)), np.eye(n_channels))
+        states = _solve(sets, [flat] * len(sets), False)
         for lower in (k for k in (1, 2, 4, 8, 16) if k < rank):
-            state = _solve(data, with_rank(data, state, lower), None).state
-    state = with_rank(data, state, rank)
-    return state if error is None else State(state.coefficients, error)
+            states = _solve(sets, _reach(sets, states, lower, None), False)
+    starts = [with_rank(data, state, rank) for data, state in zip(sets, states, strict=True)]
+    return starts if error is None else [State(each.coefficients, error) for each in starts]
 
 
 @single_threaded()
-def _validate(task: _Task) -> tuple[State, Posterior]:
-    train, test = task.data.take(task.fold.train), task.data.take(task.fold.test)
-    state = _solve(train, _reach(train, task.start, task.rank, task.error), task.error).state
-    return State(state.coefficients, state.error), infer(test, state.coefficients, state.error)
+def _validate(task: _Task) -> list[tuple[State, Posterior]]:
+    sets = [task.data.take(fold.train) for fold in task.folds]
+    states = _solve(sets, _reach(sets, task.starts, task.rank, task.error), task.error is not None)
+    return [
+        (state, infer(task.data.take(fold.test), state.coefficients, state.error))
+        for state, fold in zip(states, task.folds, strict=True)
+    ]
 
 
 def _rescaled_losses(folds: Sequence[Posterior], lengths: IntArray) -> FloatArray:

@@ -1,18 +1,21 @@
 """What the components leave out, as a smooth process of its own in each channel.
 
 Real curves have no finite rank. A reduced-rank fit counts the rest as error or, with few curves,
-does not see it at all, and its bands come out too narrow. So held-out curves are asked whether
-they are better described with a Matérn process added, orthogonal to the components, and the error
-rescaled to match.
+does not see it at all, and its bands come out too narrow. So a Matérn process, orthogonal to the
+components, is fitted to held-out curves, with the error rescaled to match. It joins the model if it
+pays for its parameters. If not, it still widens the bands: variance that is hard to prove is
+missing from them all the same.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag
 from scipy.optimize import minimize
 
 from neurobasis.core.typing import FloatArray
@@ -21,15 +24,10 @@ from neurobasis.mfpca.model.conditioning import Conditioner
 from neurobasis.mfpca.model.factors import EMPTY, FactorModel, geometric_mean
 from neurobasis.mfpca.model.sample import Sample
 
-_LEAST_INTERVALS = 20
+_LEAST_INTERVALS, _MOST_INTERVALS = 20, 60
 _MOST_FUNCTIONS = 128  # over all channels
 _EFFORT = 4e5  # the sum of squared lengths of the held-out curves that are used
-_EVIDENCE = 2.0  # standard errors by which the held-out loss must fall
-# A few badly missed curves inflate the standard error, and are themselves the evidence. So it is
-# capped, both per observation and in the log likelihood of all held-out curves together.
-_LARGEST_SE = 0.025
-_LARGEST_TOTAL_SE = 25.0
-_BOUNDS = np.log([(1e-4, 1e9), (0.01, 1.0), (1e-3, 4.0)])
+_BOUNDS = np.log([(1e-7, 1e9), (0.01, 1.0), (1e-3, 4.0)])
 
 
 class Remainder(NamedTuple):
@@ -48,60 +46,104 @@ def with_remainder(model: FactorModel, remainder: Remainder | None) -> FactorMod
     return _extended(_refined(model, remainder.n_intervals), remainder)
 
 
-def choose_remainder(
+def allowing_for(model: FactorModel, remainder: Remainder) -> FactorModel:
+    """Add the process to the uncertainty of the mean, so that it only widens bands."""
+    model = _refined(model, remainder.n_intervals)
+    assert model.uncertainty is not None
+    extra = _extended(model, remainder).loadings[..., model.loadings.shape[2] :]
+    model.uncertainty[:, :, 0, :, 0] += extra @ extra.mT
+    return model
+
+
+def estimate_remainder(
     models: Sequence[FactorModel], held_out: Sequence[Sample], *, fixed_error: bool
-) -> Remainder | None:
-    """Minimise the loss of each fold's held-out curves; None unless it clearly falls."""
+) -> tuple[Remainder | None, bool]:
+    """Maximise the likelihood of each fold's held-out curves, and tell whether that pays (AIC)."""
     effort = sum(np.square(np.minimum(sample.sizes, 128)).sum() for sample in held_out)
     stride = math.ceil(effort / _EFFORT)
-    counts = np.concatenate([sample.counts for sample in held_out])
-    finest = max(_LEAST_INTERVALS, min(_MOST_FUNCTIONS // counts.shape[1], 60))
-    n_intervals = int(np.clip(counts.mean(), _LEAST_INTERVALS, finest))
-    level = geometric_mean(np.array([model.error.diagonal() for model in models]))
-    models = [_refined(model, n_intervals) for model in models]
-    layouts = [
-        Conditioner(sample.take(np.arange(0, len(sample), stride)), model.basis)
-        for model, sample in zip(models, held_out, strict=True)
-    ]
-
-    def read(logs: FloatArray) -> Remainder:
-        variance, length, *factor = np.exp(logs).tolist()
-        return Remainder(variance, length, n_intervals, factor[0] * level if factor else None)
-
-    def losses(logs: FloatArray | None) -> FloatArray:
-        return np.concatenate(
-            [
-                layout.posterior(model if logs is None else _extended(model, read(logs))).loss(
-                    layout.sample.sizes
-                )
-                for model, layout in zip(models, layouts, strict=True)
-            ]
-        )
-
-    def falls(after: FloatArray, by: float) -> bool:
-        gains = before - after
-        return bool(gains.mean() > by * min(gains.std() / math.sqrt(len(gains)), cap))
-
-    n_observations = sum(layout.sample.sizes.sum() for layout in layouts)
-    cap = min(_LARGEST_SE, _LARGEST_TOTAL_SE / n_observations)
-    before, free = losses(None), 2 if fixed_error else 3
+    samples = [sample.take(np.arange(0, len(sample), stride)) for sample in held_out]
+    counts = np.concatenate([sample.counts for sample in samples])
+    finest = max(_LEAST_INTERVALS, min(_MOST_FUNCTIONS // counts.shape[1], _MOST_INTERVALS))
+    fit = _Fit(models, samples, int(np.clip(counts.mean(), _LEAST_INTERVALS, finest)))
+    free = 2 if fixed_error else 3
+    sizes = [(0.03 / counts.mean(), 1), (0.1, 0.93), (1, 0.7)]
     starts = [
         np.log([variance, length, factor])[:free]
-        for (variance, factor), length in product([(0.003, 1), (0.1, 0.93), (1, 0.7)], [0.07, 0.3])
+        for (variance, factor), length in product(sizes, [0.07, 0.3])
     ]
-    start, after = min(((x, losses(x)) for x in starts), key=lambda pair: pair[1].mean())
-    if not falls(after, _EVIDENCE / 2):
-        return None
-    simplex = start + np.vstack([np.zeros(free), np.diag([1.0, -0.5, -0.3])[:free, :free]])
-    tolerance = 0.01 / counts.sum(axis=1).mean()
-    found = minimize(
-        lambda logs: np.nan_to_num(losses(logs).mean(), nan=1e300),
-        start,
-        method="Nelder-Mead",
-        bounds=_BOUNDS[:free],
-        options={"initial_simplex": simplex, "xatol": 0.3, "fatol": tolerance, "maxfev": 80},
-    )
-    return read(found.x) if falls(losses(found.x), _EVIDENCE) else None
+    logs, cost = fit.minimise(min(starts, key=fit.cost))
+    if not cost < -free:
+        return fit.read(logs) if cost < 0 else None, False
+    # A process that varies within the basis's intervals would partly be counted as error.
+    if fit.read(logs).length * fit.n_intervals < 1 and fit.n_intervals < finest:
+        finer = _Fit(models, samples, finest)
+        finer_logs, finer_cost = finer.minimise(logs)
+        if finer_cost < cost - free:
+            return finer.read(finer_logs), True
+    return fit.read(logs), True
+
+
+class _Fit:
+    """The held-out curves in one basis. Parameters are the logarithms of a remainder's."""
+
+    def __init__(
+        self, models: Sequence[FactorModel], samples: Sequence[Sample], n_intervals: int
+    ) -> None:
+        self.n_intervals = n_intervals
+        self.level = geometric_mean(np.array([model.error.diagonal() for model in models]))
+        self.models = [_refined(replace(model, uncertainty=None), n_intervals) for model in models]
+        self.doubts = [
+            model.basis.convert(_doubt(model), refined.basis)
+            for model, refined in zip(models, self.models, strict=True)
+        ]
+        self.layouts = [
+            Conditioner(sample, model.basis)
+            for model, sample in zip(self.models, samples, strict=True)
+        ]
+        self.n_observations = int(sum(sample.sizes.sum() for sample in samples))
+        self.without = self._total(None)
+
+    def read(self, logs: FloatArray) -> Remainder:
+        variance, length, *factor = np.exp(logs).tolist()
+        level = factor[0] * self.level if factor else None
+        return Remainder(variance, length, self.n_intervals, level)
+
+    def cost(self, logs: FloatArray) -> float:
+        """Return the change in the negative log likelihood that the process brings."""
+        return self._total(self.read(logs)) - self.without
+
+    def _total(self, remainder: Remainder | None) -> float:
+        """Return the negative log likelihood, with equal weight for each curve."""
+        losses = []
+        for model, doubt, layout in zip(self.models, self.doubts, self.layouts, strict=True):
+            extended = _extended(model, remainder) if remainder else model
+            extended = replace(extended, loadings=np.dstack([extended.loadings, doubt]))
+            losses.append(layout.posterior(extended).loss(layout.sample.sizes))
+        return float(np.nan_to_num(np.concatenate(losses).mean() * self.n_observations, nan=1e300))
+
+    def minimise(self, start: FloatArray) -> tuple[FloatArray, float]:
+        free = len(start)
+        simplex = start + np.vstack([np.zeros(free), np.diag([1.0, 0.5, -0.2])[:free, :free]])
+        tolerance = max(0.25, -1e-3 * self.cost(start))
+        found = minimize(
+            self.cost,
+            start,
+            method="Nelder-Mead",
+            bounds=_BOUNDS[:free],
+            options={"initial_simplex": simplex, "xatol": 1, "fatol": tolerance, "maxfev": 80},
+        )
+        return found.x, float(found.fun)
+
+
+def _doubt(model: FactorModel) -> FloatArray:
+    """Return loadings for the model's own errors, which are no property of the curves."""
+    n_channels, size = model.mean.shape
+    if model.uncertainty is None:
+        return np.zeros((n_channels, size, 0))
+    values, vectors = np.linalg.eigh(np.einsum("aqkrk->aqr", model.uncertainty))
+    roots = vectors * np.sqrt(values.clip(0))[:, None]
+    loadings: FloatArray = block_diag(*roots).reshape(n_channels, size, -1)
+    return loadings
 
 
 def _refined(model: FactorModel, n_intervals: int) -> FactorModel:
@@ -116,12 +158,18 @@ def _refined(model: FactorModel, n_intervals: int) -> FactorModel:
     return replace(model, basis=basis, mean=mean, loadings=loadings, uncertainty=uncertainty)
 
 
+@lru_cache(maxsize=4)  # All folds ask for the same one.
+def _matern_root(size: int, length: float) -> FloatArray:
+    places = np.linspace(0, 1, size)
+    distances = math.sqrt(3) * np.abs(places[:, None] - places) / length
+    values, vectors = np.linalg.eigh((1 + distances) * np.exp(-distances))
+    root: FloatArray = vectors * np.sqrt(values.clip(0))
+    return root
+
+
 def _extended(model: FactorModel, remainder: Remainder) -> FactorModel:
     n_channels, size, _ = model.loadings.shape
-    places = np.linspace(0, 1, size)
-    distances = math.sqrt(3) * np.abs(places[:, None] - places) / remainder.length
-    values, vectors = np.linalg.eigh((1 + distances) * np.exp(-distances))
-    root = (vectors * np.sqrt(values.clip(0)))[:, -max(4, _MOST_FUNCTIONS // n_channels) :]
+    root = _matern_root(size, remainder.length)[:, -max(4, _MOST_FUNCTIONS // n_channels) :]
     error = model.error
     if remainder.error_level is not None:
         error = error * (remainder.error_level / geometric_mean(error.diagonal()))

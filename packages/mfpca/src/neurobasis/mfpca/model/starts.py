@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 import scipy.linalg
-from scipy import sparse
 
 from neurobasis.core.typing import FloatArray
-from neurobasis.mfpca.model.statistics import Statistics, error_precisions, infer
+from neurobasis.mfpca.model.statistics import Statistics, dense, error_precisions, infer
 from neurobasis.mfpca.model.variational import State
 
 
@@ -30,7 +29,7 @@ def _steepest(data: Statistics, state: State, count: int) -> FloatArray:
     precisions, _ = error_precisions(state.error, data.patterns)
     factors = np.column_stack([np.ones(n), infer(data, state.coefficients, state.error).mean])
     fitted = (factors @ np.concatenate(state.coefficients).T).reshape(n, n_channels, size)
-    q, r = data.band
+    q, r = data.basis.band
     slopes = np.zeros_like(fitted)
     for p, seen in enumerate(data.patterns):
         gram = _columns(data.gram, p, len(q))
@@ -44,7 +43,7 @@ def _steepest(data: Statistics, state: State, count: int) -> FloatArray:
 
     totals = data.unfold(np.asarray(data.gram.sum(axis=0)).reshape(len(precisions), -1, 1, 1))
     # A little of the roughness penalty keeps thinly covered times from attracting the components.
-    penalty = data.basis.penalty()
+    penalty = data.basis.penalty
     totals += 0.1 * (totals.trace(axis1=1, axis2=2) + 1)[:, None, None] * penalty / penalty.trace()
     noise = np.einsum("pab,pqr->aqbr", precisions, totals)
     side, flat = n_channels * size, slopes.reshape(n, -1)
@@ -56,5 +55,4 @@ def _steepest(data: Statistics, state: State, count: int) -> FloatArray:
 
 
 def _columns(matrix: Any, block: int, width: int) -> FloatArray:
-    part = matrix[:, block * width : (block + 1) * width]
-    return np.array(part.toarray() if sparse.issparse(part) else part)
+    return dense(matrix[:, block * width : (block + 1) * width])

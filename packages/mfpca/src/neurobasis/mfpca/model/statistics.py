@@ -7,6 +7,7 @@ curves' small systems come from one matrix product.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from scipy import sparse
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.mfpca.model.basis import Basis
 from neurobasis.mfpca.model.sample import Sample
+from neurobasis.mfpca.model.solvers import from_roots, inverse_roots
 
 #: Beyond this many patterns, independent errors are much cheaper.
 MOST_PATTERNS = 128
@@ -40,7 +42,7 @@ class Posterior(NamedTuple):
 
 @dataclass(frozen=True)
 class Statistics:
-    """One row per curve. The matrices are sparse unless they are fairly full."""
+    """One row per curve. The matrices are sparse unless they are fairly full, or stacked."""
 
     basis: Basis
     patterns: BoolArray  # (patterns, channels)
@@ -84,18 +86,27 @@ class Statistics:
         counts = sums(every, np.zeros((len(first), 1), int), np.ones((len(first), 1)), 1)
         return cls(basis, patterns, counts, gram, cross, squares)
 
+    @classmethod
+    def stack(cls, sets: Sequence["Statistics"]) -> "Statistics":
+        """Put sets of curves along a leading axis, padded with empty curves."""
+        length = max(map(len, sets))
+        parts = [np.zeros((len(sets), length, part.shape[1])) for part in sets[0].parts]
+        for i, each in enumerate(sets):
+            for whole, part in zip(parts, each.parts, strict=True):
+                whole[i, : len(each)] = dense(part)
+        return cls(sets[0].basis, sets[0].patterns, *parts)
+
     def __len__(self) -> int:
-        return int(self.gram.shape[0])
+        return int(self.gram.shape[-2])
+
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        """The four matrices."""
+        return self.counts, self.gram, self.cross, self.squares
 
     def take(self, curves: IntArray | slice) -> "Statistics":
         """Return the statistics of some curves."""
-        parts = (self.counts, self.gram, self.cross, self.squares)
-        return Statistics(self.basis, self.patterns, *(part[curves] for part in parts))
-
-    @cached_property
-    def band(self) -> tuple[IntArray, IntArray]:
-        """The pairs of functions that the columns of ``gram`` stand for."""
-        return self.basis.band()
+        return Statistics(self.basis, self.patterns, *(part[..., curves, :] for part in self.parts))
 
     @cached_property
     def sizes(self) -> IntArray:
@@ -104,29 +115,41 @@ class Statistics:
         return sizes
 
     def unfold(self, banded: FloatArray) -> FloatArray:
-        """Turn sums like ``gram``, (patterns, pairs, k, k), into matrices of side size × k."""
-        q, r = self.band
-        n, size, k = len(banded), self.basis.size, banded.shape[-1]
-        blocks = (banded * np.where(q == r, 1, 0.5)[:, None, None]).swapaxes(0, 1)
-        full = np.zeros((n, size, k, size, k))
-        full[:, q, :, r] = full[:, r, :, q] = blocks
-        return full.reshape(n, size * k, size * k)
+        """Turn sums like ``gram``, (..., pairs, k, k), into matrices of side size × k."""
+        q, r = self.basis.band
+        stack, size, k = banded.shape[:-3], self.basis.size, banded.shape[-1]
+        full = np.zeros((*stack, size, k, size, k))
+        pairs = full.swapaxes(-3, -2)
+        halved = banded * np.where(q == r, 1, 0.5)[:, None, None]
+        pairs[..., q, r, :, :] = pairs[..., r, q, :, :] = halved
+        return full.reshape(*stack, size * k, size * k)
+
+
+def dense(matrix: Any) -> FloatArray:
+    """Return a dense copy."""
+    copy: FloatArray = matrix.toarray() if sparse.issparse(matrix) else matrix.copy()
+    return copy
+
+
+def diagonal(matrices: FloatArray) -> FloatArray:
+    """Return the diagonal of each matrix in a stack."""
+    return matrices.diagonal(axis1=-2, axis2=-1)
 
 
 def error_precisions(error: FloatArray, patterns: BoolArray) -> tuple[FloatArray, FloatArray]:
     """Return each pattern's inverse error covariance, zero where unobserved, and log det."""
     both = patterns[:, :, None] & patterns[:, None, :]
-    scales = np.sqrt(np.outer(error.diagonal(), error.diagonal()))
-    correlations = np.where(both, error / scales, np.eye(len(error)))
-    logdets = np.linalg.slogdet(correlations)[1] + patterns @ np.log(error.diagonal())
-    return np.linalg.inv(correlations) * both / scales, logdets
+    covariances = np.where(both, error[..., None, :, :], np.eye(error.shape[-1]))
+    roots, logdets = inverse_roots(covariances)
+    return from_roots(roots) * both, logdets
 
 
 class Conditional:
     """What conditioning shares between curves, for given coefficients and error.
 
     ``coefficients`` has shape (channels, size, 1 + rank), with the mean first. ``spread`` is their
-    covariance within the band, (channels, pairs, 1 + rank, 1 + rank), to average over.
+    covariance within the band, (channels, pairs, 1 + rank, 1 + rank), to average over. All may
+    have a leading axis, as stacked statistics do.
     """
 
     def __init__(
@@ -138,33 +161,38 @@ class Conditional:
     ) -> None:
         self.coefficients = coefficients
         self.precisions, self.logdets = error_precisions(error, data.patterns)
-        n_channels, size, k = coefficients.shape
-        q, r = data.band
-        weighted = self.precisions @ coefficients.reshape(n_channels, -1)
-        self.weighted = weighted = weighted.reshape(-1, n_channels, size, k)
+        *stack, n_channels, size, k = coefficients.shape
+        q, r = data.basis.band
+        weighted = self.precisions @ coefficients.reshape(*stack, 1, n_channels, -1)
+        self.weighted = weighted.reshape(*stack, -1, k)
         self.terms = None
-        if spread is not None or k <= _HIGH_RANK or len(data) > len(weighted) * len(q):
-            terms = coefficients[:, q].transpose(1, 2, 0) @ weighted[:, :, r].swapaxes(1, 2)
+        if spread is not None or stack or k <= _HIGH_RANK or len(data) > data.gram.shape[-1]:
+            left = coefficients.swapaxes(-3, -2)[..., None, q, :, :].mT
+            right = weighted.reshape(*stack, -1, n_channels, size, k).swapaxes(-3, -2)[..., r, :, :]
+            terms = left @ right
             if spread is not None:
-                own = self.precisions.diagonal(axis1=1, axis2=2)
-                terms += (own @ spread.reshape(n_channels, -1)).reshape(terms.shape)
-            self.terms = (terms + terms.swapaxes(2, 3)).reshape(-1, k * k) / 2
+                extra = diagonal(self.precisions) @ spread.reshape(*stack, n_channels, -1)
+                terms += extra.reshape(terms.shape)
+            self.terms = (terms + terms.mT).reshape(*stack, -1, k * k) / 2
 
     def posterior(self, data: Statistics) -> Posterior:
         """Condition the factors on each curve."""
-        k = self.coefficients.shape[2]
+        *stack, _, _, k = self.coefficients.shape
         if self.terms is None:
-            quadratic = _quadratic_by_curve(data, self.coefficients, self.precisions)
+            flat = _quadratic_by_curve(data, self.coefficients, self.precisions)
         else:
-            quadratic = (data.gram @ self.terms).reshape(-1, k, k)
-        linear = data.cross @ self.weighted.reshape(-1, k)
-        quadratic.reshape(len(data), -1)[:, k + 1 :: k + 1] += 1  # the factors' prior
-        pull = linear[:, 1:] - quadratic[:, 1:, 0]
-        covariance, logdet = _invert_stack(quadratic[:, 1:, 1:])
-        mean = np.einsum("nkl,nl->nk", covariance, pull)
-        distance = data.squares @ self.precisions.ravel() + quadratic[:, 0, 0] - 2 * linear[:, 0]
-        distance -= np.einsum("nk,nk->n", mean, pull)
-        return Posterior(mean, covariance, logdet + data.counts @ self.logdets, distance)
+            flat = data.gram @ self.terms
+        flat[..., k + 1 :: k + 1] += 1  # the factors' prior
+        quadratic, linear = flat.reshape(*stack, -1, k, k), data.cross @ self.weighted
+        pull = linear[..., 1:] - quadratic[..., 1:, 0]
+        # Through the roots, the distance stays accurate when the noise is very low.
+        roots, logdet = inverse_roots(quadratic[..., 1:, 1:])
+        whitened = np.einsum("...kl,...l->...k", roots, pull)
+        mean, covariance = np.einsum("...kl,...k->...l", roots, whitened), from_roots(roots)
+        distance = (data.squares @ self.precisions.reshape(*stack, -1, 1))[..., 0]
+        distance += flat[..., 0] - 2 * linear[..., 0] - np.vecdot(whitened, whitened)
+        logdet += (data.counts @ self.logdets[..., None])[..., 0]
+        return Posterior(mean, covariance, logdet, distance)
 
 
 def infer(data: Statistics, coefficients: FloatArray, error: FloatArray) -> Posterior:
@@ -180,24 +208,8 @@ def _quadratic_by_curve(
     flat = coefficients.reshape(-1, k)
     quadratic = np.empty((len(data), k, k))
     for i in range(len(data)):
-        gram = data.gram[[i]].toarray() if sparse.issparse(data.gram) else data.gram[i]
+        gram = dense(data.gram[[i]])
         banded = np.tensordot(gram.reshape(len(precisions), -1), precisions, (0, 0))
         full = data.unfold(banded[None]).reshape(size, n_channels, size, n_channels)
         quadratic[i] = flat.T @ full.transpose(1, 0, 3, 2).reshape(len(flat), -1) @ flat
-    return quadratic
-
-
-def _invert_stack(matrices: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """Return inverses and log determinants of matrices that are known to be positive definite."""
-    lower = np.linalg.cholesky(matrices)
-    pivots = lower.diagonal(axis1=1, axis2=2)
-    if pivots.shape[1] > _HIGH_RANK:
-        return np.linalg.inv(matrices), 2 * np.log(pivots).sum(axis=1)
-    # With the stack as the last axis, each step of the substitution is one long vector operation.
-    rows = np.ascontiguousarray(lower.transpose(1, 2, 0))
-    root = np.zeros_like(rows)
-    for i in range(len(rows)):
-        root[i, i] = 1 / rows[i, i]
-        root[i, :i] = np.einsum("jn,jkn->kn", rows[i, :i], root[:i, :i]) * -root[i, i]
-    stack = np.ascontiguousarray(root.transpose(2, 0, 1))
-    return stack.copy().mT @ stack, 2 * np.log(pivots).sum(axis=1)
+    return quadratic.reshape(len(data), -1)

@@ -3,22 +3,26 @@
 The model is that of James, Hastie and Sugar (2000). Its mean and loadings get Gaussian roughness
 priors whose scales are estimated, and a Gaussian posterior for each channel. Plain EM crawls
 when the noise is low, so each step also re-centres and whitens the factors (parameter expansion:
-Liu, Rubin and Wu 1998), and pairs of steps are extrapolated (SQUAREM: Varadhan and Roland 2008).
-The data are standardised, so the floors below are relative.
+Liu, Rubin and Wu 1998), and steps gather momentum for as long as the bound rises. The data are
+standardised, so the floors are relative.
+
+Small problems cost little but calls. So every array may have a leading axis, along which several
+sets of curves are fitted at once.
 """
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
 
 from neurobasis.core.typing import FloatArray
-from neurobasis.mfpca.model.statistics import Conditional, Statistics, error_precisions
+from neurobasis.mfpca.model.priors import FLOOR, best_prior, bold_prior
+from neurobasis.mfpca.model.solvers import conjugate_gradients, invert_banded
+from neurobasis.mfpca.model.statistics import Conditional, Statistics, diagonal, error_precisions
 
-_FLOOR = 1e-9
-_MOST_CYCLES = 200
+_MOST_STEPS = 600
+_STALLED = 8  # steps
 _BLOCK_ENTRIES = 2**16  # Curves are taken in blocks whose small matrices stay in the cache.
 # The posterior ignores that the sample mean strays along the components. Unless the prior leaves
 # room for this many times that variance, it would shrink a real mean along them.
@@ -33,14 +37,21 @@ class State:
     error: FloatArray
     spread: FloatArray | None = None  # their covariance within the band
     entropy: float = -np.inf  # log det of their whole covariance
-    stiffness: FloatArray | None = None  # of each channel's loadings, relative to the others
+    prior: FloatArray | None = None  # under which they were fitted
+
+    def unstacked(self) -> list["State"]:
+        """Split a fitted stack. The entropy is that of all, so the parts have no bound."""
+        assert self.spread is not None
+        assert self.prior is not None
+        parts = zip(self.coefficients, self.error, self.spread, self.prior, strict=True)
+        return [State(*part[:3], prior=part[3]) for part in parts]
 
 
 class Solution(NamedTuple):
     """Where a fit ended."""
 
     state: State
-    trace: list[float]  # the evidence lower bound at each cycle, up to a constant
+    trace: list[float]  # the evidence lower bound at each step that was kept, up to a constant
     converged: bool
 
 
@@ -50,228 +61,206 @@ class _Moments(NamedTuple):
     bound: float
     gram: FloatArray  # (patterns, pairs in the band, 1 + rank, 1 + rank)
     cross: FloatArray  # (patterns, channels, flat)
-    prior: FloatArray  # (channels, 1 + rank, 1 + rank): the precision is penalty ⊗ this
+    prior: FloatArray
     start: FloatArray
-    stiffness: FloatArray
+    precisions: FloatArray  # of each pattern's error
 
 
 class Problem:
-    """The fit of one set of curves, from one starting point."""
+    """The fit of one set of curves, or a stack of sets, from one starting point."""
 
     def __init__(self, data: Statistics, start: State, *, fixed_error: bool) -> None:
         self.data, self.start, self.fixed_error = data, start, fixed_error
-        self.penalty = data.basis.penalty()
-        q, r = data.band
+        self.penalty = data.basis.penalty
+        q, r = data.basis.band
         self.banded_penalty = self.penalty[q, r] * np.where(q == r, 1, 2)
-        n_channels, size, k = start.coefficients.shape
-        step = max(_BLOCK_ENTRIES // k**2, 8 * len(data.patterns), 64)
+        *self.stack, n_channels, size, k = start.coefficients.shape
+        step = max(_BLOCK_ENTRIES // (k**2 * math.prod(self.stack)), 8 * len(data.patterns), 64)
         self.blocks = [data.take(slice(i, i + step)) for i in range(0, len(data), step)]
-        self.counts = np.asarray(data.counts.sum(axis=0))
-        self.squares = np.asarray(data.squares.sum(axis=0)).reshape(-1, n_channels, n_channels)
+        self.n_curves = np.count_nonzero(data.sizes, axis=-1, keepdims=True)
+        self.counts = np.asarray(data.counts.sum(axis=-2))
+        squares = np.asarray(data.squares.sum(axis=-2))
+        self.squares = squares.reshape(*self.stack, -1, n_channels, n_channels)
         self.coupled = bool((data.patterns.sum(axis=1) > 1).any())
         loadings = start.coefficients[..., 1:]
-        roughness = np.sum(loadings * (self.penalty @ loadings), axis=(1, 2))
-        self.room = _MEAN_ROOM * size * (roughness if loadings.size else 1e3) / len(data) + _FLOOR
+        roughness = np.sum(loadings * (self.penalty @ loadings), axis=(-2, -1))
+        self.room = _MEAN_ROOM * size * (roughness if k > 1 else 1e3) / self.n_curves + FLOOR
 
     def solve(self, tolerance: float) -> Solution:
-        """Iterate until a cycle raises the bound by less than ``tolerance``."""
-        state, _ = self.step(self.start)
+        """Iterate until two steps raise the bound by less than ``tolerance``."""
+        state = best = self.step(self.start)[0]
         trace: list[float] = []
-        reach = 4.0
-        for _ in range(_MOST_CYCLES):
-            once, before = self.step(state)
-            trace.append(before)
-            if len(trace) > 1 and before - trace[-2] < tolerance:
-                return Solution(once, trace, True)
-            twice, after = self.step(once)
-            leap, length = self._extrapolate(state, once, twice, reach)
+        run = 1  # steps since the bound last fell; with none, the step is plain EM
+        for _ in range(_MOST_STEPS):
             try:
-                state, bound = self.step(leap)
+                stepped, bound = self.step(state, bold=run > 0)
             except np.linalg.LinAlgError:
-                bound = -np.inf
-            if not bound >= after:
-                state, reach = twice, max(2.0, length / 4)
-            elif length == reach:
-                reach *= 3
-        return Solution(state, trace, False)
+                if not run:
+                    raise
+                stepped, bound = state, -np.inf
+            if run and not bound >= (trace[-1] if trace else -1e300):
+                state, run = best, 0
+                continue
+            trace.append(bound)
+            if _has_settled(trace, tolerance):
+                return Solution(stepped, trace, True)
+            state = self._extrapolate(best, stepped, (run + 1) / (run + 3)) if run else stepped
+            best, run = stepped, run + 1
+        return Solution(best, trace, False)
 
-    def step(self, state: State) -> tuple[State, float]:
-        """Return the next state, and the bound at the given one."""
-        moments = self._expect(state)
-        n_channels, size, k = state.coefficients.shape
-        precisions, _ = error_precisions(state.error, self.data.patterns)
-        covariances, entropy = self._covariances(moments, precisions.diagonal(axis1=1, axis2=2))
-
+    def step(self, state: State, *, bold: bool = False) -> tuple[State, float]:
+        """Return the next state, and the bound at the given one, which only `bold` can lower."""
+        moments = self._expect(state, bold=bold)
+        precisions, shape = moments.precisions, state.coefficients.shape
+        covariances, entropy = self._covariances(moments, diagonal(precisions))
         gram = self.data.unfold(moments.gram)
-        q, r = self.data.band
-        spread = covariances.reshape(n_channels, size, k, size, k)[:, q, :, r].swapaxes(0, 1).copy()
+        q, r = self.data.basis.band
+        spread = covariances.reshape(*shape, *shape[-2:]).swapaxes(-3, -2)[..., q, r, :, :]
 
         def precondition(x: FloatArray) -> FloatArray:
             return (covariances @ x[..., None])[..., 0]
 
         def multiply(x: FloatArray) -> FloatArray:
-            shrink = self.penalty @ x.reshape(n_channels, size, k) @ moments.prior
-            product: FloatArray = (precisions @ (x @ gram)).sum(axis=0)
+            shrink = self.penalty @ x.reshape(shape) @ moments.prior
+            product: FloatArray = (precisions @ (x[..., None, :, :] @ gram)).sum(axis=-3)
             return product + shrink.reshape(x.shape)
 
-        target = (precisions @ moments.cross).sum(axis=0)
+        target = (precisions @ moments.cross).sum(axis=-3)
         if self.coupled:
             # The more the errors correlate, the more of the gain the preconditioner hides.
-            inflation = np.max(precisions.diagonal(axis1=1, axis2=2) * state.error.diagonal())
+            inflation = np.max(diagonal(precisions) * diagonal(state.error)[..., None, :])
             share = 1e-3 / float(inflation) ** 2
-            flat = _conjugate_gradients(multiply, precondition, target, moments.start, share)
+            flat = conjugate_gradients(multiply, precondition, target, moments.start, share)
         else:
             flat = precondition(target)
 
         error = state.error
         if not self.fixed_error:
-            mixed = (flat @ gram - 2 * moments.cross) @ flat.T
-            scatter = self.squares + (mixed + mixed.swapaxes(1, 2)) / 2
-            doubt = moments.gram.reshape(len(scatter), -1) @ spread.reshape(n_channels, -1).T
-            error = self._update_error(error, scatter + doubt[..., None] * np.eye(n_channels))
-        coefficients = flat.reshape(n_channels, size, k)
-        return State(coefficients, error, spread, entropy, moments.stiffness), moments.bound
+            each = flat[..., None, :, :]
+            mixed = (each @ gram - 2 * moments.cross) @ each.mT
+            doubt = _rows(moments.gram) @ _rows(spread).mT
+            scatter = self.squares + (mixed + mixed.mT) / 2 + doubt[..., None] * np.eye(shape[-3])
+            error = self._update_error(error, precisions, scatter)
+        return State(flat.reshape(shape), error, spread, entropy, moments.prior), moments.bound
 
     def uncertainty(self, state: State) -> FloatArray:
         """Return each channel's covariance of coefficients, not conditional on the others'."""
-        n_channels, size, k = state.coefficients.shape
-        marginal = self.data.patterns / state.error.diagonal()
-        covariances, _ = self._covariances(self._expect(state), marginal)
-        return covariances.reshape(n_channels, size, k, size, k)
+        shape, marginal = state.coefficients.shape, self.data.patterns / state.error.diagonal()
+        covariances, _ = self._covariances(self._expect(state, bold=False), marginal)
+        return covariances.reshape(*shape, *shape[-2:])
 
-    def _expect(self, state: State) -> _Moments:
-        data, n = self.data, len(self.data)
-        n_channels, size, k = state.coefficients.shape
-        roughness = state.coefficients.swapaxes(1, 2) @ self.penalty @ state.coefficients
+    def _prior(self, state: State, *, bold: bool) -> tuple[FloatArray, FloatArray, float]:
+        """Return the next prior, the expected roughness, and their part of twice the bound."""
+        size, k = state.coefficients.shape[-2:]
+        fitted = state.coefficients.mT @ self.penalty @ state.coefficients
+        doubt = np.zeros_like(fitted)
         if state.spread is not None:
-            extra = np.einsum("f,afkl->akl", self.banded_penalty, state.spread)
-            roughness += (extra + extra.swapaxes(1, 2)) / 2
-        roughness[:, 0, 0] += self.room
-        prior, stiffness = _estimate_prior(roughness, size, state.stiffness)
-        if state.spread is None:  # A bare starting point understates the prior's variance.
+            doubt = np.einsum("f,...fkl->...kl", self.banded_penalty, state.spread)
+        fitted[..., 0, 0] += self.room
+        doubt = (doubt + doubt.mT) / 2
+        roughness = fitted + doubt
+        prior = best_prior(roughness, size, state.prior)
+        bound = size * np.linalg.slogdet(prior)[1].sum() - np.vdot(prior, roughness)
+        if state.prior is None:  # A bare starting point understates the prior's variance.
             prior /= 10
+        elif bold and k > 1:
+            prior[..., 1:, 1:] = bold_prior(fitted, doubt, size, state.prior)
+        return prior, roughness, float(bound)
 
+    def _expect(self, state: State, *, bold: bool) -> _Moments:
+        data, stack, n = self.data, self.stack, self.n_curves[..., None]
+        n_channels, _, k = state.coefficients.shape[-3:]
+        prior, roughness, bound = self._prior(state, bold=bold)
         conditional = Conditional(data, state.coefficients, state.error, state.spread)
-        bound = state.entropy + size * np.linalg.slogdet(prior)[1].sum() - np.vdot(prior, roughness)
-        gram, cross = np.zeros((data.gram.shape[1], k * k)), np.zeros((data.cross.shape[1], k))
-        total = np.zeros((k, k))
+        gram = np.zeros((*stack, data.gram.shape[-1], k * k))
+        cross, total = np.zeros((*stack, data.cross.shape[-1], k)), np.zeros((*stack, k, k))
         for block in self.blocks:
             posterior = conditional.posterior(block)
             bound -= posterior.logdet.sum() + posterior.distance.sum()
-            factors = np.column_stack([np.ones(len(block)), posterior.mean])
-            seconds = np.einsum("nk,nl->nkl", factors, factors)
-            seconds[:, 1:, 1:] += posterior.covariance
-            gram += block.gram.T @ seconds.reshape(len(block), -1)
-            cross += block.cross.T @ factors
-            total += seconds.sum(axis=0)
+            factors = np.concatenate([np.ones((*stack, len(block), 1)), posterior.mean], axis=-1)
+            seconds = np.einsum("...k,...l->...kl", factors, factors)
+            seconds[..., 1:, 1:] += posterior.covariance
+            gram += _transposed(block.gram) @ seconds.reshape(*stack, len(block), -1)
+            cross += _transposed(block.cross) @ factors
+            total += seconds.sum(axis=-3)
+        total -= (len(data) - n) * np.eye(k)  # Empty curves pad a stack, and keep their prior.
 
         # Parameter expansion: the shift and whitening of the factors that raise the bound most.
-        pull = np.einsum("a,akl->kl", prior[:, 0, 0], roughness)
-        forward, back = np.eye(k), np.eye(k)
-        shift = np.linalg.solve(n * np.eye(k - 1) + pull[1:, 1:], total[1:, 0] - pull[1:, 0])
-        forward[1:, 0] = -shift
-        values, vectors = np.linalg.eigh((forward @ total @ forward.T)[1:, 1:] / n)
-        whiten = vectors / np.sqrt(values) @ vectors.T
-        forward[1:] = whiten @ forward[1:]
-        back[1:, 0], back[1:, 1:] = shift, vectors * np.sqrt(values) @ vectors.T
-        prior[:, 1:, 1:] = whiten @ prior[:, 1:, 1:] @ whiten
+        pull = (prior[..., :1, :1] * roughness).sum(axis=-3)
+        forward = np.tile(np.eye(k), (*stack, 1, 1))
+        back = forward.copy()
+        shift = np.linalg.solve(n * np.eye(k - 1) + pull[..., 1:, 1:], (total - pull)[..., 1:, :1])
+        forward[..., 1:, :1] = -shift
+        values, vectors = np.linalg.eigh((forward @ total @ forward.mT)[..., 1:, 1:] / n)
+        roots = np.sqrt(values)[..., None, :]
+        whiten = vectors / roots @ vectors.mT
+        forward[..., 1:, :] = whiten @ forward[..., 1:, :]
+        back[..., 1:, :1], back[..., 1:, 1:] = shift, vectors * roots @ vectors.mT
+        prior[..., 1:, 1:] = whiten[..., None, :, :] @ prior[..., 1:, 1:] @ whiten[..., None, :, :]
+        for _ in range(2):  # Each side of every small matrix is turned in one large product.
+            gram = (gram.reshape(*stack, -1, k) @ forward.mT).reshape(*stack, -1, k, k).mT
         return _Moments(
-            float(bound) / 2,
-            forward @ gram.reshape(len(data.patterns), -1, k, k) @ forward.T,
-            (cross @ forward.T).reshape(len(data.patterns), n_channels, -1),
+            float(bound + state.entropy) / 2,
+            gram.mT.reshape(*stack, len(data.patterns), -1, k, k),
+            (cross @ forward.mT).reshape(*stack, len(data.patterns), n_channels, -1),
             prior,
-            (state.coefficients @ back).reshape(n_channels, -1),
-            stiffness,
+            (state.coefficients @ back[..., None, :, :]).reshape(*stack, n_channels, -1),
+            conditional.precisions,
         )
 
     def _covariances(self, moments: _Moments, precisions: FloatArray) -> tuple[FloatArray, float]:
         """Invert each channel's precision of coefficients; also return the summed log det."""
-        shrink = self.banded_penalty[:, None, None] * moments.prior[:, None]
-        blocks = self.data.unfold(np.tensordot(precisions, moments.gram, (0, 0)) + shrink)
-        entropy = 0.0
-        for block in blocks:
-            lower, failed = lapack.dpotrf(block.T, lower=True)
-            if failed:
-                raise np.linalg.LinAlgError("The precision of the coefficients is not positive.")
-            entropy -= 2 * np.log(lower.diagonal()).sum()
-            root, _ = lapack.dtrtri(lower, lower=True, overwrite_c=True)
-            np.matmul(root.T, root, out=block)
-        return blocks, entropy
+        banded = self.banded_penalty[:, None, None] * moments.prior[..., None, :, :]
+        banded += (precisions.mT @ _rows(moments.gram)).reshape(banded.shape)
+        matrices = self.data.unfold(banded)
+        logdets = invert_banded(matrices, self.data.basis.degree * banded.shape[-1])
+        return matrices, -float(logdets.sum())
 
-    def _update_error(self, error: FloatArray, scatter: FloatArray) -> FloatArray:
+    def _update_error(
+        self, error: FloatArray, precisions: FloatArray, scatter: FloatArray
+    ) -> FloatArray:
         """Take an EM step for the unobserved errors, then fit each channel's scale exactly."""
-        patterns, counts = self.data.patterns, self.counts
-        precisions, _ = error_precisions(error, patterns)
-        slope = (precisions @ scatter @ precisions - counts[:, None, None] * precisions).sum(axis=0)
-        error = _floored(error + error @ slope @ error / counts.sum())
+        patterns, counts = self.data.patterns, self.counts[..., None, None]
+        slope = (precisions @ scatter @ precisions - counts * precisions).sum(axis=-3)
+        error = _floored(error + error @ slope @ error / counts.sum(axis=-3))
         if patterns.all():
             return error
-        products = (error_precisions(error, patterns)[0] * scatter).sum(axis=0)
-        inverse = np.ones(len(error))
-        for a, count in enumerate(counts @ patterns):
-            own = products[a, a]
-            if own > 0:
-                others = products[a] @ inverse - own * inverse[a]
-                inverse[a] = (np.sqrt(others**2 + 4 * own * count) - others) / (2 * own)
-        return _floored(error / np.outer(inverse, inverse))
+        products = (error_precisions(error, patterns)[0] * scatter).sum(axis=-3)
+        seen = self.counts @ patterns
+        inverse = np.ones_like(seen)
+        for a in range(patterns.shape[1]):
+            own = products[..., a, a]
+            others = np.vecdot(products[..., a, :], inverse) - own * inverse[..., a]
+            root = np.sqrt(others**2 + 4 * np.abs(own) * seen[..., a])
+            np.divide(root - others, 2 * own, out=inverse[..., a], where=own > 0)
+        return _floored(error / (inverse[..., None] * inverse[..., None, :]))
 
-    def _extrapolate(self, a: State, b: State, c: State, reach: float) -> tuple[State, float]:
-        first = b.coefficients - a.coefficients
-        second = c.coefficients - b.coefficients - first
-        length = float(np.sqrt(np.vdot(first, first) / (np.vdot(second, second) + 1e-300)))
-        length = min(max(length, 1.0), reach)
-        mix = np.array([(1 - length) ** 2, 2 * length * (1 - length), length**2])
-        error = c.error
-        if not self.fixed_error:
-            logs = np.log([state.error.diagonal() for state in (a, b, c)])
-            scales = np.exp(np.clip(mix @ logs - logs[2], -2, 2) / 2)
-            error = error * np.outer(scales, scales)
-        coefficients = a.coefficients + 2 * length * first + length**2 * second
-        return replace(c, coefficients=coefficients, error=error), length
+    def _extrapolate(self, before: State, after: State, momentum: float) -> State:
+        scales = np.clip(diagonal(after.error) / diagonal(before.error), 0.1, 10) ** (momentum / 2)
+        return replace(
+            after,
+            coefficients=after.coefficients + momentum * (after.coefficients - before.coefficients),
+            error=after.error * scales[..., None] * scales[..., None, :],
+        )
 
 
-def _estimate_prior(
-    roughness: FloatArray, size: int, stiffness: FloatArray | None
-) -> tuple[FloatArray, FloatArray]:
-    """Fit a scale to each channel's mean, and a matrix-normal prior to the loadings."""
-    n_channels, k, _ = roughness.shape
-    stiffness = np.ones(n_channels) if stiffness is None else stiffness
-    prior = np.zeros_like(roughness)
-    prior[:, 0, 0] = size / roughness[:, 0, 0]
-    if k > 1:
-        pooled = np.einsum("a,akl->kl", stiffness, roughness[:, 1:, 1:]) / (n_channels * size)
-        values, vectors = np.linalg.eigh(pooled)
-        shared = vectors / np.maximum(values, _FLOOR * max(values[-1], _FLOOR)) @ vectors.T
-        spent = np.einsum("kl,akl->a", shared, roughness[:, 1:, 1:])
-        stiffness = size * (k - 1) / np.maximum(spent, _FLOOR)
-        prior[:, 1:, 1:] = stiffness[:, None, None] * shared
-    return prior, stiffness / stiffness.min()
+def _has_settled(trace: list[float], tolerance: float) -> bool:
+    if len(trace) > 2 and abs(trace[-1] - trace[-3]) < tolerance:
+        return True
+    # Rounding can exceed the tolerance. Then the bound wanders, and sets no new record.
+    return len(trace) > _STALLED and max(trace[-_STALLED:]) < max(trace[:-_STALLED]) + tolerance
+
+
+def _rows(banded: FloatArray) -> FloatArray:
+    return banded.reshape(*banded.shape[:-3], -1)
+
+
+def _transposed(matrix: FloatArray) -> FloatArray:
+    return matrix.T if matrix.ndim == 2 else matrix.mT  # Sparse matrices have no ``mT``.
 
 
 def _floored(error: FloatArray) -> FloatArray:
-    error = (error + error.T) / 2
-    lowest = np.linalg.eigvalsh(error)[0]
-    return error + (_FLOOR - lowest) * np.eye(len(error)) if lowest < _FLOOR else error
-
-
-def _conjugate_gradients(
-    multiply: Callable[[FloatArray], FloatArray],
-    precondition: Callable[[FloatArray], FloatArray],
-    target: FloatArray,
-    x: FloatArray,
-    share: float,
-) -> FloatArray:
-    """Improve ``x`` until only a share of the gain is left; SciPy's rule depends on units."""
-    residual = target - multiply(x)
-    direction = precondition(residual)
-    gain = initial = np.vdot(residual, direction)
-    for _ in range(40):
-        if gain <= share * initial:
-            break
-        image = multiply(direction)
-        length = gain / np.vdot(direction, image)
-        x, residual = x + length * direction, residual - length * image
-        steepest = precondition(residual)
-        gain, previous = np.vdot(residual, steepest), gain
-        direction = steepest + gain / previous * direction
-    return x
+    error = (error + error.mT) / 2
+    lift = np.maximum(FLOOR - np.linalg.eigvalsh(error)[..., :1, None], 0)
+    floored: FloatArray = error + lift * np.eye(error.shape[-1])
+    return floored
