@@ -7,11 +7,11 @@ import nibabel
 import numpy as np
 import pandas as pd
 from nibabel.affines import apply_affine
-from problems import gaussians, zscore
+from problems import zscore
 from scipy.signal import detrend
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from neurobasis.tfa import TFA, decode_words, held_out_reconstruction
+from neurobasis.tfa import TFA, held_out_reconstruction
 
 
 def haxby():
@@ -53,27 +53,6 @@ def decode_categories(stopwatch, X, coords, runs, labels):
             classifier.fit(model.weights_[shown[train]], labels[train & shown])
             predicted[~train] = classifier.predict(model.transform(X[~train]))
     return {"predicted": predicted}
-
-
-def word_decoding(stopwatch, seed, n_permutations):
-    rng = np.random.default_rng(seed)
-    coords = 3.0 * np.argwhere(np.ones((14, 14, 14)))
-    centers, widths = rng.choice(coords, 100, replace=False), np.full(100, 30.0)
-    meanings, words = rng.standard_normal((60, 10)), np.tile(np.arange(60), 6)
-    vectors = meanings @ rng.normal(0, 0.1, (10, 300)) + rng.normal(0, 0.2, (60, 300))
-    responses = (meanings @ rng.normal(0, 0.02, (10, 100)))[words]
-    X = [
-        (responses + rng.standard_normal((360, 100))) @ gaussians(coords, centers, widths)
-        + rng.standard_normal((360, len(coords)))
-        for _ in range(9)
-    ]
-    fits = [TFA(100, init=(centers, widths), max_iter=0).fit(x, coords=coords) for x in X]
-    with stopwatch:
-        found = decode_words(
-            fits, X, words, dict(enumerate(vectors)), n_permutations=n_permutations, random_state=0
-        )
-    ranks = found.table["value"].xs("rank", level="measure")
-    return {f"rank accuracy {name.replace('_', ' ')}": value for name, value in ranks.items()}
 
 
 def figures(answer):

@@ -105,40 +105,12 @@ VARIANTS = [
     )
 ]
 
-INTERFACES = [
-    Case(
-        f"interface-{interface}-{size}",
-        f"Default settings on {what}: {resolution} mm, {n_samples} samples, {n_factors} factors.",
-        Call(
-            "problems:planted",
-            {"resolution": resolution, "n_samples": n_samples, "n_factors": n_factors}
-            | {"dtype": "float32", "files": interface != "array"},
-        ),
-        call,
-        quality=QUALITY_STANDARDIZED,
-    )
-    for size, (resolution, n_samples, n_factors) in {
-        "small": (8, 60, 10),
-        "large": (3, 400, 70),
-    }.items()
-    for interface, (call, what) in {
-        "array": (Call("ours:fit"), "an array"),
-        "image": (Call("ours:fit_image", {"in_memory": True}), "an image in memory"),
-        "file": (Call("ours:fit_image", {"in_memory": False}), "a `.nii.gz` file, with reading"),
-        "command": (Call("commands:fit_command"), "the command line, from start-up to the report"),
-    }.items()
-] + [
-    Case(
-        f"interface-{name}",
-        f"`neurobasis {' '.join(arguments)}`, from start to exit.{target}",
-        None,
-        Call("commands:command", {"arguments": arguments}),
-    )
-    for name, arguments, target in [
-        ("help", ["--help"], " Target: 0.2 s."),
-        ("demo", ["tfa", "demo"], ""),
-    ]
-]
+HELP = Case(
+    "interface-help",
+    "`neurobasis --help`, from start to exit. Target: 0.2 s.",
+    None,
+    Call("commands:command", {"arguments": ["--help"]}),
+)
 
 HAXBY = Call("analysis_runs:haxby")
 FIGURES = Call("analysis_runs:figures")
@@ -171,16 +143,6 @@ ANALYSES = [
         quality=Call("analysis_runs:accuracy"),
         rounds=1,
         needs="fmri/haxby",
-    ),
-    Case(
-        "word-decoding",
-        "9 subjects, 60 words, 100 factors, embeddings of 300 dimensions, both directions, with "
-        "1000 permutations. The baseline is the same call with none.",
-        None,
-        Call("analysis_runs:word_decoding", {"n_permutations": 1000}),
-        Call("analysis_runs:word_decoding", {"n_permutations": 0}, label="no permutations"),
-        quality=FIGURES,
-        rounds=1,
     ),
 ]
 
@@ -286,4 +248,4 @@ HIERARCHY += [
     }.items()
 ]
 
-CASES = TARGETS + HIERARCHY + VARIANTS + INTERFACES + ANALYSES
+CASES = TARGETS + HIERARCHY + VARIANTS + [HELP] + ANALYSES

@@ -30,17 +30,3 @@ def one_product(stopwatch, X, n_factors):
     X @ factors.T  # the first product also starts the threads and maps the buffers
     with stopwatch:
         X @ factors.T
-
-
-def fit_image(stopwatch, n_factors, seed, in_memory):
-    import nibabel
-    import nilearn.maskers  # noqa: F401  (imports are not timed)
-
-    finish_imports()
-    image = "bold.nii.gz"
-    if in_memory:
-        stored = nibabel.load(image)
-        image = nibabel.Nifti1Image(np.asarray(stored.dataobj), stored.affine)
-    with stopwatch:
-        model = TFA(n_factors=n_factors, random_state=seed).fit(image)
-    return {"centers": model.centers_}

@@ -40,13 +40,10 @@ def separated_points(candidates, n_points, distance):
     raise ValueError(f"{n_points} points {distance} mm apart do not fit in the mask")
 
 
-def planted(
-    seed, resolution=4, n_samples=168, n_factors=50, dtype="float64", jitter=False, files=False
-):
+def planted(seed, resolution=4, n_samples=168, n_factors=50, dtype="float64", jitter=False):
     """Gaussians in the MNI152 mask, with standard normal weights and noise of SD 0.5.
 
     ``jitter`` moves each location off the grid, by up to half a voxel along each axis.
-    ``files`` also writes the data as an image, zero outside the mask.
     """
     from nilearn.datasets import load_mni152_brain_mask
 
@@ -63,10 +60,6 @@ def planted(
     for block in blocks(len(coords)):
         signal = weights @ gaussians(coords[block], centers, widths)
         X[:, block] = signal + 0.5 * rng.standard_normal(signal.shape)
-    if files:
-        volumes = np.zeros((*inside.shape, n_samples), np.float32)
-        volumes[inside] = X.T
-        nibabel.Nifti1Image(volumes, mask.affine).to_filename("bold.nii.gz")
     return {
         "X": X,
         "coords": coords,

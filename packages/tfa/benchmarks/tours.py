@@ -160,13 +160,10 @@ def factors(step, size):
 
 
 def subjects(step, size):
-    """Two groups. Small: 4 subjects, 8 mm, 40 samples, 5 factors. Usual: 10 subjects, 5 mm (15,000
-    voxels), 120 samples, 25 factors. Large: 100 subjects."""
-    n, resolution, n_samples, k = {
-        "small": (4, 8, 40, 5),
-        "usual": (10, 5, 120, 25),
-        "large": (100, 5, 120, 25),
-    }[size]
+    """Two groups. Small: 4 subjects, 8 mm, 40 samples, 5 factors. Usual: 8 subjects, 6 mm, 100
+    samples, 20 factors. Large: 80 subjects."""
+    sizes = {"small": (4, 8, 40, 5), "usual": (8, 6, 100, 20), "large": (80, 6, 100, 20)}
+    n, resolution, n_samples, k = sizes[size]
     study = simulate(resolution, n_samples, k + k // 5, n, seed=74)
     X, coords, groups = study.data, study.coords, ["control", "patient"] * (n // 2)
     names = [f"sub-{s:03}" for s in range(n)]
@@ -176,11 +173,11 @@ def subjects(step, size):
 
     with step("`HTFA.fit`, arrays"):
         model = HTFA(k).fit(X, coords=coords, groups=groups)
-    with step("`HTFA.transform`, a fifth as many"):
-        model.transform(X[: max(1, n // 5)])
+    with step("`HTFA.transform`, a quarter as many"):
+        model.transform(X[: n // 4])
     with step("`permutation_test`"):
         test = tfa.permutation_test(model)
-    with step("`permutation_test`, one refit"):
+    with step("`permutation_test`, refitting one shuffle"):
         tfa.permutation_test(model, X, coords=coords, method="refit", n_permutations=1)
     with step("`isfc`, whole and in windows"):
         tfa.isfc(model)
@@ -198,12 +195,12 @@ def subjects(step, size):
 
 
 def words(step, size):
-    """Word decoding at 8 mm. Small: 3 subjects, 12 words, 10 factors, 100 permutations. Usual: 8
-    subjects, 50 words, 4 trials, 80 factors, 200 dimensions, 1000 permutations. Large: 10,000."""
+    """Word decoding at 8 mm. Small: 3 subjects, 12 words, 10 factors, 100 permutations. Usual: 6
+    subjects, 40 words, 4 trials, 80 factors, 200 dimensions, 1000 permutations. Large: 10,000."""
     n, n_words, k, n_permutations = {
         "small": (3, 12, 10, 100),
-        "usual": (8, 50, 80, 1000),
-        "large": (8, 50, 80, 10_000),
+        "usual": (6, 40, 80, 1000),
+        "large": (6, 40, 80, 10_000),
     }[size]
     study, rng = simulate(8, 4 * n_words, k, n, seed=75), np.random.default_rng(75)
     shown = np.tile(np.arange(n_words), 4)

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
+from neurobasis import tfa
 from neurobasis.core import load
 from neurobasis.core.linalg import match_components
 from neurobasis.tfa import HTFA, TFA, make_htfa_data
@@ -328,3 +329,17 @@ def test_thirty_real_contrast_maps():
     expected = 1 - ((values - rebuilt) ** 2).mean() / values.var(axis=1).mean()
     assert model.statistics_.r2 == pytest.approx(expected, abs=1e-4)
     assert expected > 0.2
+
+
+def test_whatever_draws_random_numbers_repeats_by_default(study, model):
+    calls = [
+        lambda: TFA(3, subsample=(0.5, 0.5)).fit(study.data[0], coords=study.coords).centers_,
+        lambda: fitted(study, subsample=(0.8, 0.8)).centers_,
+        lambda: tfa.permutation_test(model, groups=[0, 0, 1, 1], n_permutations=20).labels,
+        lambda: tfa.decode_time_points(model, n_permutations=5).halves,
+        lambda: tfa.held_out_reconstruction(
+            TFA(3), study.data[0], coords=study.coords, block_size=4
+        ).table["ridge"],
+    ]
+    for call in calls:
+        assert_array_equal(call(), call())

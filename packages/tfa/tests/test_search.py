@@ -5,6 +5,10 @@ import pytest
 
 from neurobasis.core.linalg import match_components
 from neurobasis.tfa import TFA, make_tfa_data
+from neurobasis.tfa.model.backend import Backend
+from neurobasis.tfa.model.products import TiledData
+from neurobasis.tfa.model.pursuit import Dictionary
+from neurobasis.tfa.model.sketch import make_sketch
 
 HARD = {
     "narrow": {"shape": (40, 40, 40), "n_factors": 5, "width_range": (1, 3), "noise": 0.3},
@@ -41,3 +45,23 @@ def test_a_lone_sample_keeps_its_widths_in_any_units(unit):
     np.testing.assert_allclose(
         fit.widths_[match_components(centers, fit.centers_)], widths, rtol=0.05
     )
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "laplace", "mexican_hat"])
+def test_each_pursued_atom_is_the_one_that_lowers_the_objective_most(kernel):
+    truth = make_tfa_data((60, 6), n_factors=5, n_samples=6, width_range=(1, 12), random_state=1)
+    data = TiledData(truth.data.T.__getitem__, truth.coords, Backend())
+    dictionary = Dictionary(make_sketch(data, 1000, 6), kernel, 0.3, (0.5, 200))
+    atoms, gains = dictionary.choose(5)
+    fields = dictionary.atoms.evaluate(truth.coords, kernel)
+
+    def explained(F):
+        cross = F @ truth.data.T
+        return np.vdot(cross, np.linalg.solve(F @ F.T + 0.3 * np.eye(len(F)), cross)) / 2
+
+    chosen = []
+    for total in gains.cumsum():
+        totals = [explained(fields[[*chosen, atom]]) for atom in range(len(fields))]
+        chosen.append(np.argmax(totals))
+        assert total == pytest.approx(max(totals), rel=1e-4)
+    np.testing.assert_array_equal(atoms.centers, dictionary.atoms.centers[chosen])

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from matplotlib import colormaps
+from matplotlib import colormaps, pyplot
 from matplotlib.collections import LineCollection, PathCollection
 from matplotlib.colors import to_rgba, to_rgba_array
 from numpy.testing import assert_allclose, assert_array_equal
@@ -161,6 +161,25 @@ def test_frames_change_edges_and_styles_on_one_scale(brain, tmp_path):
     assert_allclose(dots.get_sizes(), sizes[2])
     assert_allclose(dots.get_facecolors(), colormaps["viridis"](sizes[2] / sizes.max()))
     assert ax.get_title() == "Samples 2 to 11"
+
+
+def test_saving_draws_each_frame_once(brain, tmp_path):
+    movie, drawings = plotting.animate_network(brain, window=10, views="z"), []
+    canvas = pyplot.gcf().canvas
+    pyplot.close()
+    canvas.mpl_connect("draw_event", drawings.append)
+    movie.save(tmp_path / "network.gif", writer="pillow", dpi=20)
+    assert len(drawings) == 3
+    canvas.draw_idle()
+    assert len(drawings) == 4
+
+
+def test_an_estimator_plots_its_factors(brain, htfa):
+    for model in (brain, htfa):
+        ax, expected = axes(), plotting.plot_factors(model, ax=axes())
+        assert model.plot(ax) is ax
+        assert len(ax.texts) > len(model.centers_)
+        assert [t.get_position() for t in ax.texts] == [t.get_position() for t in expected.texts]
 
 
 def test_one_sample_has_nodes_and_no_edges(brain):

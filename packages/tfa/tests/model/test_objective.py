@@ -131,6 +131,20 @@ def test_the_gauss_newton_matrix_matches_the_reference(dense, kernel, m, d, loss
     assert_allclose(found, expected, atol=1e-10 * np.abs(expected).max())
 
 
+@components
+@pytest.mark.parametrize("near", [False, True])
+def test_a_cautious_hessian_gives_way_to_gauss_newton_where_it_is_indefinite(dense, m, near):
+    X, coords, factors = draw(m, 2)
+    if near:
+        X = 0.01 * X + X[:, :3] @ factors.evaluate(coords, "rbf")
+    reference = dense(X, coords, factors.parameters(), "rbf")
+    point = replace(objective("rbf"), cautious=True).at(tiled(X, coords, size=10), factors)
+    lowest = np.linalg.eigvalsh(reference.curvature() + np.diag(0.1 * point.metric()))[0]
+    assert (lowest > 0) == near
+    expected = reference.curvature(near)
+    assert_allclose(point.curvature(), expected, atol=1e-8 * np.abs(expected).max())
+
+
 @kernels
 @losses
 @pytest.mark.parametrize(("m", "d", "ridge"), [(1, 3, 0.0), (2, 2, 0.7), (3, 3, 0.7)])

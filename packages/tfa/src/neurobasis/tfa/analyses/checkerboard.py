@@ -8,7 +8,9 @@ from scipy.linalg import eigh
 from scipy.spatial import KDTree
 
 from neurobasis.core.linalg import solve_psd
-from neurobasis.core.typing import BoolArray, FloatArray
+from neurobasis.core.typing import BoolArray, FloatArray, IntArray
+from neurobasis.tfa.model.backend import Backend
+from neurobasis.tfa.model.products import project
 from neurobasis.tfa.model.scaling import column_blocks
 
 
@@ -26,11 +28,14 @@ def map_scores(
 
     The two colours' scores are averaged. `maps` is (K, V) and `data` (T, V).
     """
+
+    def pair(voxels: IntArray) -> tuple[FloatArray, FloatArray]:
+        return maps.take(voxels, axis=1), data.take(voxels, axis=1)
+
     sides = []
-    for side in (black, ~black):
-        own = maps * side
-        cross = sum(own[:, b] @ data[:, b].T for b in column_blocks(data.shape))
-        sides.append((own @ own.T, cross, _energies(data)[side].sum()))
+    for voxels in map(np.flatnonzero, (black, ~black)):
+        blocks = [voxels[block] for block in column_blocks((len(data), len(voxels)))]
+        sides.append(project(pair, blocks, Backend()))
     scores = np.zeros(len(penalties))
     for (gram, cross, _), (scored_gram, scored_cross, energy) in (sides, sides[::-1]):
         for i, penalty in enumerate(penalties):

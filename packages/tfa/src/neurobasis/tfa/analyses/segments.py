@@ -14,7 +14,7 @@ from neurobasis.core.images import clean_runs, confound_matrix
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.tfa.estimator import TFA
 from neurobasis.tfa.inputs import Recording
-from neurobasis.tfa.model.scaling import Standardized
+from neurobasis.tfa.model.scaling import Standardized, column_blocks
 from neurobasis.tfa.subjects import Subject, list_subjects, named
 
 from .checkerboard import checkerboard
@@ -119,13 +119,13 @@ def _prepare(
     for run in np.union1d(train_runs, test_runs) if standardize else ():
         parts = [(train, train_runs == run), (test, test_runs == run)]
         parts = [(data, rows) for data, rows in parts if rows.any()]
-        reference = parts[0][0][parts[0][1]]
-        if len(reference) < 2:
+        (reference, own), *_ = parts
+        if own.sum() < 2:
             raise ValueError("cv leaves a run one sample to be scaled by; give it two or more.")
-        scaled = Standardized.of(reference, np.zeros(len(reference), dtype=np.intp), True)
-        for data, rows in parts:
-            other = Standardized(data[rows], scaled.runs, scaled.means, scaled.scales)
-            data[rows] = other.columns(slice(None))
+        for block in column_blocks(reference.shape):
+            scaled = Standardized.of(reference[own, block], np.zeros(own.sum(), np.intp), True)
+            for data, rows in parts:
+                data[rows, block] = replace(scaled, data=data[rows, block]).columns(slice(None))
     if not test.any():
         raise ValueError("X is constant in a segment, so there is nothing to reconstruct.")
     return train, test

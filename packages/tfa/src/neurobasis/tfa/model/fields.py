@@ -142,14 +142,18 @@ def evaluate_factors(
     kernel : {"rbf", "laplace", "mexican_hat"}
     """
     profile = PROFILES[check_choice("kernel", kernel, PROFILES)]
-    fields = np.zeros((len(centers), len(coords)))
-    for m in range(widths.shape[1]):
+
+    def component(m: int) -> FloatArray:
         y = cdist(centers[:, m], coords, "sqeuclidean")
         y /= -widths[:, m, None]
         np.maximum(y, -profile.reach(300), out=y)  # denormal numbers would slow later products
-        (values,) = profile.derivatives(np, y, coords.shape[1], 0)
-        values *= proportions[:, m, None]
-        fields += values
+        return np.asarray(profile.derivatives(np, y, coords.shape[1], 0)[0])
+
+    fields = component(0)
+    if widths.shape[1] > 1:
+        fields *= proportions[:, :1]
+        for m in range(1, widths.shape[1]):
+            fields += proportions[:, m, None] * component(m)
     return fields
 
 

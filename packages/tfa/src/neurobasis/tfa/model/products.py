@@ -274,12 +274,12 @@ class Products:
 
 
 def project(
-    pair: Callable[[slice], tuple[FloatArray, FloatArray]], blocks: list[slice], backend: Backend
+    pair: Callable[[Any], tuple[FloatArray, FloatArray]], blocks: list[Any], backend: Backend
 ) -> tuple[FloatArray, FloatArray, float]:
     """Return FFᵀ, FXᵀ and ‖X‖² in float64, where ``pair`` gives F and X on a block of columns."""
     xp = backend.xp
 
-    def one(block: slice) -> list[FloatArray]:
+    def one(block: Any) -> list[FloatArray]:
         f, x = (xp.asarray(np.require(a, float, "W"), device=backend.device) for a in pair(block))
         return [to_numpy(a) for a in (f @ f.T, f @ x.T, xp.sum(xp.vecdot(x, x)))]
 
@@ -318,4 +318,5 @@ def _add_block(total: FloatArray, rows: IntArray, columns: IntArray, block: Floa
     if block.shape == total.shape:
         total += block
     else:
-        total.ravel()[(rows[:, None] * total.shape[1] + columns).ravel()] += block.ravel()
+        places = rows[:, None] * total.shape[1] + columns
+        np.add.at(total.ravel(), places.ravel(), block.astype(float).ravel())

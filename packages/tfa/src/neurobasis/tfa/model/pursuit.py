@@ -6,7 +6,9 @@ dozen cells per factor, so its cost does not depend on the number of locations.
 """
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import solve_triangular
+from scipy.linalg.blas import sger
 from scipy.spatial.distance import cdist
 
 from neurobasis.core.typing import FloatArray
@@ -16,6 +18,7 @@ from neurobasis.tfa.model.profiles import PROFILES
 from neurobasis.tfa.model.sketch import Sketch
 
 _WIDTH_RATIO = 2.5
+_NEGLIGIBLE = 1e-8  # of an atom's peak: less than float32 resolves
 _SPANNED = 1e-4  # share of an atom's energy that must lie outside the span of the chosen ones
 
 
@@ -39,15 +42,24 @@ class Dictionary:
             self.atoms += Factors.of(sums / np.bincount(labels)[:, None], width)
         self.fields = self._fields(self.atoms)
         self.cross = self.fields @ self.rows
-        self.norms = np.vecdot(self.fields, self.fields).astype(float) + ridge
+        self.norms = np.einsum("ac,ac->a", self.fields, self.fields, dtype=float) + ridge
 
     def _fields(self, factors: Factors) -> FloatArray:
-        fields = np.empty((len(factors), len(self.coords)), dtype=np.float32)
+        fields = np.empty((len(factors), len(self.coords)), dtype=np.float32, order="F")
         for start in range(0, len(factors), 64):
             part = factors[start : start + 64].evaluate(self.coords, self.kernel)
             part[np.abs(part) < 1e-10] = 0  # no denormal numbers in float32
             np.multiply(part, self.gains, out=fields[start : start + 64], casting="same_kind")
         return fields
+
+    def overlaps(self, atom: int) -> FloatArray:
+        """Return an atom's inner products with all atoms, from the cells that it reaches."""
+        field = self.fields[atom]
+        cells = np.flatnonzero(np.abs(field) > _NEGLIGIBLE * np.abs(field).max())
+        if 3 * len(cells) > len(field):
+            return np.asarray(self.fields @ np.ascontiguousarray(field))
+        row = sparse.csr_array((field[cells], cells, [0, len(cells)]), shape=(1, len(field)))
+        return np.ravel(row @ self.fields.T)
 
     def choose(self, count: int, beside: Factors | None = None) -> tuple[Factors, FloatArray]:
         """Return the ``count`` atoms that add most to ``beside``, and the gain from each."""
@@ -69,12 +81,13 @@ class Dictionary:
         for i in range(count):
             scores = np.where(norms > floor, np.vecdot(cross, cross) / np.maximum(norms, floor), 0)
             scores[chosen[:i]] = -1  # repeated only if every atom is taken
-            chosen[i] = best = scores.argmax()
+            chosen[i] = best = int(scores.argmax())
             gains[i] = scores[best] / 2
             if scores[best] > 0:
                 root = float(np.sqrt(norms[best]))
-                along = (self.fields @ self.fields[best] - basis[:, best] @ basis) / root
-                cross -= along[:, None] * (cross[best] / root)
+                taken = basis[: known + i]
+                along = (self.overlaps(best) - taken[:, best] @ taken) / root
+                cross = sger(-1 / root, cross[best].copy(), along, a=cross.T, overwrite_a=True).T
                 norms -= along**2
                 basis[known + i] = along
         return self.atoms[chosen], gains
