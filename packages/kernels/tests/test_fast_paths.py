@@ -83,7 +83,7 @@ def test_burg_within_stretches_equals_its_definition():
     x = lfilter([1], [1, -0.6, 0.2], np.random.default_rng(3).normal(size=60))
     position = np.r_[np.arange(30), 0, 1, -1, -1, np.arange(26)]
     stretches = [(part, part) for part in (x[:30], x[30:32], x[34:])]
-    for found in reflections(x[None], position[None], 4)[0]:
+    for found in reflections(x[None, None], position[None], 4)[0]:
         pairs = [(forward[1:], backward[:-1]) for forward, backward in stretches]
         k = 2 * sum(a @ b for a, b in pairs) / sum(a @ a + b @ b for a, b in pairs)
         assert found == pytest.approx(k)

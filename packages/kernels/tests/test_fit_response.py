@@ -307,3 +307,17 @@ def test_a_low_pass_filter_does_not_shrink_the_amplitude():
         fit = fit_response(TimeSeries(y, TIMES), Response.lag_only(TRUTH), onsets=ONSETS)
         found.append((fit.amplitudes.amplitude[0] - 1) / fit.amplitudes.standard_error[0])
     assert np.sqrt(np.mean(np.square(found))) < 1.5
+
+
+@pytest.mark.parametrize("absorbing", ["conditions", "runs"])
+def test_noise_that_amplitudes_or_drift_absorb_still_counts(absorbing):
+    settings = {"conditions": range(50)} if absorbing == "conditions" else {"runs": TIMES // 25}
+    onsets, scores, found = 7.8 * np.arange(50), [], []
+    for seed in range(12):
+        y = 3 * regressor(TRUTH, TIMES, onsets) + noise(seed, 0.3, [1, -0.7])
+        response = Response(TRUTH, estimate=False)
+        fit = fit_response(TimeSeries(y, TIMES), response, onsets=onsets, **settings)
+        scores.extend((fit.amplitudes.amplitude - 3) / fit.amplitudes.standard_error)
+        found.append(fit.ar_coefficients.sum())
+    assert np.mean(found) == pytest.approx(0.7, abs=0.1)  # the residuals alone give 0.4 to 0.5
+    assert np.sqrt(np.mean(np.square(scores))) < 1.25

@@ -7,13 +7,17 @@ from scipy import fft
 from scipy.special import chdtri
 
 from neurobasis.core.optimize import Minimum
-from neurobasis.core.typing import FloatArray
+from neurobasis.core.typing import FloatArray, IntArray
 
 from .noise import Whitener, reflections
 from .regression import Point, Recording, Regression
 
-_MOST_ROUNDS = 30
+_MOST_ROUNDS, _MOST_NOISE_ROUNDS = 30, 10
 _BLOCKS = 20
+# Draws of absorbed noise: at most so many, and fewer if they would hold more than so many values.
+_MOST_PROBES, _PROBED = 16, 20_000
+# The noise has settled when its coefficients move by this share of their sampling variance.
+_SETTLED = 0.1
 _VALUES_AT_ONCE = 2**20
 # A stop band has this many times less noise power than the frequencies that carry the response,
 # and may hold at most this share of the whitened response.
@@ -79,7 +83,7 @@ def _account_for_noise(
     first, base, position = plain.point, plain.point.problem, recording.position
     if order == 0 or (first.squares < 1e-14 * base.total).all() or not first.amplitudes.any():
         return _outcome(plain, base.whiten)
-    problem = recording.regression(reflections(first.residuals, position, order))
+    problem = recording.regression(reflections(first.residuals[None], position, order))
     fallback = _outcome(plain, problem.whiten)
     reference = first.parts()[0]
     if not problem.whiten.order or _leans_on_stop_band(reference, problem.whiten):
@@ -91,15 +95,40 @@ def _account_for_noise(
         moved = base.drift.remove(base.whiten(signal - reference))
         if np.sum(moved**2, axis=1) @ (base.counts / first.squares) > limit:
             return fallback
-        if turn and found.trace[0] - found.trace[-1] < 1e-3:
+        partial = _restricted(found.point, position, order)
+        calm = turn >= _MOST_NOISE_ROUNDS or _near(partial, problem)
+        if calm and turn and found.trace[0] - found.trace[-1] < 1e-3:
             sound = _responds(found.point) and not _leans_on_stop_band(signal, problem.whiten)
             return _outcome(found, problem.whiten) if sound else fallback
-        partial = reflections(base.drift.remove(base.whiten(base.y - signal)), position, order)
-        if turn == 1:  # an order that kept changing could make the rounds cycle
+        if turn == _MOST_NOISE_ROUNDS // 2:  # an order that kept changing could make a cycle
             order = partial.shape[1]
         problem = recording.regression(partial)
         found = problem.refine(found.x)
     return _outcome(found, problem.whiten, settled=False)
+
+
+def _restricted(point: Point, position: IntArray, order: int | None) -> FloatArray:
+    """Return the noise's partial autocorrelations, by an EM step for the restricted likelihood.
+
+    Residuals lack the noise that amplitudes, drift and the response have absorbed, which is mostly
+    slow. So draws of that part join them.
+    """
+    problem, whiten = point.problem, point.problem.whiten
+    count = int(np.clip(_PROBED // position.size, 1, _MOST_PROBES))
+    normals = np.random.default_rng(0).standard_normal((count, position.shape[1]))
+    spent = np.count_nonzero(point.amplitudes, axis=1) + problem.drift.rank
+    left = np.maximum(problem.counts - spent, 1)
+    draws = np.sqrt(point.squares / left / count)[:, None, None] * normals * whiten.seen[:, None]
+    series = np.concatenate([point.residuals[:, None], point.absorb(draws)], axis=1)
+    return reflections(whiten.restore(series).swapaxes(0, 1), position, order)
+
+
+def _near(partial: FloatArray, problem: Regression) -> bool:
+    """Tell whether new partial autocorrelations hardly differ from those in use."""
+    if partial.shape != problem.whiten.partial.shape:
+        return False
+    change = np.sum((partial - problem.whiten.partial) ** 2 / (1 - partial**2), axis=1)
+    return bool(np.mean(problem.counts * change) < _SETTLED)
 
 
 def _leans_on_stop_band(signal: FloatArray, noise: Whitener) -> bool:

@@ -53,22 +53,26 @@ class _Packing:
 
 
 def reflections(residuals: FloatArray, position: IntArray, order: int | None) -> FloatArray:
-    """Return partial autocorrelations, (channels, order); BIC chooses an order of None."""
+    """Return partial autocorrelations, (channels, order); BIC chooses an order of None.
+
+    `residuals` are (series, channels, samples), and a channel's series pool their sums of squares.
+    """
     residuals, position = map(_Packing(position).pack, (residuals, position))
     counts = (position >= 0).sum(axis=1)
     most = min(_MOST_ORDERS, int(counts.min()) // 10) if order is None else order
     forward, backward = residuals.copy(), residuals.copy()
-    found, gains = np.zeros((len(residuals), most)), np.zeros(most + 1)
+    found, gains = np.zeros((len(counts), most)), np.zeros(most + 1)
     # A pair of errors counts from the m-th sample of a stretch on. Those before are set to zero.
     channel, sample = np.nonzero(position < most)
     early = position[channel, sample]
     for m in range(1, most + 1):
-        ahead, behind = forward[:, 1:], backward[:, :-1]
+        ahead, behind = forward[..., 1:], backward[..., :-1]
         lost = (early < m) & (sample >= m)
-        ahead[channel[lost], sample[lost] - m] = behind[channel[lost], sample[lost] - m] = 0
-        usable = ahead.shape[1] - np.bincount(channel[lost], minlength=len(counts))
-        power = np.vecdot(ahead, ahead) + np.vecdot(behind, behind)
-        k = 2 * np.vecdot(ahead, behind) / np.where(power > 0, power, 1)
+        where = ..., channel[lost], sample[lost] - m
+        ahead[where] = behind[where] = 0
+        usable = ahead.shape[-1] - np.bincount(channel[lost], minlength=len(counts))
+        power = np.sum(np.vecdot(ahead, ahead) + np.vecdot(behind, behind), axis=0)
+        k = 2 * np.vecdot(ahead, behind).sum(axis=0) / np.where(power > 0, power, 1)
         found[:, m - 1] = k = np.clip(k, -1 + 1e-9, 1 - 1e-9)
         forward, backward = ahead - k[:, None] * behind, behind - k[:, None] * ahead
         gains[m] = -usable @ np.log1p(-(k**2)) - np.log(counts).sum()
@@ -79,7 +83,7 @@ class Whitener:
     """Turns noise with the given partial autocorrelations into its innovations."""
 
     def __init__(self, partial: FloatArray, position: IntArray, uneven: bool = False) -> None:
-        channels, self.order = partial.shape
+        self.partial, (channels, self.order) = partial, partial.shape
         self.seen, self.uneven, self.packing = position >= 0, uneven, _Packing(position)
         position = self.packing.pack(position)
         # Levinson's recursion gives the shorter filters that open each stretch.
@@ -137,11 +141,18 @@ class Whitener:
 
     def colour(self, x: FloatArray) -> FloatArray:
         """Map weights on the noise, (channels, k, samples), to weights on its innovations."""
-        result = np.zeros_like(x)
-        if not x.size:  # SciPy's dtbtrs corrupts memory when it is given no columns
-            return result
-        x = self.packing.pack(x.swapaxes(0, 1))
+        return self._solve(x, "N")
+
+    def restore(self, white: FloatArray) -> FloatArray:
+        """Undo the whitening of (channels, k, samples)."""
+        return self._solve(white, "T")
+
+    def _solve(self, x: FloatArray, transpose: str) -> FloatArray:
+        if not (x.size and self.order):  # SciPy's dtbtrs corrupts memory if given no columns
+            return x
+        result, x = np.zeros_like(x), self.packing.pack(x.swapaxes(0, 1))
         for channel in range(len(result)):
             # Row t of the whitening matrix is column t of its transpose, an upper band.
-            result[channel] = dtbtrs(self._rows(channel)[:, ::-1].T, x[:, channel].T)[0].T
+            bands = self._rows(channel)[:, ::-1].T
+            result[channel] = dtbtrs(bands, x[:, channel].T, trans=transpose)[0].T
         return self.packing.unpack(result.swapaxes(0, 1)).swapaxes(0, 1)
