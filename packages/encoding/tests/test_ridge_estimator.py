@@ -227,3 +227,12 @@ def test_the_columns_of_tables_are_matched_by_name(tmp_path):
     assert_allclose(score(*(table.iloc[:, ::-1] for table in tables)), expected)
     with pytest.raises(ValueError, match="Band 'a' needs the columns of the fit"):
         ridge.predict({"a": X.iloc[:, 1:6]})
+
+
+def test_a_large_baseline_does_not_round_away_weak_predictions():
+    raw = (Y + 5000).astype(np.float32)
+    ridge = BandedRidgeCV(BANDS, alphas=1e6, theta=[0.5, 0.5])
+    found, expected = (
+        ridge.fit(X, each).score_responses(X, each) for each in (raw, raw.astype(float) - 5000)
+    )
+    assert_allclose(found, expected, atol=1e-3)

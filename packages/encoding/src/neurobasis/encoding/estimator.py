@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -198,12 +199,12 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         """
         check_is_fitted(self)
         parts, effect = self._predictions(read_features(self, X, reset=False), runs, nuisance)
-        if nuisance is not None:
-            parts = (part + effect / len(self.bands_) for part in parts)
+        base = self._means + effect
         if by_band:
-            return dict(zip(self.bands_, map(self._shaped, parts), strict=True))
+            share = base / len(self.bands_)
+            return {b: self._shaped(p + share) for b, p in zip(self.bands_, parts, strict=True)}
         total = next(parts)
-        for part in parts:
+        for part in chain(parts, [base]):
             total += part
         return self._shaped(total)
 
@@ -291,7 +292,7 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
     def _predictions(
         self, bands: dict[str, FloatArray], runs: ArrayLike | None, nuisance: ArrayLike | None
     ) -> tuple[Iterator[FloatArray], FloatArray | float]:
-        """Return each band's prediction with the nuisance regressed out, and the nuisance's."""
+        """Return each band's centred prediction without the nuisance, and the nuisance's."""
         delays = None if self._kernel_maps else self.delays_
         nuisance = match_columns("nuisance", nuisance, self._columns)
         design = build_design(bands, runs, True, delays, nuisance, False, self._padding)
@@ -306,15 +307,12 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
             new -= (design.nuisance - center) @ in_features
             effect = ((design.nuisance - center) @ in_responses).astype(self._means.dtype)
         parts = band_predictions(self._weights, self.theta_, new, self._train, self._widths, None)
-        share = self._means / len(bands)
-        return (
-            np.add(part, share, out=part).astype(share.dtype, copy=False) for part in parts
-        ), effect
+        return (part.astype(self._means.dtype, copy=False) for part in parts), effect
 
     def _held_out(
         self, X: Any, y: Any, runs: ArrayLike | None, nuisance: ArrayLike | None
     ) -> tuple[FloatArray, dict[str, FloatArray], Responses]:
-        """Return new responses without their nuisance, and each band's prediction of them."""
+        """Return new responses less training mean and nuisance, and each band's prediction."""
         check_is_fitted(self)
         bands = read_features(self, X, reset=False)
         n = len(next(iter(bands.values())))
@@ -325,13 +323,12 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
                 f"Y has {responses.data.shape[1]} responses, but the model has {len(self.alpha_)}."
             )
         parts, effect = self._predictions(bands, responses.runs, nuisance)
-        observed = responses.read(np.arange(len(self.alpha_)))
+        observed = responses.read(np.arange(len(self.alpha_))) - (self._means + effect)
         if nuisance is not None and self._to_basis is not None:
             columns = matrix("nuisance", match_columns("nuisance", nuisance, self._columns))
             weights = trust((columns - self._nuisance[0]) @ self._to_basis)[:, None]
-            weights, share = weights.astype(self._means.dtype), self._means / len(bands)
-            observed = self._means + weights * (observed - effect - self._means)
-            parts = (share + weights * (part - share) for part in parts)
+            weights = weights.astype(self._means.dtype)
+            observed, parts = weights * observed, (weights * part for part in parts)
         return observed, dict(zip(bands, parts, strict=True)), responses
 
     def _shaped(self, values: FloatArray) -> FloatArray:

@@ -142,6 +142,7 @@ class _Job:
     ) -> Iterator[Part]:
         """Take all blocks through one nest before the next, so that they share its operators."""
         spans = self.plan.blocks(count)
+        space.hold = len(spans) > 1
         space.sharers = len(spans) if self.plan.held_block_size else 1
         space.counts["blocks"] += len(spans)
         only = _normalised(space, read(spans[0])) if len(spans) == 1 else None

@@ -129,11 +129,11 @@ class FoldSystem:
         def build() -> Array:
             make = (by_theta and self._from_spectrum(candidate)) or self._from_root(candidate)
             if twin := self.twin:
-                self.space.cached((twin.key, twin.rotate, candidate), lambda: make(twin))
+                self.space.spared((twin.key, twin.rotate, candidate), lambda: make(twin), True)
             return make(self)
 
         key = (self.key, self.rotate, candidate)
-        operator = self.space.cached(key, build, keep)
+        operator = self.space.spared(key, build, keep)
         if not keep:
             self.space.drop(key)
         return operator
@@ -245,7 +245,7 @@ class OneFactor:
         """Return what the residuals need, or None if the folds must be solved one by one."""
         key = (self.whole.key, candidate, self._key)
         root = self.whole.root(candidate, keep)
-        blocks = self.space.cached(key, lambda: self._blocks(candidate, root), keep)
+        blocks = self.space.spared(key, lambda: self._blocks(candidate, root), keep)
         return None if blocks is None else Factors(root, blocks)
 
     def _blocks(self, candidate: Candidate, root: Root) -> list[Array] | None:
@@ -294,7 +294,7 @@ class OneFactor:
             return fold_symmetric(xp, xp.astype(joined @ joined.T, self.space.dtype, copy=False))
 
         key = (self.whole.key, candidate, self._key, "quadratic")
-        return self.space.cached(key, build, self.space.hold)
+        return self.space.spared(key, build, self.space.sharers > 1)
 
     def _spread(self, weights: Array, blocks: list[Array]) -> list[Array]:
         return [

@@ -67,15 +67,12 @@ class Workspace:
         self.tick: Callable[[], object] = lambda: None
         #: Folds of later nests whose operators are being made early.
         self.waiting: set[Hashable] = set()
-        #: How many blocks of responses share what is cached.
+        #: Whether other blocks of responses will need the same factors.
+        self.hold = False
+        #: How many blocks share all of them.
         self.sharers = 1
         self._bytes = 0
         self._entries: OrderedDict[Key, tuple[Any, int]] = OrderedDict()
-
-    @property
-    def hold(self) -> bool:
-        """Whether other blocks will need the same factors."""
-        return self.sharers > 1
 
     def put(self, array: Any, dtype: Any = None) -> Array:
         """Move a host array to the device, by default in the working precision."""
@@ -95,20 +92,31 @@ class Workspace:
         size = self.problem.batch_size
         return [index[start : start + size] for start in range(0, len(index), size)]
 
-    def cached(self, key: Key, build: Callable[[], Value], keep: bool = True) -> Value:
-        """Return what is stored under `key`, or build it and, if `keep`, store it."""
+    def cached(self, key: Key, build: Callable[[], Value]) -> Value:
+        """Return what is stored under `key`, or build and store it at the cost of older entries."""
+        return self._fetch(key, build, lambda: self.problem.cache_bytes)
+
+    def spared(self, key: Key, build: Callable[[], Value], keep: bool) -> Value:
+        """As `cached`, but store the value only if `keep`, and in room that is to spare.
+
+        Candidates come round in turn, so evicting the oldest would evict each before its next use.
+        """
+        return self._fetch(
+            key, build, lambda: self.problem.cache_bytes - self._bytes if keep else -1
+        )
+
+    def _fetch(self, key: Key, build: Callable[[], Value], room: Callable[[], float]) -> Value:
         if key in self._entries:
             self.counts["cache_hits"] += 1
             self._entries.move_to_end(key)
             return cast(Value, self._entries[key][0])
         value = build()
-        size = self._size(value) if keep else math.inf
-        if size <= self.problem.cache_bytes:
+        if (size := self._size(value)) <= room():
             while self._bytes + size > self.problem.cache_bytes:
-                self._bytes -= self._entries.popitem(last=False)[1][1]
+                self.drop(next(iter(self._entries)))
                 self.counts["cache_evictions"] += 1
-            self._entries[key] = (value, int(size))
-            self._bytes += int(size)
+            self._entries[key] = (value, size)
+            self._bytes += size
             self.peak_bytes = max(self.peak_bytes, self._bytes)
         return value
 

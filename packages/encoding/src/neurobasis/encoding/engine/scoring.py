@@ -92,8 +92,8 @@ class Scorer:
             todo = todo[losses[todo] < 1e-2 * self._totals[index[todo]]]
         residuals = self._residuals(candidate, factors)
         if best is not None and self._partial and len(todo) > 8 * _PILOT:
-            todo = todo[self._survive(residuals, index[todo], best[todo] * self._margin)]
-        if len(todo):
+            losses[todo] = self._in_two_steps(residuals, index[todo], best[todo] * self._margin)
+        elif len(todo):
             losses[todo] = self._each(lambda rows: self._loss(residuals(rows), rows), index[todo])
         return np.where(np.isfinite(losses), losses, np.inf)
 
@@ -129,7 +129,7 @@ class Scorer:
     def _residuals(
         self, candidate: Candidate, factors: Factors | None
     ) -> Callable[..., list[Array]]:
-        """Return a function from responses to each fold's residuals, or their leading share.
+        """Return a function from responses to each fold's residuals, or a `share` of them.
 
         Their sign is arbitrary unless the loss is the correlation.
         """
@@ -143,7 +143,7 @@ class Scorer:
         ]
         spans = self.whole.spans(candidate)
 
-        def residuals(rows: IntArray, share: float = 1.0) -> list[Array]:
+        def residuals(rows: IntArray, share: tuple[float, float] = (0, 1)) -> list[Array]:
             parts = []
             for k, operator in enumerate(operators):
                 if joint:  # A rare fallback, for which no memory was set aside.
@@ -151,9 +151,9 @@ class Scorer:
                 else:
                     inputs, targets, _ = self._prepared[k]
                     inputs, targets = take(inputs, rows), take(targets, rows)
-                cut = max(1, round(share * operator.shape[0]))
-                errors = narrowed(self.xp, inputs, spans) @ operator[:cut, :].T
-                errors -= targets[:, :cut]
+                cut = slice(*(round(end * operator.shape[0]) for end in share))
+                errors = narrowed(self.xp, inputs, spans) @ operator[cut, :].T
+                errors -= targets[:, cut]
                 parts.append(-errors if self.correlation else errors)
             return parts
 
@@ -162,34 +162,39 @@ class Scorer:
     def _loss(self, residuals: list[Array], rows: IntArray) -> Array:
         xp = self.xp
         if not self.correlation:
-            return (
-                on_host(xp.stack([xp.vecdot(e, e) for e in residuals])).sum(0) + self._floor[rows]
-            )
+            return self._squares(residuals) + self._floor[rows]
         observed = self.space.take(self.observed, rows)
         predicted = observed - xp.astype(xp.concat(residuals, axis=1), observed.dtype, copy=False)
         predicted -= xp.mean(predicted, axis=1, keepdims=True)
         spread = on_host(xp.vecdot(observed, observed) * xp.vecdot(predicted, predicted))
         return -on_host(xp.vecdot(observed, predicted)) / np.sqrt(np.where(spread, spread, np.nan))
 
-    def _survive(
+    def _in_two_steps(
         self, residuals: Callable[..., list[Array]], index: IntArray, best: FloatArray
-    ) -> IntArray:
-        """Drop responses whose leading residuals alone exceed their best loss.
+    ) -> FloatArray:
+        """Return the losses, with inf where the leading residuals alone exceed the best.
 
         A pilot chooses how many residuals to take. That affects the time, never the result.
         """
         pilot = np.linspace(0, len(index) - 1, _PILOT).astype(np.intp)
         partial = self._floor[index[pilot], None]
         for errors in residuals(index[pilot]):
-            cuts = np.maximum(1, np.round(_SHARES * errors.shape[1]))
+            cuts = np.round(_SHARES * errors.shape[1])
             within = self.space.put(np.arange(errors.shape[1])[:, None] < cuts, errors.dtype)
             partial = partial + on_host((errors * errors) @ within)
-        costs = _SHARES + 1.2 * np.mean(partial <= best[pilot, None], axis=0)
-        if costs.min() > 0.92:
-            return np.arange(len(index))
-        share = float(_SHARES[costs.argmin()])
-        bounds = self._each(lambda rows: self._loss(residuals(rows, share), rows), index)
-        return np.flatnonzero(bounds <= best)
+        costs = _SHARES + (1.15 - _SHARES) * np.mean(partial <= best[pilot, None], axis=0)
+        share = float(_SHARES[costs.argmin()]) if costs.min() < 0.95 else 1
+        losses = self._each(lambda rows: self._loss(residuals(rows, (0, share)), rows), index)
+        if share < 1:
+            losses[losses > best] = np.inf
+            if (alive := np.flatnonzero(losses <= best)).size:
+                losses[alive] += self._each(
+                    lambda rows: self._squares(residuals(rows, (share, 1))), index[alive]
+                )
+        return losses
+
+    def _squares(self, residuals: list[Array]) -> FloatArray:
+        return np.asarray(on_host(self.xp.stack([self.xp.vecdot(e, e) for e in residuals])).sum(0))
 
     @cached_property
     def _centred(self) -> Array:

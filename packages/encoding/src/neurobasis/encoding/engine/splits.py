@@ -1,6 +1,6 @@
 """One set of training rows: its standardised design, Gram matrices and factors."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,16 +89,17 @@ class Split:
     def design(self, rows: IntArray, dtype: Any = None) -> Array:
         return self.space.put(self.standardised(rows), dtype)
 
-    def features(self, keep: bool = True) -> Array:
-        return self.space.cached((self.key, "features"), lambda: self.design(self.train), keep)
+    def features(self) -> Array:
+        return self.space.cached((self.key, "features"), lambda: self.design(self.train))
 
     def grams(self, dtype: Any) -> list[Array]:
         """Return each band's kernel, or the one Gram matrix of all features."""
 
         def build() -> list[Array]:
             self.space.counts["gram_matrices"] += 1
+            design = partial(self.design, self.train, dtype)
             working = dtype == self.space.dtype
-            S = self.features(keep=False) if working else self.design(self.train, dtype)
+            S = self.space.spared((self.key, "features"), design, False) if working else design()
             if not self.problem.dual:
                 return [S.T @ S]
             return [S[:, band] @ S[:, band].T for band in self.problem.bands]
@@ -147,7 +148,7 @@ class Split:
                         return root
             return self._spectral_root(candidate)
 
-        return self.space.cached((self.key, candidate), build, keep)
+        return self.space.spared((self.key, candidate), build, keep)
 
     def cholesky_root(self, candidate: Candidate, dtype: Any) -> Root | None:
         xp, alpha, grams = self.xp, self.penalty(candidate), self.grams(dtype)
