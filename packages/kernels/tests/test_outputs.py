@@ -25,7 +25,9 @@ from neurobasis.kernels import (
     SharedResponseGP,
     SharedResponseModel,
     TimeSeries,
+    filter_drive,
     fit_response,
+    make_multimodal_data,
     plotting,
     regressor,
 )
@@ -240,3 +242,15 @@ def test_runs_with_their_own_clocks(source):
     pd.concat(events).to_csv("events.csv", index=False)
     assert run(f"{source} --runs run") == 0
     assert_recovered([1])
+
+
+def test_simulated_data_hold_their_truth_and_round_trip():
+    data = reloaded(make_multimodal_data({"slow": Gamma()}, n_factors=2, noise=0, random_state=0))
+    for modality, series in data["p2"].items():
+        filtered = filter_drive(data.kernels[modality], data.latents, series.times)
+        assert_allclose(series.values, filtered @ data.loadings["p2"][modality].T, atol=1e-12)
+
+
+def test_an_estimate_has_a_report(tmp_path):
+    Matern32().smooth(TimeSeries(SIGNAL, TIMES), 0.1).report("report.html")
+    assert "95% bands" in (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
 from neurobasis.core.typing import FloatArray
@@ -125,14 +126,18 @@ class _Lines:
         rises = np.diff(jet(lags, 2), axis=2) / step
         hats, steps = np.diff(rises, axis=2), jet(lags[:, 1:-1], 1)
         width = hats.shape[2]
-        size = fft.next_fast_len(n + width + 1, real=True)
-        spectrum = fft.rfft(hats, size)
-        index = self.cell - offsets[1]
+        # Overlapping blocks keep the transforms short. `size` leaves a spare place, for zero.
+        block = fft.next_fast_len(min(max(8 * width, 512), n + 2 * width), real=True)
+        stride = block - width + 1
+        size = stride * -(-(n + width) // stride)
+        spectrum, index = fft.rfft(hats, block)[:, :, None], self.cell - offsets[1]
         reached = (index >= 0) & (index < n + width - 1)
         where = np.where(reached, self.phase * size + index, size - 1)
         total = np.empty((len(hats), z.shape[1], len(where)))
         for i, column in enumerate(z.T):
-            table = fft.irfft(spectrum * fft.rfft(column, size), size)
+            blocks = sliding_window_view(np.pad(column, (width - 1, size - n)), block)[::stride]
+            table = fft.irfft(spectrum * fft.rfft(blocks), block)[..., width - 1 :]
+            table = table.reshape(*hats.shape[:2], size)
             # The first and the last knot have half a hat.
             table[:, :, :width] -= column[0] * (rises[:, :, 1:] - steps)
             table[:, :, n - 1 : n - 1 + width] -= column[-1] * (steps - rises[:, :, :-1])

@@ -1,6 +1,5 @@
 """`fit_response`: its arguments, and the assembly of its result."""
 
-import contextlib
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
@@ -27,6 +26,7 @@ from .result import ResponseFit, doubts, prominence
 
 #: Another unit of time is believed if it makes the amplitudes this many times more prominent.
 _CONVINCING = 2.0
+_RIVAL_SAMPLES = 20_000
 
 
 class _Events(NamedTuple):
@@ -152,10 +152,8 @@ def fit_response(
         called, marks, gap = "those of the drive", given.times, units.drive_gap(given)
 
     settings = _Settings(response, window, segment, degree, order, edges, names)
-    rival, reading = 0.0, units.suspected(series.domain, marks, gap, reach[1] - reach[0])
-    if reading is not None:
-        with contextlib.suppress(ValueError):
-            rival = prominence(_fit(*_reread(series, given, reading), settings))
+    reading = units.suspected(series.domain, marks, gap, reach[1] - reach[0])
+    rival = 0.0 if reading is None else _prominence_under(reading, series, given, settings)
     try:
         fit = _fit(series, given, settings)
     except ValueError as error:
@@ -172,13 +170,22 @@ def fit_response(
     return fit
 
 
-def _reread(
-    series: TimeSeries, given: _Events | TimeSeries, reading: units.Reading
-) -> tuple[TimeSeries, _Events | TimeSeries]:
-    series = units.divided(series, reading.recording)
+def _prominence_under(
+    reading: units.Reading, series: TimeSeries, given: _Events | TimeSeries, settings: _Settings
+) -> float:
+    """Fit some of the samples in other units of time, and tell how far the amplitudes stand out."""
+    stride = len(series.times) // _RIVAL_SAMPLES + 1
     if isinstance(given, TimeSeries):
-        return series, units.divided(given, reading.given)
-    return series, given._replace(table=given.table / np.c_[[reading.given, reading.given, 1]])
+        given = units.divided(given, reading.given)
+    else:
+        given = given._replace(table=given.table / np.c_[[reading.given, reading.given, 1]])
+    try:
+        thinned = units.divided(series, reading.recording, stride)
+        return prominence(
+            _fit(thinned, given, settings._replace(segment=settings.segment[::stride]))
+        )
+    except ValueError:
+        return 0.0
 
 
 def _fit(series: TimeSeries, given: _Events | TimeSeries, settings: _Settings) -> ResponseFit:

@@ -120,11 +120,11 @@ class Whitener:
         return white if self.packing.complete else white * self.seen
 
     def _rows(self, channel: int) -> FloatArray:
-        """Return the filter at each of a channel's packed samples, (samples, 1 + order)."""
-        rows = np.tile(self.filter[channel], (self.seen.shape[1], 1))
-        rows[self.seen[channel].sum() :, 1:] = 0
+        """Return the filter at each of a channel's packed samples, with the longest lag first."""
+        rows = np.tile(self.filter[channel, ::-1], (self.seen.shape[1], 1))
+        rows[self.seen[channel].sum() :, :-1] = 0
         own = self.channel == channel
-        rows[self.sample[own]] = self.opening[own]
+        rows[self.sample[own]] = self.opening[own, ::-1]
         return rows
 
     def matrix(self, channel: int) -> Any:
@@ -135,7 +135,7 @@ class Whitener:
             seen, n = np.flatnonzero(self.seen[channel]), self.seen.shape[1]
             columns = seen[np.maximum(np.arange(len(seen))[:, None] - np.arange(self.order + 1), 0)]
             pointers = np.r_[0, np.cumsum(self.seen[channel])] * (self.order + 1)
-            entries = self._rows(channel)[: len(seen)].ravel(), columns.ravel(), pointers
+            entries = self._rows(channel)[: len(seen), ::-1].ravel(), columns.ravel(), pointers
             self._matrices[channel] = sparse.csr_array(entries, (n, n))
         return self._matrices[channel]
 
@@ -153,6 +153,6 @@ class Whitener:
         result, x = np.zeros_like(x), self.packing.pack(x.swapaxes(0, 1))
         for channel in range(len(result)):
             # Row t of the whitening matrix is column t of its transpose, an upper band.
-            bands = self._rows(channel)[:, ::-1].T
+            bands = self._rows(channel).T
             result[channel] = dtbtrs(bands, x[:, channel].T, trans=transpose)[0].T
         return self.packing.unpack(result.swapaxes(0, 1)).swapaxes(0, 1)

@@ -30,6 +30,8 @@ _CLOSE = 0.05
 _ROUGH_GAIN = 1e-3
 #: Averaging samples for the search pays if it leaves at most this share of at least this many.
 _MOST_KEPT, _FEWEST_AVERAGED = 0.4, 3000
+#: A recording that would give more bins than this gets longer ones, up to a third of a response.
+_ENOUGH_BINS = 20_000
 
 
 class Regression:
@@ -184,9 +186,12 @@ class Recording:
         space, times = self.space, self.times
         if len(times) < _FEWEST_AVERAGED or not space.names:
             return None
-        narrowest = space.allowed(space.lower) or space.initial
+        width, narrowest = (
+            box_width(space.allowed(x) or space.initial) for x in (space.start, space.lower)
+        )
         interval = np.ptp(times) / np.rint(np.ptp(times) / np.median(np.diff(times)))
-        length = min(box_width(space.initial) / 10, box_width(narrowest) / 2)
+        length = np.clip(narrowest / 2, width / 40, width / 10)
+        length = max(length, min(np.ptp(times) / _ENOUGH_BINS, width / 3))
         # An odd number of intervals puts the middles on the samples' own clock.
         length = interval * max(2 * np.floor((length / interval - 1) / 2) + 1, 1)
         bins = (times - times[0] + interval / 2) // length

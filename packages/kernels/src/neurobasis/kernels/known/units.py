@@ -11,8 +11,10 @@ import numpy as np
 from neurobasis.core.typing import FloatArray
 from neurobasis.kernels.series import TimeSeries
 
-#: Events that are fewer milliseconds apart are rare, and so are ones that are more seconds apart.
+#: Events are seldom fewer milliseconds apart than this, and seldom more seconds.
 _LEAST_GAP = 200.0
+#: A response that may be longer than this is not in seconds.
+_MOST_REACH = 500.0
 
 
 class Reading(NamedTuple):
@@ -51,7 +53,7 @@ def suspected(
         if overlap(1e-3) > 0.1:
             return Reading(1, 1e3)
     slow = gap > max(_LEAST_GAP, reach) and domain[1] - domain[0] > 20 * _LEAST_GAP
-    return Reading(1e3, 1e3) if slow else None
+    return Reading(1e3, 1e3) if slow and reach < _MOST_REACH else None
 
 
 def event_gap(onsets: FloatArray) -> float:
@@ -67,6 +69,7 @@ def drive_gap(drive: TimeSeries) -> float:
     return float(2 * np.pi * np.sqrt(len(values) * values.var() / slopes)) if slopes else 0.0
 
 
-def divided(series: TimeSeries, divisor: float) -> TimeSeries:
-    """Return a series in another unit of time."""
-    return TimeSeries(series.values, series.times / divisor, series.mask)
+def divided(series: TimeSeries, divisor: float, stride: int = 1) -> TimeSeries:
+    """Return every `stride`-th sample of a series, in another unit of time."""
+    rows = slice(None, None, stride)
+    return TimeSeries(series.values[rows], series.times[rows] / divisor, series.mask[rows])
