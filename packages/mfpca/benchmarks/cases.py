@@ -15,11 +15,6 @@ def default_fit(name, description, design, baseline=None, rounds=1):
     return Case(name, description, data, Call("ours:fit"), baseline, RECOVERY, rounds=rounds)
 
 
-def command(name, description, table, options):
-    call = Call("ours:command", {"table": table, "options": options})
-    return Case(name, description, None, call, rounds=1, needs="mfpca")
-
-
 CASES = [
     Case(
         "smoother",
@@ -97,17 +92,5 @@ CASES = [
         "long",
         "20 curves of 3000 times, rank 2. Target: about a minute, and under 2 GB.",
         {"n_curves": 20, "n_times": 3000},
-    ),
-    command(
-        "command-pbc",
-        "`neurobasis mfpca fit` on the PBC table, two channels, with imports and the report.",
-        "pbcseq.csv",
-        "--curve id --time day --channels bili,albumin --log bili --range 0,3652",
-    ),
-    command(
-        "command-gaze",
-        "The same on 19,975 fixations in 2040 curves, with participants as groups.",
-        "gaze_fixations.csv",
-        "--curve participant,image --time onset_ms --channels x,y --groups participant",
     ),
 ]

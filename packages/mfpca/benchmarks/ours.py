@@ -1,12 +1,9 @@
 """Our side of the mfpca benchmarks."""
 
-import subprocess
-import sys
 import warnings
-from pathlib import Path
 
 import numpy as np
-from problems import N_TEST, as_curves, real
+from problems import N_TEST, as_curves
 
 from neurobasis.mfpca import SparseMFPCA, make_sparse_curves, select_sparse_mfpca_bandwidths
 
@@ -72,10 +69,3 @@ def cross_validate(stopwatch, times, values, offsets, folds, groups):
             for k in np.unique(folds)
         ]
     return {"loss": np.mean(losses)}
-
-
-def command(stopwatch, table, options):
-    program = Path(sys.executable).with_name("neurobasis")
-    arguments = [program, "mfpca", "fit", real(table), *options.split(), "--out", "out"]
-    with stopwatch:
-        subprocess.run(arguments, check=True, capture_output=True)

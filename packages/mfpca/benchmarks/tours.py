@@ -82,8 +82,8 @@ def visits(step, size):
         fit.predict_bands(new)
     with step("Simultaneous bands"):
         bands = fit.predict_bands(new, simultaneous=True)
-    with step("`eigenfunction_bands`, 50 resamples"):
-        fit.eigenfunction_bands(50)
+    with step("`eigenfunction_bands`, 20 resamples"):
+        fit.eigenfunction_bands(20)
     with step("`calibration`, new curves"):
         fit.calibration(new)
     with step("`calibration`, five folds"):
@@ -133,8 +133,8 @@ def smoother(step, size):
         fit = fit_sparse_mfpca(curves, 3, added_noise="auto", **selection.selected)
     with step("Smoother: bands and calibration"):
         fit.predict_bands(curves, simultaneous=True), fit.calibration()
-    with step("Smoother: 50 resamples"):
-        fit.eigenfunction_bands(50)
+    with step("Smoother: 20 resamples"):
+        fit.eigenfunction_bands(20)
     with step("`qualify`"):
         qualify(n // 2)
     step.command("`mfpca qualify`", "mfpca", "qualify", "--n-participants", n // 2)

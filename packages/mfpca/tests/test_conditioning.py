@@ -15,7 +15,7 @@ from neurobasis.mfpca.model.variational import Problem, State
 
 
 @pytest.mark.parametrize("degree", [1, 3])
-@pytest.mark.parametrize(("rank", "n_channels"), [(1, 1), (3, 3), (30, 3), (2, 9)])
+@pytest.mark.parametrize(("rank", "n_channels"), [(1, 1), (3, 3), (30, 3), (80, 3), (2, 9)])
 def test_posterior_loss_and_residuals(degree, rank, n_channels):
     rng = np.random.default_rng(rank)
     curves = ragged(degree, 12, n_channels, longest=300 // n_channels)

@@ -69,8 +69,9 @@ class Conditioner:
         result = Posterior(
             np.zeros((n, rank)), np.tile(np.eye(kept), (n, 1, 1)), np.zeros(n), np.zeros(n)
         )
-        longest = _LONG
-        if (sizes > _LONG).any() and not is_definite(model.error):
+        # The statistics give a system of side ``rank``, which must be much the smaller to pay.
+        longest = max(_LONG, 2 * rank) if extremes is None else _LONG
+        if (sizes > longest).any() and not is_definite(model.error):
             longest = int(sizes.max())
             require_memory(
                 48.0 * sizes.max() ** 2,
@@ -170,11 +171,12 @@ class Conditioner:
         extremes: FloatArray | None,
     ) -> None:
         level, statistics = self._long_statistics
+        places = np.cumsum(self.sample.sizes > _LONG) - 1
         coefficients = np.dstack([model.mean - level[:, None], model.loadings])
         step = max(1, 16 * _BATCH_ENTRIES // coefficients.shape[2] ** 2)
         for start in range(0, len(curves), step):
             part = curves[start : start + step]
-            data = statistics.take(np.arange(start, start + len(part)))
+            data = statistics.take(places[part])
             found = infer(data, coefficients, model.error)
             for whole, piece in zip(result, found, strict=True):
                 if whole.size:

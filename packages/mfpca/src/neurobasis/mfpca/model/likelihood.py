@@ -36,6 +36,7 @@ _SEARCH_TOLERANCE = 1e-4
 _SEARCH_NATS = 2.0
 _FINEST_SEARCH_TOLERANCE = _PRICE / 5
 _FINAL_TOLERANCE = 2e-6
+_FINAL_NATS = 0.1  # at most; a resample, which gains hundreds, needs no less
 _STACK_ENTRIES = 2**19
 
 
@@ -81,6 +82,7 @@ class Likelihood:
         self.independent_errors = many and error is None
         if many and (error is None or np.count_nonzero(error) == len(error)):
             self.sample = self.sample.one_channel_per_row()
+        self.tolerance = min(_FINAL_TOLERANCE * sample.sizes.sum(), _FINAL_NATS)
         self.statistics: dict[int, Statistics] = {}
         self.states: dict[Candidate, list[State]] = {}
         self.losses: dict[Candidate, FloatArray] = {}
@@ -114,7 +116,7 @@ class Likelihood:
                 level = remainder.error_level * geometric_mean(self.scale**2)
                 remainder = remainder._replace(error_level=level)
         (start,) = _reach([data], starts, best.rank, self.error)
-        found = self._finish(data, start, remainder if pays else None, weights)
+        found = self._finish(data, start, remainder if pays else None, weights, self.tolerance)
         if remainder is None or pays:
             return found
         return replace(found, model=allowing_for(found.model, remainder), allowance=remainder)
@@ -132,7 +134,9 @@ class Likelihood:
             coefficients = model.basis.convert(stacked / self.scale[:, None, None], data.basis)
             starts = [State(coefficients, model.error / np.outer(self.scale, self.scale))]
         (start,) = _reach([data], starts, chosen.rank, self.error)
-        return self._finish(data, start, remainder, model.weights, slack=20 if afresh else 1).model
+        return self._finish(
+            data, start, remainder, model.weights, 20 * self.tolerance if afresh else _FINAL_NATS
+        ).model
 
     def _search(
         self,
@@ -217,14 +221,12 @@ class Likelihood:
         start: State,
         remainder: Remainder | None,
         weights: FloatArray | None,
-        slack: float = 1,
+        tolerance: float,
     ) -> LikelihoodFit:
         """Converge on all curves, and return to the original units."""
         data = data.take(np.flatnonzero(data.sizes))
         problem = Problem(data, start, fixed_error=self.error is not None)
-        state, trace, converged = problem.solve(
-            slack * min(_FINAL_TOLERANCE * data.sizes.sum(), 0.1)
-        )
+        state, trace, converged = problem.solve(tolerance)
         scale, model = self.scale[:, None, None], _as_model(problem, state)
         assert model.uncertainty is not None
         chosen = Candidate(model.loadings.shape[2], data.basis.size)

@@ -37,7 +37,12 @@ def variances(model: FactorModel, design: FloatArray, posterior: Posterior) -> F
 
 
 def _latent_variances(loadings: FloatArray, covariances: FloatArray) -> FloatArray:
-    return np.stack([np.sum(each @ covariances * each, axis=2) for each in loadings], axis=2)
+    n, rank, _ = covariances.shape
+    flat = covariances.reshape(n * rank, rank)  # One large product beats one for each curve.
+    return np.stack(
+        [np.einsum("nkt,tk->nt", (flat @ each.T).reshape(n, rank, -1), each) for each in loadings],
+        axis=2,
+    )
 
 
 def simultaneous_factor(

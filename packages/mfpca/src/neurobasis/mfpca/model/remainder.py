@@ -142,6 +142,7 @@ def _doubt(model: FactorModel) -> FloatArray:
         return np.zeros((n_channels, size, 0))
     values, vectors = np.linalg.eigh(np.einsum("aqkrk->aqr", model.uncertainty))
     roots = vectors * np.sqrt(values.clip(0))[:, None]
+    roots = roots[..., -max(4, _MOST_FUNCTIONS // n_channels) :]
     loadings: FloatArray = block_diag(*roots).reshape(n_channels, size, -1)
     return loadings
 
