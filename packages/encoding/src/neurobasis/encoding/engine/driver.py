@@ -145,11 +145,17 @@ class _Job:
         space.hold = len(spans) > 1
         space.sharers = len(spans) if self.plan.held_block_size else 1
         space.counts["blocks"] += len(spans)
-        only = _normalised(space, read(spans[0])) if len(spans) == 1 else None
+        problem, n_nests = self.plan.problem, len(self.nests)
+        # Blocks that share operators are small, which can leave room for all their responses.
+        total = count * len(problem.X) * problem.dtype.itemsize
+        small = total <= problem.cache_bytes / 4 and 2 * spans[0].stop < self.plan.block_size
+        kept: dict[int, Block] = {}  # Other responses are read again for each nest.
         last_use = {owner: step for step, nest in enumerate(self.nests) for owner in nest.owners}
-        for step in range(len(self.nests)):
+        for step in range(n_nests):
             for span in spans:
-                block = only or _normalised(space, read(span))
+                block = kept.get(span.start) or _normalised(space, read(span))
+                if n_nests > 1 and (small or len(spans) == 1):
+                    kept[span.start] = block
                 yield step, span, self._fit(space, block, step, _within(given, span))
             space.keep_only({owner for owner, last in last_use.items() if last > step})
 

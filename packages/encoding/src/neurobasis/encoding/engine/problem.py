@@ -55,7 +55,7 @@ def band_slices(widths: tuple[int, ...]) -> list[slice]:
 
 
 class Workspace:
-    """A device, a least-recently-used cache on it, and counts of the work done."""
+    """A device, a bounded cache on it, and counts of the work done."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
