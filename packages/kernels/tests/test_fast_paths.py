@@ -65,6 +65,14 @@ def test_events_on_an_even_clock_with_gaps_equal_direct_sums(kernel, step):
     assert_allclose(design(kernel, names), expected, atol=1e-10 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize("batch", [1, 7, 1000])
+def test_batches_hold_every_pair_once(batch, monkeypatch):
+    monkeypatch.setattr(events, "_PAIRS_AT_ONCE", batch)
+    first, stop = np.array([3, 3, 0, 9, 9, 2, 5]), np.array([3, 5, 12, 9, 10, 6, 5])
+    found = [pair for i, j in events.index_pairs(first, stop) for pair in zip(i, j, strict=True)]
+    assert found == [(i, j) for i in range(7) for j in range(first[i], stop[i])]
+
+
 def test_a_sharp_onset_counts_on_the_sample_of_its_event():
     times = 0.1 * np.arange(5000)
     assert_allclose(regressor(Gamma(1, 0.5), times, times[7::101])[7::101], 2, rtol=1e-7)

@@ -20,6 +20,8 @@ from .tabulation import PhaseTable, jet_at
 _PAIRS_AT_ONCE = 2**17
 #: A value on a lattice costs about this many times less than one at a lag of its own.
 _LATTICE_GAIN = 4
+#: For fewer values than this, a table is not worth building.
+_FEWEST_PAIRS = 2000
 #: From this many conditions on, regressors are sparse if that leaves out most of their entries.
 _MANY_CONDITIONS = 24
 
@@ -83,12 +85,15 @@ def check_events(onsets: ArrayLike, durations: ArrayLike, amplitudes: ArrayLike)
 def index_pairs(first: IntArray, stop: IntArray) -> Iterator[tuple[IntArray, IntArray]]:
     """Yield, in batches, every (i, j) with first[i] ≤ j < stop[i]."""
     counts = stop - first
-    cuts = np.flatnonzero(np.diff(np.cumsum(counts) // _PAIRS_AT_ONCE)) + 1
-    for batch in np.split(np.arange(len(first)), cuts):
-        sizes = counts[batch]
-        if total := sizes.sum():
-            shift = np.repeat(first[batch] - (np.cumsum(sizes) - sizes), sizes)
-            yield np.repeat(batch, sizes), np.arange(total) + shift
+    ends = counts.cumsum()
+    shift, low, done = stop - ends, 0, 0
+    while len(ends) and done < ends[-1]:
+        # A batch takes at least one i that has pairs.
+        full, least = ends.searchsorted([done + _PAIRS_AT_ONCE, done], side="right")
+        high = max(full, least + 1)
+        index = np.arange(low, high).repeat(counts[low:high])
+        yield index, np.arange(done, ends[high - 1]) + shift[index]
+        low, done = high, ends[high - 1]
 
 
 class _Lattice(NamedTuple):
@@ -128,8 +133,10 @@ class EventDesign:
 
     def __call__(self, kernel: Kernel, names: Sequence[str] = ()) -> Any:
         """Return the regressors and each of their derivatives, as (times, conditions) matrices."""
+        if self.count < _MANY_CONDITIONS:
+            return self.stacked(kernel, names)
         first, stop = self._reach(kernel)
-        if self.count < _MANY_CONDITIONS or 4 * np.sum(stop - first) > self.count * len(self.times):
+        if 4 * np.sum(stop - first) > self.count * len(self.times):
             return self.stacked(kernel, names)
         from scipy import sparse
 
@@ -156,17 +163,17 @@ class EventDesign:
         (onsets, durations, _), (low, high) = self.events, kernel.support
         margin = 4 * np.spacing(np.abs(onsets) + max(abs(low), abs(high)))
         return (
-            np.searchsorted(self.times, onsets + low - margin),
-            np.searchsorted(self.times, onsets + durations + high + margin, side="right"),
+            self.times.searchsorted(onsets + low - margin),
+            self.times.searchsorted(onsets + durations + high + margin, side="right"),
         )
 
     def _terms(self, kernel: Kernel, names: Sequence[str]) -> Terms:
         """Yield what impulses, and then boxes, add. The row after the last stands for no sample."""
         (first, stop), (onsets, durations, amplitudes) = self._reach(kernel), self.events
         for order, kind in enumerate((durations == 0, durations > 0)):
-            if not len(chosen := np.flatnonzero(kind & (stop > first))):
+            if not len(chosen := (kind & (stop > first)).nonzero()[0]):
                 continue
-            if self.lattice and (pairs := np.sum((stop - first)[chosen])) > 2000:
+            if self.lattice and (pairs := (stop - first)[chosen].sum()) > _FEWEST_PAIRS:
                 steps = np.sum(np.ptp(kernel.support) + durations[chosen]) / self.lattice.step
                 if kernel.parameters and steps + 2 * len(chosen) < _LATTICE_GAIN * pairs:
                     yield from self._on_lattice(self.lattice, kernel, names, order, chosen)

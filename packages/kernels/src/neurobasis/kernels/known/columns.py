@@ -59,10 +59,12 @@ class Dense(Columns):
         # A regressor that drift absorbs, or that is zero, gets no amplitude.
         squares = np.einsum("cii->ci", self.gram)
         informed = squares > 1e-20 * np.einsum("ni,ni->i", raw, raw)
-        scale = np.divide(1, np.sqrt(squares), np.zeros_like(squares), where=informed)
-        values, vectors = np.linalg.eigh(self.gram * scale[:, :, None] * scale[:, None])
-        values, vectors = np.where(values > 1e-12, values, np.inf), vectors * scale[:, :, None]
-        self._inverse: FloatArray = vectors / values[:, None] @ vectors.swapaxes(1, 2)
+        scale = (informed / np.sqrt(np.where(informed, squares, 1)))[:, :, None]
+        self._inverse: FloatArray = scale**2
+        if raw.shape[1] > 1:
+            values, vectors = np.linalg.eigh(self.gram * scale * scale.swapaxes(1, 2))
+            values, vectors = np.where(values > 1e-12, values, np.inf), vectors * scale
+            self._inverse = vectors / values[:, None] @ vectors.swapaxes(1, 2)
 
     def regress(self, series: FloatArray) -> FloatArray:
         return series @ self.X.swapaxes(1, 2) @ self._inverse
@@ -126,6 +128,5 @@ class Sparse(Columns):
     def determined(self) -> FloatArray:
         diagonal, squares = np.einsum("cii->ci", self.inverse), np.square(self.scales)
         lost = np.divide(_RIDGE * diagonal, squares, np.ones_like(squares), where=squares > 0)
-        # A regressor that drift absorbs shares its direction with it, and so loses only a part.
-        result: FloatArray = 1 - lost
+        result: FloatArray = 1 - lost  # a half or less where drift or others can stand in
         return result

@@ -44,7 +44,7 @@ def pays(operators: Sequence[Operator], n_factors: int, n_latents: int) -> bool:
     entries = sum(each.rows[0].size for each in operators) + n_latents * size * width
     direct = n_latents * size * n_factors**3 * width**2
     direct += 16 * sum(each.rows[0].size * each.width for each in operators)
-    return direct > _LAPACK_GAIN * _USUAL_STEPS * 2 * entries * n_factors
+    return bool(direct > _LAPACK_GAIN * _USUAL_STEPS * 2 * entries * n_factors)
 
 
 class _Decoupled:
