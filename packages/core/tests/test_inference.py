@@ -108,3 +108,9 @@ def test_each_of_many_tests_judges_ties_on_its_own_scale():
     rounded = (null + 1e-15 * rng.normal(size=null.shape)) * units
     expected = (1 + (null >= 0).sum(axis=0)) / 201
     np.testing.assert_array_equal(permutation_p_values(0 * units, rounded), expected)
+
+
+def test_ties_near_zero_count_among_many_draws():
+    null = np.random.default_rng(0).standard_normal(5000)
+    null[1:40:2] = -1e-16
+    assert permutation_p_values(0.0, null) == (1 + np.sum(null > 0) + 20) / 5001

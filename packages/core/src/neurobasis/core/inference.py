@@ -124,7 +124,8 @@ def _oriented(
         observed, null = np.abs(observed), np.abs(null)
 
     # Rounding follows the size of the terms, which a statistic near zero does not show.
-    scale = np.fmax(np.abs(observed), _median_magnitudes(null))
+    # A few hundred draws show that size as well as all of them.
+    scale = np.fmax(np.abs(observed), _median_magnitudes(null[:: max(len(null) // 255, 1)]))
     precision = max(float(np.finfo(array.dtype).eps) for array in (observed, null))
     return observed - precision**0.75 * scale, null, valid
 
