@@ -215,3 +215,9 @@ def test_records_that_could_not_be_loaded_are_not_saved(n_fields, reloaded):
     records = np.zeros(2, [(f"column_{k}", "f4") for k in range(n_fields)])
     with pytest.raises(TypeError, match=f"{n_fields} named fields"):
         reloaded({"records": records})
+
+
+def test_renaming_the_fields_of_loaded_records_changes_no_others(reloaded):
+    records = np.zeros(2, [("x", "f4"), ("y", "f4")])
+    reloaded(records).dtype.names = ("y", "x")
+    assert reloaded(records).dtype.names == ("x", "y")

@@ -113,8 +113,9 @@ class Reader:
                 if raw[6:10] == b"\1\0" + (_HEADER_BYTES - 10).to_bytes(2, "little"):
                     shape, fortran, dtype = _usual_header(raw[:_HEADER_BYTES])
                     _check_array(name, shape, dtype, size - _HEADER_BYTES)
-                    order: Any = "F" if fortran else "C"
-                    return np.ndarray(shape, dtype, raw, _HEADER_BYTES, order=order).copy("K")
+                    if dtype.names is None:  # Names can be changed, so no two arrays share them.
+                        order: Any = "F" if fortran else "C"
+                        return np.ndarray(shape, dtype, raw, _HEADER_BYTES, order=order).copy("K")
                 member.seek(0)
             shape, _, dtype = _header(member)
             _check_array(name, shape, dtype, size - member.tell())
