@@ -220,9 +220,29 @@ def test_counting_separators_equals_reading_each_row(separator):
                 rows.fitted_rows(lines, separator, ["a", "b"], 0)
 
 
-def test_a_lone_column_keeps_the_missing_values_that_pandas_writes(read):
-    text = pd.DataFrame({"x": [np.nan, 0.5, np.nan, 2]}).to_csv(index=False)
-    np.testing.assert_array_equal(read(text)["x"], [np.nan, 0.5, np.nan, 2])
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("values", [[np.nan, 0.5, np.nan, 2], [np.nan] * 120 + [0.5]])
+def test_a_lone_column_keeps_the_missing_values_that_pandas_writes(read, values, header):
+    text = pd.DataFrame({"x": values}).to_csv(index=False, header=header)
+    np.testing.assert_array_equal(read(text)["x" if header else "column_1"], values)
+
+
+@pytest.mark.parametrize("labels", [[None, "face", "house"], [None, None]])
+def test_a_name_above_a_missing_label_is_no_title(read, labels):
+    table = read(pd.DataFrame({"kind": labels}).to_csv(index=False))
+    assert label_column(table, "kind", allow_missing=True).tolist() == labels
+
+
+def test_spaces_between_cells_are_evened_out_but_not_those_in_quotes(read):
+    table = read(' "text"   x\n"a  b"\t 1 \n "a b"  2\n"a\t""b""\n  c" 3\n5"  4\n')
+    assert table.to_dict("list") == {
+        "text": ["a  b", "a b", 'a\t"b"\n  c', '5"'],
+        "x": [1, 2, 3, 4],
+    }
+
+
+def test_a_lone_empty_cell_among_wider_rows_is_a_blank_row(read):
+    assert read('""\na,b\n1,2\n""\n3,4\n').to_dict("list") == {"a": [1, 3], "b": [2, 4]}
 
 
 @pytest.mark.parametrize("late", ["1_0", "1e", "--1", "1.2.3", "0x1F", "1 5"])

@@ -39,6 +39,8 @@ def find_layout(text: str, header: bool | None, separator: str | None = None) ->
     rows = list(islice(filled_rows(lines, separator), SAMPLE_ROWS + 1))
     if not rows:
         raise ValueError("it is empty")
+    if _usual_width(rows)[0] == 1:
+        rows = list(islice(filled_rows(lines, separator, lone=True), SAMPLE_ROWS + 1))
     sample = [split(row.text, separator) for row in rows[: _sample_size(rows)]]
     start = _first_row(rows, sample)
     first = _uncommented(sample[start])

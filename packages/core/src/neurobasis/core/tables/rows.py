@@ -39,18 +39,20 @@ def extent(cells: Sequence[str]) -> int:
 
 
 def single_spaced(text: str) -> str:
-    """Leave one space between the cells of each line, and none around them."""
-    text = text.replace("\t", " ")
-    while "  " in text:
-        text = text.replace("  ", " ")
-    return text.replace("\n ", "\n").replace(" \n", "\n").strip(" ")
+    """Leave one space between the cells of each line, and none around them. Quoted text stays."""
+    parts = _quoted_cell(" \t", "").split(text) if '"' in text else [text]
+    bare = "\0".join(parts[::2]).replace("\t", " ")  # No table holds a NUL of its own.
+    while "  " in bare:
+        bare = bare.replace("  ", " ")
+    parts[::2] = bare.replace("\n ", "\n").replace(" \n", "\n").strip(" ").split("\0")
+    return "".join(parts)
 
 
-def filled_rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
-    """Yield the rows that are not blank, one by one."""
+def filled_rows(lines: Iterable[str], separator: str, *, lone: bool = False) -> Iterator[Row]:
+    """Yield the rows that are not blank, one by one. `lone` says that there is one column."""
     rest, number = iter(lines), 0
     for text in rest:
-        row = _read_row(number + 1, text, rest, separator)
+        row = _read_row(number + 1, text, rest, separator, lone)
         number = row.last_line
         if row.width:
             yield row
@@ -70,32 +72,37 @@ def fitted_rows(
         if index < done or not lines[index].strip(blank):
             continue
         rest = map(lines.__getitem__, range(index + 1, len(lines)))
-        row = _read_row(index + 1, lines[index], rest, separator)
+        row = _read_row(index + 1, lines[index], rest, separator, len(names) == 1)
         done = row.last_line
         kept[index + 1 : done] = False
         if row.width:
             kept[index], lines[index] = True, _fit(row, names, names_line, separator)
-        elif len(names) == 1 and row.text == '""':  # As pandas writes a lone missing value.
-            kept[index], lines[index] = True, "n/a"
     return "\n".join(compress(lines, kept.tolist())), np.flatnonzero(kept) + 1
+
+
+def _quoted_cell(separators: str, without: str) -> re.Pattern[str]:
+    """Match, as a group, a whole quoted cell that holds none of the characters `without`."""
+    inside = f'[^"{without}]*+'
+    return re.compile(rf'("(?<![^{separators}\n]"){inside}(?:""{inside})*+")')
 
 
 def _plainly_fit(lines: list[str], separator: str, width: int) -> NDArray[np.bool_]:
     """Mark the lines that are filled, have `width` cells, and hold only whole quoted cells."""
     plain = np.fromiter(map(bool, map(str.strip, lines, repeat(f'{separator}"{_SPACES}'))), bool)
     if any(map(contains, lines, repeat('"'))):
-        quoted_cell = rf'"(?<![^{separator}\n]")[^"\n]*+(?:""[^"\n]*+)*+"'
-        lines = re.sub(quoted_cell, "", "\n".join(lines)).split("\n")
+        lines = _quoted_cell(separator, "\n").sub("", "\n".join(lines)).split("\n")
         plain &= ~np.fromiter(map(contains, lines, repeat('"')), bool)
     plain &= np.fromiter(map(str.count, lines, repeat(separator)), np.intp) == width - 1
     return plain
 
 
-def _read_row(number: int, text: str, rest: Iterator[str], separator: str) -> Row:
+def _read_row(number: int, text: str, rest: Iterator[str], separator: str, lone: bool) -> Row:
     """Read the row that starts with `text`, taking from `rest` the lines that it goes on over."""
     if '"' not in text:
         filled = text.strip(separator + _SPACES)
         return Row(number, text, text.count(separator) + 1 if filled else 0)
+    if lone and text == '""':  # As pandas writes a missing value in a table of one column.
+        return Row(number, "n/a", 1)
     taken = [text]
 
     def lines() -> Iterator[str]:
