@@ -52,13 +52,13 @@ def test_a_heat_map_leaves_missing_cells_blank(incomplete, ax):
 
 
 def test_a_forest_plot_draws_every_row(incomplete, ax):
-    plot = plotting.forest(incomplete.performance(), "coverage", ax=ax)
+    plot = incomplete.plot("coverage", ax=ax)
     drawn = np.concatenate([line.get_xydata() for line in ax.lines[:2]])
     assert sorted(drawn[:, 0]) == sorted(plot.data["value"])
     assert (len(set(drawn[:, 1])), ax.lines[2].get_xdata()[0]) == (10, 0.95)
 
 
-def test_every_result_draws_on_the_axes_and_returns_them(incomplete):
+def test_every_result_draws_on_the_axes_that_it_is_given(incomplete):
     values = np.random.default_rng(0).normal(size=(20, 3))
     results = {
         "Bias": incomplete,
@@ -69,9 +69,8 @@ def test_every_result_draws_on_the_axes_and_returns_them(incomplete):
     }
     for label, result in results.items():
         ax = new_figure().add_subplot()
-        assert result.plot(ax) is ax
+        assert result.plot(ax=ax).ax is ax
         assert ax.get_xlabel() == label
-    assert incomplete.plot(ax, measure="coverage").get_xlabel() == "Coverage"
 
 
 def test_thousands_of_differences_are_all_drawn_and_some_are_named(incomplete, ax):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -102,14 +101,13 @@ class Comparison(Reportable):
             )
         return text + (f" Note: {'; '.join(self.flags)}." if self.flags else "")
 
-    def plot(self, ax: Axes | None = None) -> Axes:
+    def plot(self, ax: Axes | None = None) -> plotting.Plot:
         """Draw the mean difference with its interval."""
-        return plotting.differences(self.table, ax=ax).ax
+        return plotting.differences(self.table, ax=ax)
 
     def _document(self) -> Document:
-        draw = partial(plotting.differences, self.table)
         document = Document("Comparison").text(str(self))
-        return document.comparisons(self.table).figure(draw, height=1.8)
+        return document.comparisons(self.table).figure(self.plot, height=1.8)
 
 
 def compare(

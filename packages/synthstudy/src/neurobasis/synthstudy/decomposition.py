@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -61,13 +60,12 @@ class BiasVariance(Reportable):
         table = pd.DataFrame(rows, columns=["measure", "value", "mcse"]).assign(n=self.error.n)
         return table.assign(note=np.where(table["mcse"].isna(), "too few replicates", ""))
 
-    def plot(self, ax: Axes | None = None) -> Axes:
+    def plot(self, ax: Axes | None = None) -> plotting.Plot:
         """Draw the error as a bar in two parts."""
-        return plotting.error_parts({"estimate": self}, ax=ax).ax
+        return plotting.error_parts({"estimate": self}, ax=ax)
 
     def _document(self) -> Document:
-        draw = partial(plotting.error_parts, {"estimate": self})
-        return Document("Bias² and variance").table(self.table).figure(draw, height=2.0)
+        return Document("Bias² and variance").table(self.table).figure(self.plot, height=2.0)
 
 
 def bias_variance(

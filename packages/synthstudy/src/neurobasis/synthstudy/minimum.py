@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -48,13 +47,12 @@ class Minimum(Reportable):
             f"{best.lower:.4g} to {best.upper:.4g}, n = {best.n})."
         ) + (f" Note: {'; '.join(self.flags)}." if self.flags else "")
 
-    def plot(self, ax: Axes | None = None) -> Axes:
+    def plot(self, ax: Axes | None = None) -> plotting.Plot:
         """Draw the tuning curve with its minimiser."""
-        return plotting.tuning_curve(self, ax=ax).ax
+        return plotting.tuning_curve(self, ax=ax)
 
     def _document(self) -> Document:
-        draw = partial(plotting.tuning_curve, self)
-        return Document("Tuning curve").text(str(self)).figure(draw).table(self.table)
+        return Document("Tuning curve").text(str(self)).figure(self.plot).table(self.table)
 
 
 def bootstrap_minimum(

@@ -231,8 +231,8 @@ class Results(Reportable):
         return compare(x, y, better, plan.interval, level, plan.seed, paired=paired)
 
     def plot(
-        self, ax: Axes | None = None, *, measure: str | None = None, estimate: str | None = None
-    ) -> Axes:
+        self, measure: str | None = None, estimate: str | None = None, ax: Axes | None = None
+    ) -> plotting.Plot:
         """Draw a forest plot of one measure. :mod:`~neurobasis.synthstudy.plotting` has more.
 
         By default it shows the first estimand, and the first measure that the plan declares, or
@@ -241,7 +241,7 @@ class Results(Reportable):
         summary = self.performance(estimate or next(iter(self.estimands), None))
         known = set(summary.loc[summary["value"].notna(), "measure"])
         usual = next((name for name in (*self.plan.measures, "bias") if name in known), "mean")
-        return plotting.forest(summary, measure or usual, ax=ax).ax
+        return plotting.forest(summary, measure or usual, ax=ax)
 
     @property
     def _shape(self) -> tuple[int, int, int]:

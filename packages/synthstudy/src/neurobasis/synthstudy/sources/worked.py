@@ -84,7 +84,7 @@ class SourceStudy(Reportable):
                     )
         return pd.DataFrame(rows)
 
-    def plot(self, ax: Axes | None = None) -> Axes:
+    def plot(self, ax: Axes | None = None) -> plotting.Plot:
         """Draw the target and each method's maps of the first data set, scaled by row."""
         ax = get_axes(ax, figsize=(8, 6))
         images = np.array([A / (np.abs(A).max() or 1) for A in self.first_maps.values()])
@@ -95,7 +95,8 @@ class SourceStudy(Reportable):
         ax.set_xticks(11 + 23 * np.arange(6), [f"Source {k + 1}" for k in range(6)])
         ax.tick_params(length=0)
         ax.set_frame_on(False)
-        return ax
+        caption = "The target and the maps retrieved from the first data set; red is positive."
+        return plotting.Plot(ax, self.first_draw, "Retrieved maps", caption, self.first_draw)
 
     def _document(self) -> Document:
         plan = self.noise.plan
@@ -110,8 +111,7 @@ class SourceStudy(Reportable):
             | {"Interval rule": plan.interval, "Plan hash": plan.hash}
             | {"Failures": len(self.noise.failures)}
         )
-        caption = "The target and the maps retrieved from the first data set; red is positive."
-        document.section("One data set").figure(self.plot, caption, height=6).table(
+        document.section("One data set").figure(self.plot, height=6).table(
             self.first_draw,
             "Sums of six same-index correlations. The last column scores against "
             "maps in the wrong pixel order, as in 2021.",
