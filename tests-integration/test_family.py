@@ -1,5 +1,6 @@
 """The installed distributions form one family."""
 
+import inspect
 import pkgutil
 import subprocess
 import sys
@@ -48,6 +49,18 @@ def test_public_names_resolve(name):
     package = import_module(f"neurobasis.{name}")
     assert package.__all__
     assert [public for public in package.__all__ if not hasattr(package, public)] == []
+
+
+@pytest.mark.parametrize("name", ["tfa", "encoding", "mfpca", "kernels"])
+def test_fits_and_tests_are_seeded_by_default_and_simulators_are_not(name):
+    package, seeded = import_module(f"neurobasis.{name}"), {}
+    for public in package.__all__:
+        thing = getattr(package, public)
+        if inspect.isfunction(thing) or hasattr(thing, "fit"):
+            seed = inspect.signature(thing).parameters.get("random_state")
+            seeded |= {public: seed.default is not None} if seed else {}
+    assert seeded
+    assert seeded == {public: not public.startswith("make_") for public in seeded}
 
 
 @pytest.mark.parametrize("name", NAMES)

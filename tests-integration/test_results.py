@@ -107,6 +107,12 @@ def test_a_result_comes_back_whole(example):
     assert_allclose(answer(name, load(path)), answer(name, result), rtol=1e-12)
 
 
+def test_what_has_a_report_has_a_plot_that_takes_axes():
+    reported = [cls for point in REGISTERED.values() if hasattr(cls := point.load(), "report")]
+    assert len(reported) > 20
+    assert [cls for cls in reported if "ax" not in inspect.signature(cls.plot).parameters] == []
+
+
 def test_a_format_1_archive_opens_whole_and_works(example, tmp_path):
     name, _, today = example
     with ZipFile(path := ARCHIVES / f"{name}.zip") as archive:
