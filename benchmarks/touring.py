@@ -10,8 +10,8 @@ printed with the table. Only what runs inside a step is timed::
     step.command("`tfa fit`", "tfa", "fit", "bold.nii.gz", "--output", "fit")
     step.python("Import", "from neurobasis.tfa import TFA")
 
-The small tour is first taken once without being recorded, so that imports count only in the steps
-that start a new process.
+Figures that a step leaves open are drawn to PNG files as part of it. The small tour is first taken
+once without being recorded, so that imports count only in the steps that start a new process.
 """
 
 import json
@@ -25,6 +25,7 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 
 import psutil
+from matplotlib import pyplot
 from measure import family_bytes
 from worker import cpu_seconds
 
@@ -54,6 +55,9 @@ class Steps:
         cpu_start, start = cpu_seconds(), time.perf_counter()
         try:
             yield
+            for number in pyplot.get_fignums():
+                pyplot.figure(number).savefig("figure.png")
+            pyplot.close("all")
             seconds, cpu = time.perf_counter() - start, cpu_seconds() - cpu_start
         finally:
             done.set()

@@ -11,7 +11,6 @@ from scipy.signal import lfilter
 
 from neurobasis import encoding
 from neurobasis.core import load
-from neurobasis.core.plotting import new_figure
 from neurobasis.encoding import BandedRidgeCV, plotting
 
 DELAYS = [1, 2, 3, 4]
@@ -41,13 +40,6 @@ def rows(bands, Y, runs, chosen):
     return {name: X[chosen] for name, X in bands.items()}, Y[chosen], runs[chosen]
 
 
-def draw(*plots):
-    for plot, *arguments in plots:
-        figure = new_figure(8, 4.5)
-        plot(*arguments, ax=figure.subplots())
-        figure.savefig("plot.png")
-
-
 def estimator(step, size):
     """Arrays: 6 runs of 200 samples and 2 more to test, bands of 12, 30 and 60 features at 4
     delays; 300, 5000 and 50,000 responses."""
@@ -75,11 +67,9 @@ def estimator(step, size):
             each.save("saved.zip")
             load("saved.zip")
     with step("Plots of R², delays and p-values"):
-        draw(
-            (plotting.plot_r2_map, ridge),
-            (plotting.plot_delay_weights, ridge),
-            (plotting.plot_p_values, test),
-        )
+        plotting.plot_r2_map(ridge)
+        plotting.plot_delay_weights(ridge)
+        plotting.plot_p_values(test)
     with step("Estimator and test: `report`"):
         ridge.report("ridge.html")
         test.report("test.html")
@@ -145,11 +135,9 @@ def evaluation(step, size):
         result.save("result.zip")
         load("result.zip")
     with step("Plots of bands and alphas"):
-        draw(
-            (plotting.plot_preferred_band, result),
-            (plotting.plot_band_comparison, result),
-            (plotting.plot_alphas, result),
-        )
+        plotting.plot_preferred_band(result)
+        plotting.plot_band_comparison(result)
+        plotting.plot_alphas(result)
     with step("Result: `report`"):
         result.report("result.html")
 
@@ -179,7 +167,7 @@ def images(step, size):
     with step("`maps`, written; R² on slices"):
         for name, image in result.maps().items():
             image.to_filename(f"{name}.nii.gz")
-        draw((plotting.plot_r2_map, result))
+        plotting.plot_r2_map(result)
     step.command("`encoding fit --help`", "encoding", "fit", "--help")
     bands = ["--band", "task=run-*_events.tsv", "--band", "features=run-?.csv"]
     step.command(

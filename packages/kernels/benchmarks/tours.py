@@ -4,7 +4,6 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from matplotlib import pyplot
 from scipy.signal import lfilter
 
 from neurobasis.core import load
@@ -31,12 +30,6 @@ from neurobasis.kernels import (
 
 warnings.simplefilter("ignore", BoundWarning)
 SCALE = {"small": 0.2, "usual": 1, "large": 10}
-
-
-def draw(*panels):
-    for panel in panels:
-        np.ravel(panel)[0].figure.savefig("figure.png")
-    pyplot.close("all")
 
 
 def save_and_load(result):
@@ -84,7 +77,8 @@ def bold(step, size):
         fit.summary()
         save_and_load(fit)
     with step("`plot`, `plot_fit`"):
-        draw(fit.plot(), fit.plot_fit())
+        fit.plot()
+        fit.plot_fit()
     with step("`report`"):
         fit.report("report.html")
     pd.DataFrame({"time": times, "bold": series.values[:, 0]}).to_csv("bold.csv", index=False)
@@ -189,7 +183,7 @@ def regularised(step, size):
     with step("Summary, save, load, `plot`, `report`"):
         partial.summary()
         save_and_load(partial)
-        draw(partial.plot())
+        partial.plot()
         partial.report("report.html")
 
 
@@ -219,11 +213,15 @@ def gaussian_process(step, size):
     with step("Summary, save, load, plots, `report`"):
         gp.summary()
         save_and_load(gp)
-        draw(gp.plot(), latent[0].plot())
+        gp.plot()
+        latent[0].plot()
         gp.report("report.html")
     with step("The five explanatory figures"):
-        draw(plotting.plot_families(), plotting.plot_drive(), plotting.plot_parameters(Gamma()))
-        draw(plotting.plot_time_scale(), plotting.plot_support())
+        plotting.plot_families()
+        plotting.plot_drive()
+        plotting.plot_parameters(Gamma())
+        plotting.plot_time_scale()
+        plotting.plot_support()
 
 
 TOURS = [bold, physiology, regularised, gaussian_process]

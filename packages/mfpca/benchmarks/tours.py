@@ -1,12 +1,10 @@
 """Every feature of mfpca, on warped curves with heavy tails, which no finite rank describes."""
 
 import warnings
-from functools import partial
 
 import numpy as np
 
 from neurobasis.core import load
-from neurobasis.core.plotting import new_figure
 from neurobasis.mfpca import (
     Curves,
     SparseMFPCA,
@@ -48,13 +46,6 @@ def simulate(n_subjects, n_trials, n_times, n_channels):
     )
 
 
-def draw(*plots):
-    for plot in plots:
-        figure = new_figure()
-        plot(ax=figure.add_subplot())
-        figure.savefig("plot.png")
-
-
 def visits(step, size):
     """Clinic visits: 30, 300 and 3000 subjects with 3-12 visits and 3 channels."""
     n = {"small": 30, "usual": 300, "large": 3000}[size]
@@ -93,9 +84,11 @@ def visits(step, size):
             result.save("result.zip")
             load("result.zip")
     with step("Thirteen plots"):
-        draw(*(each.plot for each in (truth, curves, fit, bands, calibration)))
-        draw(partial(plotting.plot_design, curves))
-        draw(*(partial(getattr(plotting, f"plot_{name}"), fit) for name in FIT_PLOTS))
+        for result in (truth, curves, fit, bands, calibration):
+            result.plot()
+        plotting.plot_design(curves)
+        for name in FIT_PLOTS:
+            getattr(plotting, f"plot_{name}")(fit)
     with step("Report of the fit"):
         fit.report("fit.html")
     with step("Four other reports"):

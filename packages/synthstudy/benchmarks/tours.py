@@ -4,7 +4,6 @@ import numpy as np
 
 from neurobasis import synthstudy as ss
 from neurobasis.core import load
-from neurobasis.core.plotting import new_figure
 from neurobasis.core.tables import write_table
 from neurobasis.synthstudy import plotting, sources
 from neurobasis.synthstudy.explain import Explainer
@@ -12,13 +11,6 @@ from neurobasis.synthstudy.explain import Explainer
 
 def pick(size, small, usual):
     return {"small": small, "usual": usual, "large": 10 * usual}[size]
-
-
-def draw(plot, *arguments, **options):
-    figure = new_figure(8, 5)
-    found = plot(*arguments, ax=figure.add_subplot(), **options)
-    figure.savefig("plot.png")
-    return found
 
 
 def skewed(rng, n, skew):
@@ -74,12 +66,12 @@ def replicates(step, size):
         parts = ss.bias_variance(first[:, None] * grid, 1.0)
     rows = results.table.query("n == 10 and skew == 0.5")
     with step("`zip_plot`"):
-        draw(plotting.zip_plot, rows, estimate="b", se="se", truth=1.0)
+        plotting.zip_plot(rows, estimate="b", se="se", truth=1.0)
     with step("`scatter`, `bland_altman`, `tuning_curve`, `error_parts`"):
-        draw(plotting.scatter, rows, "mean", "shrunk", estimate="b")
-        draw(plotting.bland_altman, rows, "mean", "shrunk", estimate="b")
-        Explainer("anthropic").preview(draw(plotting.tuning_curve, minimum))
-        draw(plotting.error_parts, {"mean": parts})
+        plotting.scatter(rows, "mean", "shrunk", estimate="b")
+        plotting.bland_altman(rows, "mean", "shrunk", estimate="b")
+        Explainer("anthropic").preview(plotting.tuning_curve(minimum))
+        plotting.error_parts({"mean": parts})
     with step("`Results.report`"):
         results.report("report.html")
     with step("`save` and `load`"):
@@ -115,9 +107,9 @@ def cells(step, size):
         table = results.compare("b", loss="squared_error")
     with step("`forest`, `nested_loop`, `heat_map`"):
         for plot in (plotting.forest, plotting.nested_loop, plotting.heat_map):
-            draw(plot, summary, "rmse")
+            plot(summary, "rmse")
     with step("`differences`"):
-        draw(plotting.differences, table)
+        plotting.differences(table)
     with step("`to_markdown` and `to_latex`"):
         ss.to_markdown(summary)
         ss.to_latex(summary)

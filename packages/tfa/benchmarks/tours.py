@@ -4,12 +4,10 @@ No fit here matches its data. The sources are lumpy and outnumber the factors, t
 are slow and share a few networks, and the noise is smooth and has heavy tails.
 """
 
-from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from matplotlib import pyplot
 from scipy.signal import lfilter
 
 from neurobasis import tfa
@@ -49,16 +47,6 @@ def simulate(resolution, n_samples, n_sources, n_subjects=1, seed=71):
 
 def write_image(subject, path):
     replace(subject, data=subject.data.astype(np.int16)).image.to_filename(path)
-
-
-@contextmanager
-def drawn(step, name):
-    """A step whose figures are drawn to PNG files."""
-    with step(name):
-        yield
-        for number in pyplot.get_fignums():
-            pyplot.figure(number).savefig(f"figure-{number}.png")
-    pyplot.close("all")
 
 
 def samples(step, size):
@@ -128,10 +116,10 @@ def voxels(step, size):
         comparison = tfa.compare_kernels(TFA(k), X, coords=coords)
     with step("Its plots, in its report"):
         comparison.report("kernels.html")
-    with drawn(step, "`plot`, `plot_components`"):
+    with step("`plot`, `plot_components`"):
         model.plot()
         plotting.plot_components(mixture)
-    with drawn(step, "`plot_factor_maps`, `plot_reconstruction`"):
+    with step("`plot_factor_maps`, `plot_reconstruction`"):
         plotting.plot_factor_maps(model)
         plotting.plot_reconstruction(model, X)
     with step("`save`, `load`"):
@@ -146,14 +134,13 @@ def factors(step, size):
     subject = simulate(resolution, n, 12 if size == "small" else 480, seed=73).subjects[0]
     with step("`TFA.fit`"):
         model = TFA(k).fit(subject.data, coords=subject.coords)
-    with drawn(step, "`plot_time_courses`, `plot_convergence`"):
+    with step("`plot_time_courses`, `plot_convergence`"):
         plotting.plot_time_courses(model)
         plotting.plot_convergence(model)
-    with drawn(step, "`plot_network`"):
+    with step("`plot_network`"):
         plotting.plot_network(model)
     with step(f"`animate_network`, a GIF of {FEW_FRAMES} frames"):
         plotting.animate_network(model, window=n - FEW_FRAMES + 1).save("net.gif", writer="pillow")
-    pyplot.close("all")
     with step("`view_network`, `write_brainnet`"):
         plotting.view_network(model).save_as_html("network.html")
         plotting.write_brainnet(model, "network")
