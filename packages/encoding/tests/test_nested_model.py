@@ -337,3 +337,17 @@ def test_spikes_in_a_nuisance_column_do_not_decide_the_scores(widths, scale, eff
     motion[[30, 31], 0] = height, -height / 2
     for spiked, expected, rows in zip(scores(), calm, [320, 80, 320], strict=True):
         assert_allclose(spiked, expected, atol=30 / rows)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("spread", [1, 3, 100])
+@pytest.mark.parametrize("purge", [0, 2])
+def test_nuisance_that_differs_between_runs_does_not_flatter_a_null_model(seed, spread, purge):
+    rng = np.random.default_rng(seed)
+    runs, X, Y = np.arange(120) // 30, rng.standard_normal((120, 7)), rng.standard_normal((120, 40))
+    motion = 0.02 * rng.standard_normal((120, 6)) + spread * rng.standard_normal((4, 6))[runs]
+    design = feature_sets_design(dense.bands_of(X, (3, 4)), runs=runs, nuisance=motion)
+    result = run(Y, design, alphas=[1e9, 1e10], metric="correlation", purge=purge)
+    assert result.metrics["r2"].max() < 1e-6
+    assert result.metrics["correlation"].median() < 0
+    assert np.median(result.inner_scores["full"]) < 0

@@ -96,3 +96,13 @@ def test_the_held_out_test_is_calibrated_when_features_follow_the_nuisance():
     ridge = BandedRidgeCV().fit(X[:200], Y[:200], nuisance=nuisance[:200])
     test = permutation_test(ridge, X[200:], Y[200:], runs, nuisance[200:], n_permutations=199)
     assert (test.table["p"] <= 0.05).mean() == pytest.approx(0.05, abs=0.015)
+
+
+@pytest.mark.filterwarnings("ignore::neurobasis.encoding.SelectionWarning")
+def test_spikes_in_new_nuisance_give_no_excess_of_false_positives():
+    rng = np.random.default_rng(0)
+    X, Y, motion = (rng.standard_normal((600, size)) for size in (6, 2000, 3))
+    motion[[330, 331, 332, 333, 400, 401, 510, 570], 0] = 300
+    ridge = BandedRidgeCV().fit(X[:300], Y[:300], nuisance=motion[:300])
+    result = permutation_test(ridge, X[300:], Y[300:], nuisance=motion[300:], n_permutations=999)
+    assert np.mean(result.table["p"] <= 0.05) < 0.065

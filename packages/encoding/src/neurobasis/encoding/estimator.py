@@ -17,7 +17,7 @@ from neurobasis.core.typing import FloatArray, PathLike, RandomStateLike
 
 from .design import build_design, delay_major, matrix, padding
 from .engine.fitting import band_predictions, standardised_coefficients
-from .engine.splits import trust
+from .engine.splits import MOST_LEVERAGE, trust
 from .moments import Moments
 from .responses import Responses, read_responses, to_image
 from .training import fit_design, match_columns, read_features
@@ -310,7 +310,12 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         return (part.astype(self._means.dtype, copy=False) for part in parts), effect
 
     def _held_out(
-        self, X: Any, y: Any, runs: ArrayLike | None, nuisance: ArrayLike | None
+        self,
+        X: Any,
+        y: Any,
+        runs: ArrayLike | None,
+        nuisance: ArrayLike | None,
+        most_leverage: float = MOST_LEVERAGE,
     ) -> tuple[FloatArray, dict[str, FloatArray], Responses]:
         """Return new responses less training mean and nuisance, and each band's prediction."""
         check_is_fitted(self)
@@ -326,7 +331,7 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         observed = responses.read(np.arange(len(self.alpha_))) - (self._means + effect)
         if nuisance is not None and self._to_basis is not None:
             columns = matrix("nuisance", match_columns("nuisance", nuisance, self._columns))
-            weights = trust((columns - self._nuisance[0]) @ self._to_basis)[:, None]
+            weights = trust((columns - self._nuisance[0]) @ self._to_basis, most_leverage)[:, None]
             weights = weights.astype(self._means.dtype)
             observed, parts = weights * observed, (weights * part for part in parts)
         return observed, dict(zip(bands, parts, strict=True)), responses

@@ -95,7 +95,8 @@ def permutation_test(
             f"ridge must be a fitted BandedRidgeCV; found {type(ridge).__name__}. Out-of-fold "
             "predictions cannot be shifted: test a nested model with refit_permutation_test."
         )
-    observed, parts, responses = ridge._held_out(X, y, runs, nuisance)
+    # Rows that are large in both series line up only when unshifted, so none may stand out.
+    observed, parts, responses = ridge._held_out(X, y, runs, nuisance, most_leverage=1)
     if fingerprint(responses) == ridge._fingerprint:
         raise ValueError(
             "y holds the responses that the model was fitted to, which makes any model look "

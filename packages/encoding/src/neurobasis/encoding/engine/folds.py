@@ -18,7 +18,6 @@ from .algebra import (
     on_host,
     thin_product,
 )
-from .problem import Workspace
 from .splits import Candidate, Split, mix, trust
 
 #: How much a fold may magnify a column of the whole, and with it the rounding of a subtraction.
@@ -173,11 +172,6 @@ class FoldSystem:
     def _working(self) -> Array:
         return self.space.xp.astype(self._readout[0], self.space.dtype, copy=False)
 
-    def observed(self, y: Array, pooled: IntArray) -> Array:
-        """Return the held-out responses, less what the training rows ascribe to the nuisance."""
-        y_train, y_test = (self.space.take(y, rows, 1) for rows in (self.inside, self.held))
-        return without_nuisance(self.split, y_train, y_test, self.test, pooled)[0]
-
 
 def pair_twins(systems: list[FoldSystem], later: Sequence[Nest], room: int) -> None:
     """Give systems their twins among the `later` nests, while at most `room` twins wait.
@@ -198,27 +192,21 @@ def pair_twins(systems: list[FoldSystem], later: Sequence[Nest], room: int) -> N
             space.waiting.add(key)
 
 
-def trusted_rows(space: Workspace, rows: IntArray, folds: list[Fold]) -> IntArray:
-    """Return the `rows` that count in full when they are held out, or all if there are none."""
-    doubted = [test[trust(Split(space, train).basis_at(test)) < 1] for train, test in folds]
-    trusted = np.setdiff1d(rows, np.concatenate(doubted))
-    return trusted if len(trusted) else rows
+def without_nuisance(split: Split, y: Array, rows: IntArray, test: IntArray) -> tuple[Array, Array]:
+    """Return held-out responses and the intercept, with the nuisance at its mean over `rows`.
 
-
-def without_nuisance(
-    split: Split, y_train: Array, y_test: Array, test: IntArray, pooled: IntArray
-) -> tuple[Array, Array]:
-    """Return held-out responses and the intercept, with the nuisance at its mean over `pooled`.
-
-    All folds need the same mean. Each training set's own would put one offset in both responses
-    and predictions, which pooled scores would credit to the model.
+    `y` is on those rows, which all folds share. Pooled scores credit the model with any offset that
+    a fold has in both responses and predictions. So the intercept is the mean response less the
+    mean residual, weighted as in the scores: a fold's offset then always opposes its residuals.
     """
     space = split.space
+    y_train, y_test = (space.take(y, np.searchsorted(rows, r), 1) for r in (split.train, test))
     if split.basis.shape[1] == 1:
         return y_test, space.xp.mean(y_train, axis=1)
-    loadings, basis = y_train @ space.put(split.basis), split.basis_at(test)
-    level = loadings @ space.put(split.basis_at(pooled).mean(axis=0))
-    left = (y_test - loadings @ space.put(basis).T) * space.put(trust(basis))
+    loadings, basis = y_train @ space.put(split.basis), split.basis_at(rows)
+    weights, held = trust(basis), np.searchsorted(rows, test)
+    level = (loadings @ space.put(weights @ basis) + y @ space.put(1 - weights)) / len(rows)
+    left = (y_test - loadings @ space.put(basis[held]).T) * space.put(weights[held])
     return left + level[:, None], level
 
 

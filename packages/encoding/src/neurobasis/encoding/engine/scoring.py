@@ -10,7 +10,7 @@ from neurobasis.core.typing import Array, FloatArray, IntArray
 
 from .algebra import fold_symmetric, narrowed, on_host, quadratic_form
 from .costs import Route
-from .folds import Factors, FoldSystem, OneFactor, trusted_rows
+from .folds import Factors, FoldSystem, OneFactor, without_nuisance
 from .splits import Candidate, Split
 
 #: How far a bound must exceed the best loss before it is believed, by bytes of precision.
@@ -29,7 +29,7 @@ class Scorer:
     def __init__(
         self, whole: Split, folds: list[Fold], y: Array, correlation: bool, route: Route, keep: bool
     ) -> None:
-        self.whole, self.space, self.xp, self.folds = whole, whole.space, whole.xp, folds
+        self.whole, self.space, self.xp = whole, whole.space, whole.xp
         self.y, self.correlation, self.keep = y, correlation, keep
         joint, rotate, self._by_theta, self._partial = route
         self.n_responses = int(y.shape[0])
@@ -63,8 +63,8 @@ class Scorer:
     @cached_property
     def observed(self) -> Array:
         """The pooled held-out responses, centred."""
-        rows = trusted_rows(self.space, self.whole.train, self.folds)
-        pooled = self.xp.concat([system.observed(self.y, rows) for system in self.systems], axis=1)
+        parts = [without_nuisance(s.split, self.y, self.whole.train, s.test) for s in self.systems]
+        pooled = self.xp.concat([held for held, _ in parts], axis=1)
         return pooled - self.xp.mean(pooled, axis=1, keepdims=True)
 
     def losses(

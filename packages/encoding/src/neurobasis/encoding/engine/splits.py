@@ -11,7 +11,7 @@ from .algebra import Root, Spectrum, inverse_cholesky, narrowed, on_host
 from .problem import Workspace
 
 #: Past this leverage, the nuisance's fit to a row is uncertain by twice the noise.
-_MOST_LEVERAGE = 4.0
+MOST_LEVERAGE = 4.0
 
 
 class Candidate(NamedTuple):
@@ -33,13 +33,13 @@ def deviations(values: FloatArray) -> FloatArray:
     return np.where(varying(values), values.std(axis=0, ddof=1, dtype=np.float64), 1.0)
 
 
-def trust(basis: FloatArray) -> FloatArray:
+def trust(basis: FloatArray, most: float = MOST_LEVERAGE) -> FloatArray:
     """Return the weight of new rows in a score, from the training basis extended to them.
 
     It is 1 unless the nuisance lies far outside its training range, as at a spike. The error of
     that extrapolation would otherwise swamp all other rows.
     """
-    return np.asarray(np.sqrt(1 / np.maximum(np.sum(basis**2, axis=1) / _MOST_LEVERAGE, 1)))
+    return np.asarray(np.sqrt(1 / np.maximum(np.sum(basis**2, axis=1) / most, 1)))
 
 
 class Split:

@@ -51,6 +51,8 @@ class BandedRidgeResult(Saveable):
     chosen, inner_scores : dict of arrays of shape (n_outer_folds, n_responses)
         Each model's selected candidates (-1 for none) and their scores in the tuning metric.
     predictions : ndarray of shape (n_samples, n_responses) or None
+        As they are scored: with the nuisance at its mean, and shrunk towards the intercept in
+        rows whose nuisance lies far outside the training range.
     weights : list of FoldWeights or None
     diagnostics : dict or None
         For each model, ``candidate_scores`` of shape (outer folds, candidates, responses), and

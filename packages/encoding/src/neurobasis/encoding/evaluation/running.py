@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from neurobasis.core.folds import Fold
-from neurobasis.core.typing import FloatArray, IntArray
+from neurobasis.core.typing import FloatArray
 from neurobasis.encoding.candidates import chosen_values
 from neurobasis.encoding.design import delay_major
 from neurobasis.encoding.diagnostics import summarise_selection, warn_of_selection
@@ -18,7 +18,7 @@ from neurobasis.encoding.engine.fitting import (
     refit,
     standardised_coefficients,
 )
-from neurobasis.encoding.engine.folds import Nest, trusted_rows, without_nuisance
+from neurobasis.encoding.engine.folds import Nest, without_nuisance
 from neurobasis.encoding.engine.planning import MIB
 from neurobasis.encoding.engine.problem import Workspace
 from neurobasis.encoding.engine.splits import Split
@@ -139,8 +139,7 @@ def evaluate(model: BandedRidgeModel, work: Work, n_jobs: int | None, progress: 
     folds = zip(model.outer_folds, model.inner_folds, strict=True)
     nests = [Nest(outer.train, inner) for outer, inner in folds]
     (n, total), outer = responses.data.shape, model.outer_folds
-    pooled = trusted_rows(Workspace(model.plan.problem), np.arange(n), outer)
-    finish = _OutOfFold(outer, pooled, model.tuning, model.retention, len(model.design.delays))
+    finish = _OutOfFold(outer, model.tuning, model.retention, len(model.design.delays))
     so_far: dict[tuple[int, int], Moments] = {}
 
     def array(key: tuple[Any, ...], shape: list[int], dtype: Any) -> Any:
@@ -176,7 +175,6 @@ class _OutOfFold:
     """Refits a block's choices in one outer fold, and predicts its held-out rows."""
 
     outer: list[Fold]
-    pooled: IntArray
     tuning: Tuning
     retention: Retention
     n_delays: int
@@ -185,8 +183,8 @@ class _OutOfFold:
         """Return the arrays to keep, each model's moments, and the units of those."""
         block, k, whole, problem = fit.block, fit.step, fit.whole, fit.whole.problem
         out, moments, test = Arrays(), [], self.outer[k].test
-        held = whole.space.take(block.y, test, 1)
-        held, level = map(on_host, without_nuisance(whole, fit.y, held, test, self.pooled))
+        rows = np.arange(len(problem.X))
+        held, level = map(on_host, without_nuisance(whole, block.y, rows, test))
         seen, new = np.ascontiguousarray(held.T, problem.dtype), whole.standardised(test)
         train = whole.standardised(whole.train) if problem.dual else None
         for m, (model, tuned) in enumerate(zip(self.tuning.models, fit.models, strict=True)):
