@@ -6,7 +6,9 @@ from kernels_reference import NOISE, PRIORS, SLOW, cosines
 from scipy.signal import lfilter
 
 from neurobasis.kernels import (
+    DoubleGamma,
     Gaussian,
+    Identity,
     Matern32,
     Response,
     SharedResponseGP,
@@ -16,6 +18,7 @@ from neurobasis.kernels import (
     fit_response,
     regressor,
 )
+from neurobasis.kernels.latent.data import flatten, require_one_unit
 
 TRUTH = Gaussian(1.5, 4)
 WIDE = Response(Gaussian(), bounds={"width": (0.3, 3), "lag": (-8, 8)})
@@ -62,6 +65,45 @@ def test_rare_events_in_a_long_wandering_recording_are_believed():
     values += np.cumsum(np.random.default_rng(1).normal(0, 0.05, len(times)))
     fit = fit_response(TimeSeries(values, times), WIDE, onsets=onsets)
     assert fit.kernel.lag == pytest.approx(4, abs=0.5)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("height", [0, 2])
+@pytest.mark.parametrize(
+    ("kernel", "interval", "duration", "settings"),
+    [
+        (DoubleGamma(), 4, 7200, {}),
+        (DoubleGamma(), 20, 86400, {"noise": "white"}),
+        (DoubleGamma(), 20, 86400, {"window": (-60, 100)}),
+        (Gaussian(30, 60), 60, 86400, {}),
+    ],
+)
+def test_a_settling_baseline_is_not_taken_for_a_response_in_milliseconds(
+    kernel, interval, duration, settings, height
+):
+    rng, times = np.random.default_rng(0), np.arange(0.0, duration, interval)
+    onsets = rng.uniform(0, duration, 10)
+    signal = regressor(kernel, times, onsets)
+    values = height * signal / signal.max() + 8 * np.exp(-4 * times / duration)
+    series = TimeSeries(values + rng.normal(size=len(times)), times)
+    fit = fit_response(series, Response.lag_only(kernel), onsets=onsets, **settings)
+    amplitude, error = fit.amplitudes.loc[0, ["amplitude", "standard_error"]]
+    assert amplitude == pytest.approx(height / signal.max(), abs=4 * error)
+
+
+@pytest.mark.parametrize(
+    ("slow", "kernel"),
+    [(np.arange(0, 86400, 3600), Gaussian(30, 200)), (40_000 + np.arange(90), Gaussian(2, 4))],
+    ids=["hourly", "brief"],
+)
+def test_a_rare_or_brief_modality_is_not_taken_for_milliseconds(slow, kernel):
+    times = {"fast": np.arange(0, 86400, 60), "slow": slow}
+    streams = flatten({"p": {m: TimeSeries(np.sin(t), t) for m, t in times.items()}})
+    responses = {"fast": Response(Identity()), "slow": Response.lag_only(kernel)}
+    require_one_unit(streams, responses, 10)
+    streams = {s: TimeSeries(x.values, 1000 * x.times) for s, x in streams.items()}
+    with pytest.raises(ValueError, match="milliseconds"):
+        require_one_unit(streams, responses, 10)
 
 
 @pytest.mark.parametrize("scaled", [["fast", "slow"], ["fast"], ["slow"]])

@@ -94,14 +94,11 @@ def make_multimodal_data(
         times = spacing * np.arange(int(duration / spacing + 1e-9) + 1, dtype=float)
         signals[modality] = filter_drive(kernel, data.latents, times), times
     for i in range(check_integer("n_participants", n_participants, minimum=1)):
-        streams, loadings = (
-            data.setdefault(f"p{i + 1}", {}),
-            data.loadings.setdefault(f"p{i + 1}", {}),
-        )
+        name = f"p{i + 1}"
+        data[name], data.loadings[name] = {}, {}
         for modality, (signal, times) in signals.items():
-            loadings[modality] = rng.standard_normal(shape).T / np.sqrt(n_factors)
-            values = signal @ loadings[modality].T
-            streams[modality] = TimeSeries(
-                values + noise * rng.standard_normal(values.shape), times
-            )
+            loadings = rng.standard_normal(shape) / np.sqrt(n_factors)
+            values = signal @ loadings + noise * rng.standard_normal((len(times), shape[1]))
+            data[name][modality] = TimeSeries(values, times)
+            data.loadings[name][modality] = loadings.T
     return data

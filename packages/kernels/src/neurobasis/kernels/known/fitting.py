@@ -24,8 +24,11 @@ from .inference import Outcome, estimate, uncertainty
 from .regression import Design, Recording
 from .result import ResponseFit, doubts, prominence
 
-#: Another unit of time is believed if it makes the amplitudes this many times more prominent.
-_CONVINCING = 2.0
+#: Another unit of time is believed if it makes the amplitudes this many times more prominent,
+#: and at least this prominent. Slow noise that no model describes can reach about 2.
+_CONVINCING, _LEAST_PROMINENCE = 2.0, 5.0
+#: A response that is a thousand times slower must not pass by following a curved baseline.
+_RIVAL_DRIFT = 8
 _RIVAL_SAMPLES = 20_000
 
 
@@ -153,15 +156,23 @@ def fit_response(
 
     settings = _Settings(response, window, segment, degree, order, edges, names)
     reading = units.suspected(series.domain, marks, gap, reach[1] - reach[0])
-    rival = 0.0 if reading is None else _prominence_under(reading, series, given, settings)
+
+    def check_unit(own: float) -> None:
+        """Refuse if the other reading beats the fit, and the given one under the same settings."""
+        if reading is None:
+            return
+        rival = _prominence_under(reading, series, given, settings)
+        if rival < max(_CONVINCING * own, _LEAST_PROMINENCE):
+            return
+        if rival > _CONVINCING * _prominence_under(units.Reading(1, 1), series, given, settings):
+            raise ValueError(reading.complaint(called))
+
     try:
         fit = _fit(series, given, settings)
-    except ValueError as error:
-        if reading is None or rival < _CONVINCING:
-            raise
-        raise ValueError(reading.complaint(called)) from error
-    if reading is not None and rival > _CONVINCING * max(prominence(fit), 1):
-        raise ValueError(reading.complaint(called))
+    except ValueError:
+        check_unit(0)
+        raise
+    check_unit(prominence(fit))
     if isinstance(given, _Events):
         _warn_of_missed(given.table, reach, series.domain)
     announce(fit.converged, fit.active_bounds)
@@ -179,11 +190,10 @@ def _prominence_under(
         given = units.divided(given, reading.given)
     else:
         given = given._replace(table=given.table / np.c_[[reading.given, reading.given, 1]])
+    degree, segment = max(settings.degree, _RIVAL_DRIFT), settings.segment[::stride]
+    wary = settings._replace(window=None, segment=segment, degree=degree, order=None)
     try:
-        thinned = units.divided(series, reading.recording, stride)
-        return prominence(
-            _fit(thinned, given, settings._replace(segment=settings.segment[::stride]))
-        )
+        return prominence(_fit(units.divided(series, reading.recording, stride), given, wary))
     except ValueError:
         return 0.0
 

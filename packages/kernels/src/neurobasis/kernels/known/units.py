@@ -47,13 +47,15 @@ def suspected(
         common = min(high, domain[1]) - max(low, domain[0])
         return float(common / (max(high, domain[1]) - min(low, domain[0])))
 
+    # Stamps in milliseconds would still have to cover a whole response.
+    long = domain[1] - domain[0] > 1e3 * reach
     if overlap(1) < 0.01:
-        if overlap(1e3) > 0.1:
+        if overlap(1e3) > 0.1 and long:
             return Reading(1e3, 1)
         if overlap(1e-3) > 0.1:
             return Reading(1, 1e3)
-    slow = gap > max(_LEAST_GAP, reach) and domain[1] - domain[0] > 20 * _LEAST_GAP
-    return Reading(1e3, 1e3) if slow and reach < _MOST_REACH else None
+    slow = gap > max(_LEAST_GAP, reach) and 0 < reach < _MOST_REACH
+    return Reading(1e3, 1e3) if slow and long else None
 
 
 def event_gap(onsets: FloatArray) -> float:

@@ -174,26 +174,32 @@ def require_one_unit(
     `scale` is the time over which the model lets the latent change.
     """
     spans: dict[Hashable, float] = {}
+    starts: dict[Hashable, float] = {}
     intervals: dict[Hashable, float] = {}
     for (_, _, modality), series in streams.items():
         if len(series.times) > 1:
             spans[modality] = max(spans.get(modality, 0), float(np.ptp(series.times)))
+            starts[modality] = min(starts.get(modality, np.inf), series.times[0])
             interval = float(np.median(np.diff(series.times)))
             intervals[modality] = min(intervals.get(modality, np.inf), interval)
     free = [modality for modality in spans if responses[modality].free_parameters]
     for long, short in itertools.permutations(spans, 2):
-        if 500 < spans[long] / spans[short] < 2000 and (long in free or short in free):
+        aligned = abs(starts[long] / 1000 - starts[short]) < spans[short]
+        if aligned and 500 < spans[long] / spans[short] < 2000 and (long in free or short in free):
             raise ValueError(
                 f"{long!r} spans {spans[long]:g} and {short!r} only {spans[short]:g}, so one seems "
                 "to be in milliseconds and the other in seconds. Give all times in one unit."
             )
     for modality in free:
         reach = np.ptp(responses[modality].support_envelope())
-        if intervals[modality] > 2 * reach and min(intervals.values()) > 2 * scale:
+        unresolved = intervals[modality] > 2 * reach and min(intervals.values()) > 2 * scale
+        # Stamps in milliseconds would still have to cover a whole response.
+        if unresolved and spans[modality] > 1000 * reach:
             raise ValueError(
                 f"The samples of {modality!r} are {intervals[modality]:g} apart, but its response "
                 f"spans {reach:.3g} and the latent changes within {scale:.3g}, which no stream "
-                "resolves. If the time stamps are in milliseconds, divide them by 1000."
+                "resolves. If the time stamps are in milliseconds, divide them by 1000. If not, "
+                "lengthen latent_dt or length_scale."
             )
 
 
