@@ -321,3 +321,13 @@ def test_noise_that_amplitudes_or_drift_absorb_still_counts(absorbing):
         found.append(fit.ar_coefficients.sum())
     assert np.mean(found) == pytest.approx(0.7, abs=0.1)  # the residuals alone give 0.4 to 0.5
     assert np.sqrt(np.mean(np.square(scores))) < 1.25
+
+
+@pytest.mark.parametrize("seed", [21, 22])
+def test_a_wandering_baseline_does_not_move_the_fit_to_a_mirrored_peak(seed):
+    rng, times, onsets = np.random.default_rng(seed), np.arange(400.0), np.arange(3.0, 390, 14)
+    onsets += rng.uniform(0, 4, len(onsets))
+    y = regressor(Gaussian(1.2, 4), times, onsets) + 0.1 * np.cumsum(rng.normal(size=400))
+    response = Response(Gaussian(), bounds={"width": (0.3, 3), "lag": (-8, 8)})
+    fit = fit_response(TimeSeries(y, times), response, onsets=onsets)
+    assert fit.kernel.lag == pytest.approx(4, abs=0.2)

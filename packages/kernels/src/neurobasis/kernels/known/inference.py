@@ -88,12 +88,27 @@ def _account_for_noise(
     reference = first.parts()[0]
     if not problem.whiten.order or _leans_on_stop_band(reference, problem.whiten):
         return fallback
-    limit = _MOST_DISAGREEMENT * uncertainty(first, problem.whiten).signal
+    _, _, variance, expected = uncertainty(first, problem.whiten)
+    weights, limit = base.counts / first.squares, _MOST_DISAGREEMENT * expected
     found = problem.search(plain.x) if start is None else problem.refine(start)
+
+    def moved(signal: FloatArray) -> FloatArray:
+        return base.drift.remove(base.whiten(signal - reference))
+
+    def disagrees(signal: FloatArray) -> bool:
+        return bool(np.sum(moved(signal) ** 2, axis=1) @ weights > limit)
+
+    if disagrees(found.point.parts()[0]):
+        # Slow noise can lift the wrong one of two peaks. If noise explains the difference in their
+        # heights, least squares is judged at the peak that the whitened fit is on.
+        peak = base.refine(found.x, lambda _: _NEAR_ENOUGH).point
+        exposure = problem.whiten.colour(moved(peak.parts()[0])[:, None])
+        spread = np.sum(exposure**2, axis=(1, 2)) @ (variance * weights**2)
+        if (peak.value - first.value) ** 2 < _MOST_DISAGREEMENT * spread:
+            reference = peak.parts()[0]
     for turn in range(_MOST_ROUNDS):
         signal = found.point.parts()[0]
-        moved = base.drift.remove(base.whiten(signal - reference))
-        if np.sum(moved**2, axis=1) @ (base.counts / first.squares) > limit:
+        if disagrees(signal):
             return fallback
         partial = _restricted(found.point, position, order)
         calm = turn >= _MOST_NOISE_ROUNDS or _near(partial, problem)
