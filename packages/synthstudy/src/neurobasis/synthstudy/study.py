@@ -310,7 +310,7 @@ class Study:
         errors = results.table["error"]
         if failed := np.flatnonzero(errors != "").tolist():
             _log.warning(
-                "%d of %d rows failed, first with %s. See results.failures.",
+                "%d of %d rows failed (see results.failures), first with %s",
                 *(len(failed), len(errors), errors.iloc[failed[0]]),
             )
         return results
