@@ -26,7 +26,7 @@ from .result import ResponseFit, doubts, prominence
 
 #: Another unit of time is believed if it makes the amplitudes this many times more prominent,
 #: and at least this prominent. Slow noise that no model describes can reach about 2.
-_CONVINCING, _LEAST_PROMINENCE = 2.0, 5.0
+_CONVINCING, _LEAST_PROMINENCE = 2.0, 3.0
 #: A response that is a thousand times slower must not pass by following a curved baseline.
 _RIVAL_DRIFT = 8
 _RIVAL_SAMPLES = 20_000
