@@ -24,7 +24,7 @@ def test_plots_show_the_fit(likelihood_fit):
     pairs = plotting.plot_design(curves, ax=axes()).collections[0].get_array().sum()
     assert pairs == np.sum(curves.sample.n_rows * (curves.sample.n_rows - 1))
     assert plotting.plot_scree(fit, ax=axes()).lines[0].get_ydata()[-1] == pytest.approx(100)
-    high = plotting.plot_modes(fit, "component_2", "y", ax=axes()).lines[0].get_ydata()
+    high = plotting.plot_modes(fit, 2, "y", ax=axes()).lines[0].get_ydata()
     assert_allclose(high, fit.inverse_transform([[0, 2 * fit.eigenvalues_[1] ** 0.5]])[0, :, 1])
     path = plotting.plot_planar_paths(fit, curves[3], ax=axes()).lines[0].get_xydata()
     assert_allclose(path, fit.predict(curves[3])[0])
@@ -42,12 +42,12 @@ def test_plot_draws_components_at_one_standard_deviation(likelihood_fit):
     assert_allclose(energy, fit.eigenvalues_)
 
 
-def test_a_component_label_cannot_pass_for_an_index(smoother_fit):
-    labels = ["component_1", "component_2"]
+def test_components_count_from_one(smoother_fit):
+    labels = [1, 2]
     assert summary.variance_table(smoother_fit)["component"].tolist() == labels
     assert smoother_fit.eigenfunction_bands(20).ids.tolist() == labels
-    with pytest.raises(ValueError, match="component_1"):
-        plotting.plot_modes(smoother_fit, 1, ax=axes())
+    with pytest.raises(ValueError, match="component"):
+        plotting.plot_modes(smoother_fit, 0, ax=axes())
 
 
 def test_every_result_saves_and_reports(smoother_fit, planted, tmp_path):

@@ -14,7 +14,6 @@ from neurobasis.core.checks import check_choice, check_integer
 from neurobasis.core.plotting import get_axes
 from neurobasis.mfpca import scoring
 from neurobasis.mfpca.selection.result import BandwidthSelection
-from neurobasis.mfpca.summary import component_labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -81,12 +80,11 @@ def plot_components(fit: SparseMFPCA, *, ax: Axes | None = None) -> Axes:
     scales = np.sqrt(fit.eigenvalues_[:3, None, None] * fit.channel_weights_)
     functions = scales * fit.eigenfunctions_[:3]
     shown = np.sort(np.argsort(-np.square(functions).sum(axis=(0, 1)))[: len(_STYLES)])
-    labels = component_labels(len(functions))
     ax.axhline(0, color="0.8", linewidth=0.8)
     for k, function in enumerate(functions):
         for a, style in zip(shown, _STYLES, strict=False):
             ax.plot(fit.grid_, function[:, a], style, color=f"C{k}")
-        label = f"{labels[k]} ({fit.explained_variance_ratio_[k]:.0%})"
+        label = f"Component {k + 1} ({fit.explained_variance_ratio_[k]:.0%})"
         ax.plot([], [], color=f"C{k}", linewidth=5, label=label)
     for a, style in zip(shown, _STYLES, strict=False):
         ax.plot([], [], style, color="0.3", label=_plain(names[a]))
@@ -124,21 +122,16 @@ def plot_scree(fit: SparseMFPCA, *, ax: Axes | None = None) -> Axes:
 
 
 def plot_modes(
-    fit: SparseMFPCA,
-    component: str = "component_1",
-    channel: int | str = 0,
-    *,
-    ax: Axes | None = None,
+    fit: SparseMFPCA, component: int = 1, channel: int | str = 0, *, ax: Axes | None = None
 ) -> Axes:
-    """Show the mean, and the mean ± 2 standard deviations of the component with this label."""
-    labels = component_labels(fit.n_components_)
-    k = labels.index(check_choice("component", component, labels))
+    """Show the mean, and the mean ± 2 standard deviations of one component (counted from 1)."""
+    k = check_integer("component", component, minimum=1, maximum=fit.n_components_) - 1
     a, ax = _channel(fit.curves_.channels, channel), get_axes(ax)
     mean, reach = fit.mean_[:, a], 2 * np.sqrt(fit.eigenvalues_[k]) * fit.eigenfunctions_[k, :, a]
     ax.plot(fit.grid_, mean + reach, color="C3", label="+2 SD")
     ax.plot(fit.grid_, mean, color="0.2", label="mean")
     ax.plot(fit.grid_, mean - reach, "--", color="C0", label="−2 SD")
-    ax.set_title(f"{component} ({fit.explained_variance_ratio_[k]:.0%})")
+    ax.set_title(f"Component {component} ({fit.explained_variance_ratio_[k]:.0%})")
     ax.set_ylabel(_plain(fit.curves_.channels[a]))
     ax.legend(frameon=False, fontsize="small")
     _time_labels(ax, fit.curves_.axis)

@@ -11,12 +11,11 @@ import pandas as pd
 from neurobasis.core.plotting import new_figure
 from neurobasis.core.report import Report
 from neurobasis.mfpca import plotting
-from neurobasis.mfpca.summary import channel_table, component_labels, score_table, variance_table
+from neurobasis.mfpca.summary import channel_table, score_table, variance_table
 
 _WIDTH = 9.0
 _MOST_CHANNELS = 12
 _MOST_MODES = 3
-_TRUTH = ("eigenvalues", "measurement_error")
 
 
 def fit_report(fit: Any, subtitle: str | None = None) -> Report:
@@ -42,9 +41,9 @@ def fit_report(fit: Any, subtitle: str | None = None) -> Report:
 
     report.section("Components")
     _draw(report, [partial(plotting.plot_scree, fit)], "Shares of the latent curves' variance.")
-    for label in component_labels(min(fit.n_components_, _MOST_MODES)):
-        modes = [partial(plotting.plot_modes, fit, label, a) for a in shown]
-        _draw(report, modes, f"The mode of variation of {label} about the mean.", across)
+    for k in range(1, min(fit.n_components_, _MOST_MODES) + 1):
+        modes = [partial(plotting.plot_modes, fit, k, a) for a in shown]
+        _draw(report, modes, f"Component {k} as a mode of variation about the mean.", across)
     report.table(variance_table(fit))
 
     report.section("Fitted curves")
@@ -119,7 +118,9 @@ def curves_report(curves: Any) -> Report:
 def simulation_report(truth: Any) -> Report:
     """Describe simulated curves and their truth."""
     report = Report("Simulated curves").section("Truth")
-    report.facts(_facts({name: getattr(truth, name) for name in _TRUTH}))
+    report.facts(
+        _facts({"eigenvalues": truth.eigenvalues, "measurement_error": truth.measurement_error})
+    )
     names = truth.curves.channels[:_MOST_CHANNELS]
     plots = [partial(plotting.plot_truth, truth, name) for name in names]
     _draw(report, plots, "Latent curves, and their observations.")

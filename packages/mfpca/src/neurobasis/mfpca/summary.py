@@ -8,11 +8,6 @@ import pandas as pd
 from neurobasis.mfpca.curves import labelled_table
 
 
-def component_labels(count: int) -> list[str]:
-    """Name the components. They count from 1, so they are text, which cannot pass for an index."""
-    return [f"component_{k + 1}" for k in range(count)]
-
-
 def score_table(fit: Any) -> pd.DataFrame:
     """Return each training curve's labels, number of observations and scores."""
     curves = fit.curves_
@@ -24,14 +19,13 @@ def score_table(fit: Any) -> pd.DataFrame:
 def component_table(fit: Any) -> pd.DataFrame:
     """Return the mean and the eigenfunctions, with one row per channel and node."""
     channel, node = np.indices(fit.mean_.T.shape).reshape(2, -1)
-    labels = component_labels(fit.n_components_)
     return pd.DataFrame(
         {
             "channel": np.array(fit.curves_.channels)[channel],
             "time": fit.curves_.axis.display(fit.grid_[node]),
             "mean": fit.mean_[node, channel],
         }
-        | dict(zip(labels, fit.eigenfunctions_[:, node, channel], strict=True))
+        | {f"component_{k + 1}": each[node, channel] for k, each in enumerate(fit.eigenfunctions_)}
     )
 
 
@@ -39,7 +33,7 @@ def variance_table(fit: Any) -> pd.DataFrame:
     """Return each component's eigenvalue and share of the latent variance."""
     return pd.DataFrame(
         {
-            "component": component_labels(fit.n_components_),
+            "component": np.arange(1, fit.n_components_ + 1),
             "eigenvalue": fit.eigenvalues_,
             "share": fit.explained_variance_ratio_,
             "cumulative_share": fit.explained_variance_ratio_.cumsum(),

@@ -23,7 +23,6 @@ from neurobasis.mfpca.model.basis import trapezoid_weights
 from neurobasis.mfpca.model.prediction import predicted, simultaneous_factor, variances
 from neurobasis.mfpca.model.sample import Sample
 from neurobasis.mfpca.model.smoothing import FitFailure
-from neurobasis.mfpca.summary import component_labels
 from neurobasis.mfpca.timeaxis import TimeAxis
 
 if TYPE_CHECKING:
@@ -39,7 +38,7 @@ class Bands(Saveable):
     times : array of shape (times,)
     estimate, standard_error, lower, upper : arrays of shape (functions, times, channels)
     ids : pandas.Index
-        The functions' labels: curves, or ``component_1``, ``component_2``, …
+        The functions' labels: curves, or components from 1.
     channels : tuple of str
     axis : TimeAxis
     level : float
@@ -156,7 +155,7 @@ def bootstrap_bands(
     if simultaneous:
         largest = np.max(np.abs(deviations) / np.where(error > 0, error, np.inf), axis=(2, 3))
         factors = np.maximum(factors, np.quantile(largest, level, axis=0, method="higher"))
-    ids = pd.Index(component_labels(len(error)), name="component")
+    ids = pd.RangeIndex(1, len(error) + 1, name="component")
     what = f"eigenfunctions, from {len(kept)} bootstrap resamples"
     arrays = [fit.eigenfunctions_, error, factors]
     return _bands(fit, fit.grid_, arrays, ids, level, simultaneous, what)
