@@ -104,6 +104,34 @@ def test_few_long_curves_of_higher_rank_predict_new_ones():
     assert fit.eigenvalues_[0] == pytest.approx(np.var(truth.scores[:20, 0]), rel=0.25)
 
 
+def waves(seed, n_curves, n_times, noise):
+    """One channel of three components, and 150 further curves to test on."""
+    rng, k = np.random.default_rng(seed), np.arange(3)
+    times = [np.sort(rng.uniform(size=rng.integers(*n_times))) for _ in range(n_curves + 150)]
+    times[0][[0, -1]] = 0, 1
+    values = [
+        np.sin(3 * t)
+        + np.cos(2.8 * k * t[:, None] + k) @ rng.normal(scale=[1, 0.6, 0.3])
+        + rng.normal(scale=noise, size=len(t))
+        for t in times
+    ]
+    curves = Curves.from_arrays(times, [each[:, None] for each in values])
+    return curves[:n_curves], curves[n_curves:]
+
+
+@pytest.mark.filterwarnings("ignore:The chosen")
+def test_noiseless_fits_are_not_sure_beyond_their_accuracy():
+    truth = make_sparse_curves(190, n_times=(4, 8), measurement_error=0, random_state=1)
+    fit = SparseMFPCA(grid=truth.grid).fit(truth.curves[:40])
+    assert -fit.score(truth.curves[40:]) < -7
+
+
+@pytest.mark.filterwarnings("ignore:The chosen")
+def test_five_curves_keep_a_large_remainder_in_predictions():
+    train, new = waves(10, 5, (3, 6), 0.2)
+    assert -SparseMFPCA().fit(train).score(new) < 1  # As mere noise, they would score 1.5.
+
+
 def test_one_badly_missed_curve_is_evidence_of_a_remainder(likelihood_fit):
     model = SparseMFPCA(rank=2, n_basis=8).fit(likelihood_fit.curves_).model_
     new = make_sparse_curves(400, random_state=1).curves.sample

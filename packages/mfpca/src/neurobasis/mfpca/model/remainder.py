@@ -3,8 +3,8 @@
 Real curves have no finite rank. A reduced-rank fit counts the rest as error or, with few curves,
 does not see it at all, and its bands come out too narrow. So a Matérn process, orthogonal to the
 components, is fitted to held-out curves, with the error rescaled to match. It joins the model if it
-pays for its parameters. If not, it still widens the bands: variance that is hard to prove is
-missing from them all the same.
+pays for its parameters, or if its gain is large though the data are few. If not, it still widens
+the bands: variance that is hard to prove is missing from them all the same.
 """
 
 import math
@@ -27,6 +27,7 @@ from neurobasis.mfpca.model.sample import Sample
 _LEAST_INTERVALS, _MOST_INTERVALS = 20, 60
 _MOST_FUNCTIONS = 128  # over all channels
 _EFFORT = 4e5  # the sum of squared lengths of the held-out curves that are used
+_LARGE = 0.05  # a change in the loss per observation that counts, however few they are
 _BOUNDS = np.log([(1e-7, 1e9), (0.01, 1.0), (1e-3, 4.0)])
 
 
@@ -58,7 +59,7 @@ def allowing_for(model: FactorModel, remainder: Remainder) -> FactorModel:
 def estimate_remainder(
     models: Sequence[FactorModel], held_out: Sequence[Sample], *, fixed_error: bool
 ) -> tuple[Remainder | None, bool]:
-    """Maximise the likelihood of each fold's held-out curves, and tell whether that pays (AIC)."""
+    """Maximise the likelihood of each fold's held-out curves, and tell whether that pays."""
     effort = sum(np.square(np.minimum(sample.sizes, 128)).sum() for sample in held_out)
     stride = math.ceil(effort / _EFFORT)
     samples = [sample.take(np.arange(0, len(sample), stride)) for sample in held_out]
@@ -72,7 +73,13 @@ def estimate_remainder(
         for (variance, factor), length in product(sizes, [0.07, 0.3])
     ]
     logs, cost = fit.minimise(min(starts, key=fit.cost))
-    if not cost < -free:
+    # Curves are scored as if the model were known. Where there is next to no noise, its own errors
+    # outweigh all else, so the process must stand for them too.
+    if fit.reliance(logs) > _LARGE:
+        models = [replace(model, uncertainty=None) for model in models]
+        fit = _Fit(models, samples, fit.n_intervals)
+        logs, cost = fit.minimise(min(starts, key=fit.cost))
+    if not cost < -min(free, _LARGE * fit.n_observations):
         return fit.read(logs) if cost < 0 else None, False
     # A process that varies within the basis's intervals would partly be counted as error.
     if fit.read(logs).length * fit.n_intervals < 1 and fit.n_intervals < finest:
@@ -112,12 +119,18 @@ class _Fit:
         """Return the change in the negative log likelihood that the process brings."""
         return self._total(self.read(logs)) - self.without
 
-    def _total(self, remainder: Remainder | None) -> float:
+    def reliance(self, logs: FloatArray) -> float:
+        """Return the loss per observation that is saved by allowing for the model's own errors."""
+        remainder = self.read(logs)
+        return (self._total(remainder, known=True) - self._total(remainder)) / self.n_observations
+
+    def _total(self, remainder: Remainder | None, *, known: bool = False) -> float:
         """Return the negative log likelihood, with equal weight for each curve."""
         losses = []
         for model, doubt, layout in zip(self.models, self.doubts, self.layouts, strict=True):
             extended = _extended(model, remainder) if remainder else model
-            extended = replace(extended, loadings=np.dstack([extended.loadings, doubt]))
+            if not known:
+                extended = replace(extended, loadings=np.dstack([extended.loadings, doubt]))
             losses.append(layout.posterior(extended).loss(layout.sample.sizes))
         return float(np.nan_to_num(np.concatenate(losses).mean() * self.n_observations, nan=1e300))
 
