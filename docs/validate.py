@@ -66,7 +66,7 @@ def main():
         }
     )
 
-    lags = run("plot_7_lag_intervals.py", 500)
+    lags = run("plot_7_lag_intervals.py", 2000)
     names = {
         "Bias": "bias",
         "Empirical SE": "empirical_se",
