@@ -213,7 +213,8 @@ class Setup:
     ) -> Latents:
         """Minimise over the latents of one run."""
         distinct, owners = list(dict.fromkeys(kernels.values())), self._owners(streams)
-        slot_of = {pair: distinct.index(kernel) for pair, kernel in kernels.items()}
+        slots = {kernel: slot for slot, kernel in enumerate(distinct)}
+        slot_of = {pair: slots[kernel] for pair, kernel in kernels.items()}
         (groups,) = self._groups(streams, valid, rows, slot_of, standard).values()
         solver = self._solver(
             self._grid(domain, reach, len(owners)), groups, domain, len(owners), 1

@@ -94,7 +94,7 @@ class Conditioner:
         precisions, _ = error_precisions(model.error, patterns)
         stacked = np.dstack([model.mean, model.loadings])
         standardised = np.full_like(sample.values, np.nan)
-        step = max(1, 4 * _BATCH_ENTRIES // stacked.shape[2] ** 2)
+        step = max(1, _BATCH_ENTRIES // (len(stacked) * max(stacked.shape[1:])))
         for start in range(0, len(sample.times), step):
             rows = slice(start, start + step)
             at = (model.basis.matrix(sample.times[rows]) @ stacked).swapaxes(0, 1)
@@ -102,7 +102,10 @@ class Conditioner:
             fitted = at[..., 0] + np.einsum("rak,rk->ra", at[..., 1:], posterior.mean[curve])
             pull = np.einsum("rab,rb->ra", precision, np.nan_to_num(sample.values[rows] - fitted))
             reach = precision @ at[..., 1:]
-            explained = np.sum(reach @ posterior.covariance[curve] * reach, axis=2)
+            present, firsts = np.unique(curve, return_index=True)
+            pieces = zip(np.split(reach, firsts[1:]), present, strict=True)
+            spread = [piece @ posterior.covariance[each] for piece, each in pieces]
+            explained = np.sum(np.concatenate(spread) * reach, axis=2)
             own = precision.diagonal(axis1=1, axis2=2) - explained
             standardised[rows] = pull / np.sqrt(np.where(own > 0, own, np.nan))
         return standardised
