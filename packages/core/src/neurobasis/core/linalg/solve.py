@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from neurobasis.core.checks import check_number
 from neurobasis.core.linalg._common import lapack, right_hand_sides, symmetric_array
 from neurobasis.core.linalg.batched import BatchedCholesky
+from neurobasis.core.linalg.triangular import invert_factors
 from neurobasis.core.threads import one_blas_pool
 from neurobasis.core.typing import FloatArray
 
@@ -88,7 +89,7 @@ def _cholesky_root(A: FloatArray, rtol: float) -> FloatArray | None:
 def _stacked_roots(A: FloatArray, rtol: float) -> FloatArray:
     """Return R with R'R = pinv(A) for a stack: by Cholesky factors where the same bound allows."""
     with np.errstate(over="ignore", invalid="ignore"):
-        roots = BatchedCholesky(A).whiten(np.eye(A.shape[-1], dtype=A.dtype))
+        roots = invert_factors(BatchedCholesky(A).lower)
         norms = np.abs(A).sum(axis=-1).max(axis=-1)
         unproven = ~(rtol * norms * np.einsum("...ij,...ij->...", roots, roots) < 1)
     if unproven.any():

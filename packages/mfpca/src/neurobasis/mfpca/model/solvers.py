@@ -3,37 +3,18 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.linalg import lapack
 
+from neurobasis.core.linalg.triangular import from_roots, invert_factors
 from neurobasis.core.typing import FloatArray
 
-_SMALL = 24  # Up to this side, many matrices are best inverted together.
 _LEAST_BLOCK = 32
-
-
-def from_roots(roots: FloatArray) -> FloatArray:
-    """Return the inverses, given :func:`inverse_roots`."""
-    return roots.copy().mT @ roots  # NumPy's route for A'A is slow on small matrices.
 
 
 def inverse_roots(matrices: FloatArray) -> tuple[FloatArray, FloatArray]:
     """Return the inverses of the Cholesky factors, and the matrices' log determinants."""
     lower = np.linalg.cholesky(matrices)
     logdets = 2 * np.log(lower.diagonal(axis1=-2, axis2=-1)).sum(axis=-1)
-    side = lower.shape[-1]
-    stack = lower.reshape(logdets.size, side, side)
-    if side > _SMALL or 0 < 4 * len(stack) < side**2:
-        for each in stack:
-            each.T[...] = lapack.dtrtri(each.T, overwrite_c=True)[0]
-    else:
-        # With the stack as the last axis, each step of the substitution is one long operation.
-        rows = np.ascontiguousarray(stack.transpose(1, 2, 0))
-        root = np.zeros_like(rows)
-        for i in range(side):
-            root[i, i] = 1 / rows[i, i]
-            root[i, :i] = np.einsum("jn,jkn->kn", rows[i, :i], root[:i, :i]) * -root[i, i]
-        stack = np.ascontiguousarray(root.transpose(2, 0, 1))
-    return stack.reshape(matrices.shape), logdets
+    return invert_factors(lower), logdets
 
 
 def invert_banded(matrices: FloatArray, width: int) -> FloatArray:

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from neurobasis.core.linalg.triangular import from_roots
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.mfpca.model.basis import Basis
 from neurobasis.mfpca.model.sample import Sample
-from neurobasis.mfpca.model.solvers import from_roots, inverse_roots
+from neurobasis.mfpca.model.solvers import inverse_roots
 
 #: Beyond this many patterns, independent errors are much cheaper.
 MOST_PATTERNS = 128
