@@ -200,8 +200,8 @@ class Products:
         def one(patch: _Patch) -> tuple[float, list[FloatArray]]:
             tile, own, weight = patch.tile, self.put(weights[patch.active]), 1.0
             values, slopes = patch.terms
-            rows = self._polynomials(patch.forms, tile)
-            rows *= slopes[:, :, None, :]
+            changes = self._polynomials(patch.forms, tile)
+            rows = changes * slopes[:, :, None, :]
             if m > 1:
                 rows = xp.concat([rows, values[:, :, None, :]], axis=2)
             flat = (-1, len(tile.members))
@@ -216,8 +216,10 @@ class Products:
             if newton:
                 image = own @ psi.T
                 bent = self._terms(tile, patch.forms, order=2)[2] * image[:, None, :]
-                pairs = xp.reshape(tile.monomials[:, None, :] * tile.monomials, flat)
-                parts += [rows @ psi, xp.reshape(bent, flat) @ pairs.T, slopes @ image[:, :, None]]
+                # Moments of pairs of monomials would cancel too much for float32 at a sharp tip.
+                changes *= bent[:, :, None, :]
+                moments = xp.reshape(changes, flat) @ tile.monomials.T
+                parts += [rows @ psi, moments, slopes @ image[:, :, None]]
             return weight * len(tile.members), [*map(to_numpy, parts)]
 
         size = k * m * n
@@ -231,9 +233,10 @@ class Products:
             weight += share / len(self.data.coords)
             if newton:
                 g_psi[index] += parts[2]
-                moments, forms = parts[3].reshape(-1, m, d + 2, d + 2), patch.forms
-                second[patch.active, :, : d + 1, : d + 1] += forms @ moments @ forms.swapaxes(2, 3)
+                moments = parts[3].reshape(patch.forms.shape)
+                second[patch.active, :, : d + 1, : d + 1] += moments @ patch.forms.mT
                 sloped[patch.active] += parts[4]
+        second = (second + second.mT) / 2
         first = np.einsum("kpt,kt->kp", g_psi.reshape(k, m * n, -1), weights).reshape(k, m, n)
         second += _slope_terms(first, -2 * sloped / self.factors.widths[..., None], d)
         second *= self.factors.proportions[..., None, None]
