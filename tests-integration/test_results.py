@@ -120,7 +120,10 @@ def test_a_format_1_archive_opens_whole_and_works(example, tmp_path):
     content = load(path)
     assert type(content["result"]) is REGISTERED[name].load()
     assert np.isfinite(content["answer"]).any()
-    assert_allclose(answer(name, content["result"]), content["answer"], rtol=1e-5, atol=1e-8)
+    # HTFA answers by fitting new subjects in float32, which processors round differently, by up
+    # to 4e-6. A change of 0.1% in its stored widths or centres moves the answer by 2e-3.
+    atol = 2e-5 if name == "tfa.HTFA" else 1e-8
+    assert_allclose(answer(name, content["result"]), content["answer"], rtol=1e-5, atol=atol)
 
     # No array is dropped, and no attribute that today's code sets is missing.
     save(content, tmp_path / "again.zip")
