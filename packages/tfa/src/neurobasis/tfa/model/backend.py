@@ -14,7 +14,7 @@ from neurobasis.core.arrays import namespace_for
 from neurobasis.core.threads import blas_threads, single_threaded
 from neurobasis.core.typing import Array
 
-_FEWEST_THREADED = 4
+_FEWEST_THREADED = 8  # tiles; for fewer, waking the threads costs more than they save
 _CPU_TILE, _GPU_TILE = 2048, 32768
 
 
