@@ -1,4 +1,4 @@
-"""Run the gallery's four studies at full size, and print their tables."""
+"""Run the gallery's studies of tfa and encoding at full size, and print their tables."""
 
 import runpy
 from pathlib import Path
@@ -25,10 +25,10 @@ def with_error(values, errors, digits):
     return values.combine(errors, lambda value, error: f"{value:.{digits}f} ({error:.{digits}f})")
 
 
-def measure(results, output, name="mean", digits=3):
-    """One column, by cell and method."""
+def measure(results, output, digits=3):
+    """An output's mean, by cell and method."""
     summary = results.performance(output)
-    rows = summary[summary["measure"] == name].set_index([summary.columns[0], "method"])
+    rows = summary[summary["measure"] == "mean"].set_index([summary.columns[0], "method"])
     return with_error(rows["value"], rows["mcse"], digits)
 
 
@@ -56,24 +56,6 @@ def main():
     ridge = run("plot_5_banded_ridge.py", 100)
     gain = difference(ridge, "r2", "higher", 4)
     show({"Held-out R²": measure(ridge, "r2", digits=4), "Paired difference": gain})
-
-    curves = run("plot_6_sparse_curves.py", 20)
-    show(
-        {
-            "Squared error": measure(curves, "squared_error", digits=4),
-            "Paired difference": difference(curves, "squared_error", "lower", 4),
-            "Coverage of 95% bands": measure(curves, "covered"),
-        }
-    )
-
-    lags = run("plot_7_lag_intervals.py", 2000)
-    names = {
-        "Bias": "bias",
-        "Empirical SE": "empirical_se",
-        "Reported SE": "model_se",
-        "Coverage": "coverage",
-    }
-    show({title: measure(lags, "lag", name) for title, name in names.items()})
 
 
 if __name__ == "__main__":
