@@ -223,7 +223,7 @@ def newest(session, name):
 def peers(session, name):
     """Check one package's numbers against its peers, installed beside it."""
     session.install(*wheels(session, name), *group(PACKAGES[name], "test", "peers"))
-    pytest(session, [f"packages/{name}/crosschecks"])
+    pytest(session, [f"packages/{name}/benchmarks"])
 
 
 @nox.session(requires=["build"], default=False, allow_parallel=False)
