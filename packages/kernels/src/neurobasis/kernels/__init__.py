@@ -8,10 +8,9 @@ if TYPE_CHECKING:
     from . import plotting
     from ._datasets import MultimodalData, make_multimodal_data
     from ._families import BatemanSCR, DoubleGamma, Gamma, Gaussian, Identity, Kernel, SampledKernel
-    from ._families.free_form import FreeForm
     from ._families.matern import Matern32
     from ._families.priors import KernelPrior, Prior
-    from ._families.response import Response
+    from ._families.response import FreeForm, Response
     from ._families.series import Estimate, TimeSeries
     from ._inference.latent import compare_models
     from ._models.known.fit_response import fit_response

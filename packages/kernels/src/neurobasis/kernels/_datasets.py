@@ -11,9 +11,9 @@ from neurobasis.core.seeds import as_generator
 from neurobasis.core.typing import FloatArray, RandomStateLike
 
 from ._families.base import Kernel, check_kernel
+from ._families.curves import Identity
 from ._families.matern import Matern32
 from ._families.series import TimeSeries
-from ._families.simple import Identity
 from ._models.regressors import filter_drive
 
 

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from neurobasis.kernels._families.free_form import FreeForm
-    from neurobasis.kernels._families.response import Response
+    from neurobasis.kernels._families.response import FreeForm, Response
 
 Settings = Annotated[
     list[str] | None,
@@ -65,8 +64,7 @@ def chosen_response(
     """
     from neurobasis.core.checks import check_choice
     from neurobasis.kernels._families import BatemanSCR, DoubleGamma, Gamma, Gaussian
-    from neurobasis.kernels._families.free_form import FreeForm
-    from neurobasis.kernels._families.response import Response
+    from neurobasis.kernels._families.response import FreeForm, Response
 
     if family in (Family.free, Family.fir):
         if lags is None or settings:

@@ -1,8 +1,27 @@
 """The value types: response families, priors, the Matérn process and time series."""
 
 from .base import Kernel
-from .bateman import BatemanSCR
-from .gamma import DoubleGamma, Gamma
-from .simple import Gaussian, Identity, SampledKernel
+from .curves import BatemanSCR, DoubleGamma, Gamma, Gaussian, Identity, SampledKernel
+from .priors import KernelPrior, Prior
+from .response import FreeForm, Response, box_width
+from .series import Estimate, TimeSeries, finite_doubles, finite_vector, increasing
 
-__all__ = ["BatemanSCR", "DoubleGamma", "Gamma", "Gaussian", "Identity", "Kernel", "SampledKernel"]
+__all__ = [
+    "BatemanSCR",
+    "DoubleGamma",
+    "Estimate",
+    "FreeForm",
+    "Gamma",
+    "Gaussian",
+    "Identity",
+    "Kernel",
+    "KernelPrior",
+    "Prior",
+    "Response",
+    "SampledKernel",
+    "TimeSeries",
+    "box_width",
+    "finite_doubles",
+    "finite_vector",
+    "increasing",
+]

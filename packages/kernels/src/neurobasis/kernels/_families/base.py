@@ -16,7 +16,7 @@ from neurobasis.core.archive import Saveable
 from neurobasis.core.checks import check_integer, check_number
 from neurobasis.core.typing import FloatArray
 
-from .checks import finite_doubles
+from .series import finite_doubles
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,4 +1,4 @@
-"""What a fit may change about a kernel."""
+"""What a fit may change about a response: a family's parameters and ranges, or its whole shape."""
 
 import math
 from collections.abc import Mapping
@@ -13,12 +13,12 @@ from neurobasis.core.checks import check_choice, check_number
 from neurobasis.core.typing import BoolArray, FloatArray
 
 from .base import Kernel, check_kernel, parameter_limits
-from .checks import finite_doubles
-from .free_form import FreeForm
-from .gamma import DoubleGamma, gamma_tail
+from .curves import DoubleGamma, Gaussian, SampledKernel, gamma_tail
 from .priors import KernelPrior, Prior
-from .ranges import plausible_range
-from .simple import SampledKernel
+from .series import finite_doubles
+
+#: A smooth curve gains nothing from more knots than this, and needs at least the fewest.
+_MOST_KNOTS, _FEWEST_KNOTS = 128, 16
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ class Response(Saveable):
         for name in self.free_parameters:
             if name in bounds:
                 continue
-            ends = [*plausible_range(kernel, name, interval, duration)]
+            ends = [*_plausible_range(kernel, name, interval, duration)]
             ends += _default_bounds(name, kernel.parameters[name])
             if self.prior is not None:
                 ends += _default_bounds(name, self.prior.reference.parameters[name])
@@ -241,6 +241,79 @@ class Response(Saveable):
             True where a time is valid, in the shape of `times`.
         """
         return within(finite_doubles("times", times), domain, self.support_envelope())
+
+
+@dataclass(frozen=True)
+class FreeForm(Saveable):
+    """A response of any shape on a range of lags, for `fit_response`.
+
+    The response is linear between evenly spaced knots, and falls to zero one step outside the
+    range. Each channel and condition has its own, in the data's units.
+
+    Parameters
+    ----------
+    start, stop : float
+        The first and the last lag. A negative lag precedes the input.
+    step : float, optional
+        The time between knots. By default it is the sampling interval; for a smooth response,
+        divided or multiplied by a whole number where that would give under 16 or over 128 knots.
+    smooth : bool, default True
+        Whether the response has a Matérn-3/2 prior, whose time scale and size maximise the
+        evidence. False gives plain least squares: a finite impulse response (FIR) model.
+
+    Examples
+    --------
+    >>> FreeForm(0, 8, smooth=False).knots(2.0)
+    array([0., 2., 4., 6., 8.])
+    """
+
+    start: float
+    stop: float
+    step: float | None = None
+    smooth: bool = True
+
+    def __post_init__(self) -> None:
+        check_number("start", self.start)
+        check_number("stop", self.stop, above=self.start)
+        check_choice("smooth", self.smooth, [True, False])
+        if self.step is not None:
+            check_number("step", self.step, above=0, maximum=self.stop - self.start)
+
+    def knots(self, interval: float) -> FloatArray:
+        """Return the lags at which the response is estimated.
+
+        Parameters
+        ----------
+        interval : float
+            The time between the recording's samples.
+
+        Returns
+        -------
+        ndarray of shape (knots,)
+            From `start` on, up to the first that reaches `stop`.
+        """
+        span = self.stop - self.start
+        step = self.step or interval
+        if step > span:
+            raise ValueError(
+                f"The samples are {interval:g} apart, but the lags span only {span:g}. Check that "
+                "both are in one unit, or give a step."
+            )
+        if self.step is None and self.smooth:
+            step *= np.ceil(span / step / _MOST_KNOTS - 1e-6) / np.ceil(
+                _FEWEST_KNOTS * step / span - 1e-6
+            )
+        return self.start + step * np.arange(np.ceil(span / step - 1e-6) + 1)
+
+    def support_envelope(self) -> tuple[float, float]:
+        """Return the range of lags, as `Response.support_envelope` does.
+
+        Returns
+        -------
+        first, last : float
+            `start` and `stop`.
+        """
+        return self.start, self.stop
 
 
 def check_response(name: str, response: object) -> Response:
@@ -317,3 +390,37 @@ def _under_prior(name: str, usual: tuple[float, float], prior: Prior) -> tuple[f
     if "below" in limits:
         high = min(high, math.nextafter(1, 0))
     return float(low), float(high)
+
+
+def box_width(kernel: Kernel) -> float:
+    """Return the width of a box with the kernel's height and energy."""
+    return float(kernel.evaluate(kernel.peak_time)) ** -2
+
+
+def _plausible_range(
+    kernel: Kernel, name: str, interval: float, duration: float
+) -> tuple[float, float]:
+    """Return the range of one parameter, for runs of this sampling interval and duration."""
+    value = kernel.parameters[name]
+    width = box_width(kernel)
+    if name == "lag":
+        # A Gaussian's lag holds its whole delay, and another family's only the onset. Beyond a
+        # quarter of a run, too little of input and response would overlap.
+        widths = 12 if isinstance(kernel, Gaussian) else 5
+        reach = min(max(widths * width, 5 * interval), duration / 4)
+        return value - reach, value + reach
+    if name.endswith("ratio"):
+        return 0.005, 0.99
+
+    # The two terms of a double gamma stand in for each other if they stray far.
+    if isinstance(kernel, DoubleGamma):
+        if name.endswith("shape"):
+            return max(value / 4, 1.0), 4 * value
+        return value / 3, 4 * value
+    if name.endswith("shape"):
+        return 1.0, max(10 * value, 50.0)
+
+    # A time constant runs from what the samples can resolve to what a run can hold.
+    shortest = max(min(value / 10, interval / 4), value / 200)
+    stretch = min(max(10, 5 * interval / width), duration / (4 * width))
+    return shortest, value * max(stretch, 1)

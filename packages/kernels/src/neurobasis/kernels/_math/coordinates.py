@@ -8,8 +8,8 @@ import numpy as np
 
 from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.kernels._families import Kernel
-from neurobasis.kernels._families.ranges import box_width as box_width
 from neurobasis.kernels._families.response import Response
+from neurobasis.kernels._families.response import box_width as box_width
 
 
 class Coordinates:

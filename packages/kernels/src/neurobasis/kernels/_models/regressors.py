@@ -6,8 +6,7 @@ from numpy.typing import ArrayLike
 from neurobasis.core.typing import FloatArray
 from neurobasis.kernels._families import Kernel
 from neurobasis.kernels._families.base import check_kernel
-from neurobasis.kernels._families.checks import finite_vector
-from neurobasis.kernels._families.series import TimeSeries, check_series
+from neurobasis.kernels._families.series import TimeSeries, check_series, finite_vector
 from neurobasis.kernels._inputs.known.stimulus import check_events
 from neurobasis.kernels._math.drives import DriveDesign
 from neurobasis.kernels._math.events import EventDesign

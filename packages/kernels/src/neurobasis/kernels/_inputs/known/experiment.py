@@ -12,10 +12,8 @@ from neurobasis.core.checks import check_choice, check_integer, check_number, la
 from neurobasis.core.images import confound_matrix
 from neurobasis.core.memory import require_memory
 from neurobasis.core.typing import FloatArray, IntArray
-from neurobasis.kernels._families.checks import finite_vector
-from neurobasis.kernels._families.free_form import FreeForm
-from neurobasis.kernels._families.response import Response, refuse_envelope, within
-from neurobasis.kernels._families.series import TimeSeries, check_series
+from neurobasis.kernels._families.response import FreeForm, Response, refuse_envelope, within
+from neurobasis.kernels._families.series import TimeSeries, check_series, finite_vector
 from neurobasis.kernels._math.known.fit import KnownSettings
 from neurobasis.kernels._math.known.samples import Samples
 from neurobasis.kernels._math.known.stimulus import Stimulus

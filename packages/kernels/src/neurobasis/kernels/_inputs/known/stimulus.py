@@ -11,8 +11,7 @@ from neurobasis.core.bids.events import read_events
 from neurobasis.core.checks import label_codes
 from neurobasis.core.tables import is_frame, label_column
 from neurobasis.core.typing import FloatArray, IntArray
-from neurobasis.kernels._families.checks import finite_vector
-from neurobasis.kernels._families.series import TimeSeries, check_series
+from neurobasis.kernels._families.series import TimeSeries, check_series, finite_vector
 from neurobasis.kernels._math.known.stimulus import Stimulus
 
 #: The least time between runs that have their own clocks: in seconds, longer than any response.

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from neurobasis.core.typing import FloatArray
 from neurobasis.kernels._families import Kernel, SampledKernel
-from neurobasis.kernels._families.ranges import box_width
+from neurobasis.kernels._families.response import box_width
 from neurobasis.kernels._math.shapes import kernel_measures
 
 from .samples import Samples

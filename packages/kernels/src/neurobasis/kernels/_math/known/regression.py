@@ -13,7 +13,7 @@ import numpy as np
 
 from neurobasis.core.optimize import Minimum, minimize_newton
 from neurobasis.core.typing import FloatArray, IntArray
-from neurobasis.kernels._families.ranges import box_width
+from neurobasis.kernels._families.response import box_width
 from neurobasis.kernels._math.coordinates import Coordinates, best_peaks, lag_grid
 
 from .drift import Drift

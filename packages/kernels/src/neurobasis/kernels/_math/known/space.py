@@ -8,8 +8,7 @@ from scipy import fft
 
 from neurobasis.core.typing import FloatArray
 from neurobasis.kernels._families import Kernel
-from neurobasis.kernels._families.ranges import box_width
-from neurobasis.kernels._families.response import Response
+from neurobasis.kernels._families.response import Response, box_width
 from neurobasis.kernels._math.coordinates import Coordinates
 from neurobasis.kernels._math.events import EventDesign
 

@@ -13,7 +13,7 @@ from neurobasis.core.seeds import as_generator
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import FloatArray, RandomStateLike
 from neurobasis.kernels._families.priors import Prior
-from neurobasis.kernels._families.ranges import box_width
+from neurobasis.kernels._families.response import box_width
 
 from .descent import descend
 from .groups import Group, Observations, Stream, feature_moments, make_groups

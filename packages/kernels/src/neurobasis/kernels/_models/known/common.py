@@ -17,8 +17,7 @@ from neurobasis.core.archive import Saveable
 from neurobasis.core.checks import check_number
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.kernels._families import Kernel
-from neurobasis.kernels._families.checks import increasing
-from neurobasis.kernels._families.series import TimeSeries
+from neurobasis.kernels._families.series import TimeSeries, increasing
 from neurobasis.kernels._inputs.known.experiment import Experiment
 from neurobasis.kernels._inputs.known.stimulus import Inputs, join_clocks
 from neurobasis.kernels._math.known.noise import Whitener, positions, reflections

@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike
 
 from neurobasis.core.memory import require_memory
 from neurobasis.kernels._families import SampledKernel
-from neurobasis.kernels._families.free_form import FreeForm
-from neurobasis.kernels._families.response import Response, check_response
+from neurobasis.kernels._families.response import FreeForm, Response, check_response
 from neurobasis.kernels._families.series import TimeSeries
 from neurobasis.kernels._inputs.known.experiment import (
     Experiment,

@@ -16,7 +16,7 @@ from neurobasis.core.checks import check_number
 from neurobasis.core.memory import require_memory
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray, PathLike
 from neurobasis.kernels._families import SampledKernel
-from neurobasis.kernels._families.free_form import FreeForm
+from neurobasis.kernels._families.response import FreeForm
 from neurobasis.kernels._families.series import TimeSeries
 from neurobasis.kernels._inputs.known.experiment import Experiment, select_samples
 from neurobasis.kernels._math.known.fit import KnownSettings

@@ -17,9 +17,8 @@ from neurobasis.core.archive import Saveable
 from neurobasis.core.checks import check_choice
 from neurobasis.core.typing import BoolArray, FloatArray, PathLike
 from neurobasis.kernels._families import Kernel
-from neurobasis.kernels._families.checks import finite_vector
 from neurobasis.kernels._families.response import Response, within
-from neurobasis.kernels._families.series import Estimate
+from neurobasis.kernels._families.series import Estimate, finite_vector
 from neurobasis.kernels._inputs.latent.streams import (
     Data,
     by_run,
