@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from neurobasis.core.cli.dispatch import exit_status
+from neurobasis.core.cli import exit_status
 from neurobasis.core.linalg import ridge_path
 from neurobasis.core.memory import OutOfMemoryError, memory_limit, memory_refusal
 

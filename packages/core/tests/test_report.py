@@ -10,8 +10,7 @@ import pytest
 from matplotlib.image import imread
 
 from neurobasis.core.plotting import get_axes, new_figure
-from neurobasis.core.report import Report
-from neurobasis.core.report.formatting import format_value
+from neurobasis.core.report import Report, format_value
 
 
 class Page(HTMLParser):

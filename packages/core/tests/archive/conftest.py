@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from neurobasis.core.archive import registry
+from neurobasis.core.archive import state
 
 SOURCE = """
 from dataclasses import dataclass
@@ -97,10 +97,10 @@ def toy(tmp_path_factory):
     (info / "entry_points.txt").write_text(f"[neurobasis.results]\n{points}")
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
-        registry._entry_points.cache_clear()
+        state._entry_points.cache_clear()
         yield importlib.import_module("toy_results")
     del sys.modules["toy_results"]
-    registry._entry_points.cache_clear()
+    state._entry_points.cache_clear()
 
 
 @pytest.fixture

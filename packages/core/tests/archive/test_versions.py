@@ -3,7 +3,7 @@ import pytest
 from sklearn.base import clone
 
 from neurobasis.core.archive import ArchiveError
-from neurobasis.core.archive.tree import Decoder, Encoder
+from neurobasis.core.archive.saving import Decoder, Encoder
 
 X = np.arange(6.0).reshape(3, 2)
 

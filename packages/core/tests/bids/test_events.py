@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from neurobasis.core.bids.events import (
+from neurobasis.core.bids import (
     check_events_in_run,
     describe_left_out,
     is_events_table,

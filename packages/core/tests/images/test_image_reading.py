@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from neurobasis.core import load
 from neurobasis.core.archive import save
-from neurobasis.core.images import background, inspect_images, read_images, sources
+from neurobasis.core.images import inspect_images, read_images, screening, sources
 
 
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz", "A.NII", "a.img", "a.mgz"])
@@ -22,7 +22,7 @@ def test_files_read_in_blocks_equal_plain_indexing(
 ):
     monkeypatch.setattr(sources, "_BLOCK_VALUES", 5 * mask.size)
     if route == "two passes":
-        monkeypatch.setattr(background, "_KEPT_BYTES", 4000)
+        monkeypatch.setattr(screening, "_KEPT_BYTES", 4000)
     series[~mask] = 0
     series[(*np.argwhere(mask)[3], slice(5))] = 0  # Blank in the first block only.
     nibabel.save(image(series), tmp_path / name)
@@ -140,7 +140,7 @@ def test_a_flipped_bit_in_a_compressed_file_is_noticed(tmp_path, image, series):
 
 def test_reading_needs_little_more_than_the_result(tmp_path, monkeypatch, image):
     monkeypatch.setattr(sources, "_BLOCK_VALUES", 2**15)
-    monkeypatch.setattr(background, "_KEPT_BYTES", 2**16)
+    monkeypatch.setattr(screening, "_KEPT_BYTES", 2**16)
     values = np.zeros((24, 24, 24, 300), dtype=np.int16)
     values[4:20, 4:20, 4:20] = np.arange(1, 301)
     image(values).to_filename(tmp_path / "a.nii.gz")

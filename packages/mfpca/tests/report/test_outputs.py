@@ -9,7 +9,7 @@ from mfpca_reference import DATA, real
 from numpy.testing import assert_allclose, assert_array_equal
 
 from neurobasis.core import load
-from neurobasis.core.cli.dispatch import main
+from neurobasis.core.cli import main
 from neurobasis.core.outputs import fit_folder
 from neurobasis.core.plotting import new_figure
 from neurobasis.core.tables import read_table

@@ -3,7 +3,7 @@
 import math
 import numbers
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +18,7 @@ __all__ = [
     "check_number",
     "finite_array",
     "label_codes",
+    "listing",
     "real_array",
 ]
 
@@ -271,6 +272,31 @@ def label_codes(name: str, labels: Any, n_rows: int) -> tuple[IntArray, NDArray[
     if (codes < 0).any():
         raise ValueError(f"{name} has no label in row {codes.argmin()}. Fill it, or drop the row.")
     return codes, distinct
+
+
+def listing(names: Sequence[str], most: int = 12) -> str:
+    """Join names with commas for a message, and count those that would make it too long.
+
+    Parameters
+    ----------
+    names : sequence of str
+        In the order to show.
+    most : int, default 12
+        The most names to show.
+
+    Returns
+    -------
+    str
+        The names.
+
+    Examples
+    --------
+    >>> listing(["sub-01", "sub-02", "sub-03"], most=2)
+    'sub-01, sub-02 and 1 more'
+    """
+    if len(names) <= most:
+        return ", ".join(names)
+    return f"{', '.join(names[:most])} and {len(names) - most:,} more"
 
 
 def _message(

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from .codecs.python import StoredName
     from .container import ArchiveError
     from .saving import Saveable, load, save
-    from .state import StoredState
+    from .state import State, StoredState
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
 
-__all__ = ["ArchiveError", "Saveable", "StoredName", "StoredState", "load", "save"]
+__all__ = ["ArchiveError", "Saveable", "State", "StoredName", "StoredState", "load", "save"]

@@ -8,14 +8,18 @@ from typing import TYPE_CHECKING
 from neurobasis.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from .events import read_events, read_events_of_runs
-    from .loose import gather_runs
-    from .pairing import pair_files
-    from .runs import Run, Runs
-    from .series import Series, read_series
-    from .sidecars import Sidecar, Timing, read_sidecar
-    from .studies import find_runs, is_study
-    from .summaries import describe_events
+    from .events import (
+        check_events_in_run,
+        describe_left_out,
+        is_events_table,
+        read_events,
+        read_events_of_runs,
+        refuse_milliseconds,
+    )
+    from .loose import gather_runs, pair_files
+    from .runs import Run, Runs, describe_events
+    from .sidecars import Series, Sidecar, Timing, read_series, read_sidecar
+    from .studies import find_runs, is_selected, is_study
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
 
@@ -25,13 +29,18 @@ __all__ = [
     "Series",
     "Sidecar",
     "Timing",
+    "check_events_in_run",
     "describe_events",
+    "describe_left_out",
     "find_runs",
     "gather_runs",
+    "is_events_table",
+    "is_selected",
     "is_study",
     "pair_files",
     "read_events",
     "read_events_of_runs",
     "read_series",
     "read_sidecar",
+    "refuse_milliseconds",
 ]

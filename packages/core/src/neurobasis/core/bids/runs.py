@@ -1,6 +1,9 @@
-"""Runs, whose files are read on first use."""
+"""Runs, whose files are read on first use, and their summary in words."""
 
-from collections.abc import Iterator, Sequence
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,16 +12,35 @@ from typing import Any, overload
 import numpy as np
 import pandas as pd
 
+from neurobasis.core.checks import listing
 from neurobasis.core.images import ImageHeaders, inspect_images
+from neurobasis.core.images.files import hemisphere_in_name
 from neurobasis.core.images.masks import mask_on_grid
 from neurobasis.core.typing import FloatArray
 
-from . import companions, summaries
 from .confounds import ConfoundChoice
-from .events import read_events, read_events_of_runs
-from .names import Listings, Name, name_of, raw_above
-from .series import Series, read_series
-from .sidecars import LONGEST_TR, Sidecar, Timing, check_times, merge_sidecars, settle_timing
+from .events import describe_left_out, read_events, read_events_of_runs
+from .names import (
+    Listings,
+    Name,
+    find_confounds,
+    find_events,
+    find_mask,
+    find_physiology,
+    find_sidecars,
+    name_of,
+    raw_above,
+)
+from .sidecars import (
+    LONGEST_TR,
+    Series,
+    Sidecar,
+    Timing,
+    check_times,
+    merge_sidecars,
+    read_series,
+    settle_timing,
+)
 
 #: Repetition times that differ by a smaller share are one, rounded in two ways.
 _SAME_TR = 1e-5
@@ -93,7 +115,7 @@ class Run:
         """The file of its brain mask. None for surfaces and for loose files."""
         if not self._reading.in_study:
             return None
-        return companions.find_mask(self._name, self._reading.listings)
+        return find_mask(self._name, self._reading.listings)
 
     @cached_property
     def sidecar(self) -> Sidecar:
@@ -122,7 +144,7 @@ class Run:
         """The file of its events, or None."""
         if self._given_events:
             return self._given_events
-        return companions.find_events(self._name, self._raw, self._reading.listings)
+        return find_events(self._name, self._raw, self._reading.listings)
 
     @cached_property
     def events(self) -> pd.DataFrame | None:
@@ -135,7 +157,7 @@ class Run:
         if self._reading.choice.is_none:
             return None
         if self._reading.in_study:
-            return companions.find_confounds(self._name, self._reading.listings)
+            return find_confounds(self._name, self._reading.listings)
         return self._given_confounds
 
     @cached_property
@@ -162,7 +184,7 @@ class Run:
     @cached_property
     def physiology(self) -> list[Series]:
         """Its physiological recordings, each with its own times on the clock of the events."""
-        files = companions.find_physiology(self._name, self._raw, self._reading.listings)
+        files = find_physiology(self._name, self._raw, self._reading.listings)
         return [read_series(file) for file in files]
 
     @cached_property
@@ -177,7 +199,7 @@ class Run:
 
     @property
     def _sidecar_files(self) -> list[Path]:
-        return companions.find_sidecars(self._name, self._raw, self._reading.listings)
+        return find_sidecars(self._name, self._raw, self._reading.listings)
 
     def _header_t_r(self) -> float | None:
         t_r = self.headers.t_r
@@ -306,7 +328,7 @@ class Runs(Sequence[Run]):
         dict
             A line of text under each of "Runs", "Volumes", "TR" and so on.
         """
-        return summaries.describe_runs(self, times=times, events=events)
+        return _describe_runs(self, times=times, events=events)
 
     def _of_all(self, files: list[Path | None], what: str, remedy: str) -> list[Path] | None:
         """Return one file for each run or None for all; refuse to go without only some."""
@@ -317,3 +339,111 @@ class Runs(Sequence[Run]):
                 f"{self[files.index(None)].files[0]} has no {what}, as other runs do. {remedy}"
             )
         return [file for file in files if file]
+
+
+def describe_events(runs: Iterable[pd.DataFrame]) -> str:
+    """Count events by condition.
+
+    Parameters
+    ----------
+    runs : iterable of DataFrame
+        What `read_events` returned for each run.
+
+    Returns
+    -------
+    str
+        The first twelve conditions in the alphabet, each with its count.
+
+    Examples
+    --------
+    >>> describe_events([pd.DataFrame({"trial_type": ["house", "face", "face"]})])
+    'face 2, house 1'
+    """
+    counts = Counter(label for events in runs for label in events["trial_type"])
+    return listing([f"{label} {n:,}" for label, n in sorted(counts.items())]) or "none"
+
+
+def _describe_runs(runs: "Runs", *, times: bool, events: bool) -> dict[str, str]:
+    """Return the lines of `Runs.summary`."""
+    facts = {"Runs": f"{len(runs):,}: {_first_and_last([run.name for run in runs])}"}
+    if all(len(run.files) == 2 and hemisphere_in_name(run.files[0]) for run in runs):
+        facts["Runs"] += ", each with its right hemisphere"
+    elif any(len(run.files) > 1 for run in runs):
+        facts["Runs"] += f", from {sum(len(run.files) for run in runs):,} files"
+    facts["Volumes"] = f"{sum(runs.lengths):,}"
+    if len(runs) > 1:
+        facts["Volumes"] += f" ({_span(runs.lengths)} in each run)"
+    facts |= _describe_times(runs, required=times)
+
+    left_out = list(runs.left_out)
+    if events:
+        facts["Events"] = describe_events(runs.events or [])
+        left_out.append(describe_left_out(runs.events or []))
+    confounds = runs.confounds or []
+    facts["Confounds"] = _describe_confounds([t.dropna(axis=1, how="all") for t in confounds])
+    left_out.append(_describe_empty_columns(confounds))
+    if any(left_out):
+        facts["Left out"] = "; ".join(filter(None, left_out))
+    return facts
+
+
+def _describe_times(runs: "Runs", *, required: bool) -> dict[str, str]:
+    try:
+        timings = [run.timing for run in runs]
+    except ValueError:
+        if required:
+            raise
+        return {"TR": "not known, and not needed"}
+    sources = list(dict.fromkeys(timing.source for timing in timings))
+    t_r = f"{_span([timing.t_r for timing in timings])} s, from {listing(sources, most=1)}"
+    if overruled := [value for run in runs for value in _other_t_r(run)]:
+        t_r += f" ({', '.join(dict.fromkeys(overruled))})"
+
+    start = f"{_span([timing.start for timing in timings])} s on the events' clock"
+    stated = [timing.start_source for timing in timings if timing.start_source]
+    if stated:
+        start += f", from {listing(list(dict.fromkeys(stated)), most=1)}"
+    elif required:
+        start += ", as no sidecar has a StartTime"
+    else:
+        return {"TR": t_r}
+    return {"TR": t_r, "First volume": start}
+
+
+def _other_t_r(run: "Run") -> list[str]:
+    """Say which of a run's sidecar and header state another repetition time than the one used."""
+    stated = {"sidecar": run.sidecar.fields.get("RepetitionTime"), "header": run.headers.t_r}
+    return [
+        f"the {place} says {value:g} s"
+        for place, value in stated.items()
+        if isinstance(value, int | float) and not math.isclose(value, run.timing.t_r, rel_tol=1e-3)
+    ]
+
+
+def _describe_confounds(tables: list[pd.DataFrame]) -> str:
+    if all(table.columns.empty for table in tables):
+        return "none"
+    # Numbered columns, such as cosine00 and cosine01, are named once.
+    columns = dict.fromkeys(str(column) for table in tables for column in table.columns)
+    families: dict[str, list[str]] = {}
+    for column in columns:
+        families.setdefault(re.sub(r"\d+$", "*", column), []).append(column)
+    names = [family if len(own) > 1 else own[0] for family, own in families.items()]
+    return f"{_span([table.shape[1] for table in tables])} in each run: {listing(names)}"
+
+
+def _describe_empty_columns(tables: list[pd.DataFrame]) -> str:
+    counts = Counter(name for table in tables for name in table.columns[table.isna().all()])
+    names = [f"{name} in {n} of {len(tables)} runs" for name, n in counts.items()]
+    return f"confounds that hold no value ({listing(names)})" if names else ""
+
+
+def _first_and_last(names: list[str]) -> str:
+    if len(names) <= 2:
+        return ", ".join(names)
+    return f"{names[0]} to {names[-1]}"
+
+
+def _span(values: Sequence[float]) -> str:
+    least, most = f"{min(values):g}", f"{max(values):g}"
+    return least if least == most else f"{least} to {most}"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from neurobasis.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from .dispatch import main
+    from .dispatch import exit_status, main
     from .options import (
         ConfoundStrategy,
         Jobs,
@@ -18,9 +18,9 @@ if TYPE_CHECKING:
         Scheduler,
         Select,
         StartTime,
+        print_understood,
         workers,
     )
-    from .understood import print_understood
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
 
@@ -32,6 +32,7 @@ __all__ = [
     "Scheduler",
     "Select",
     "StartTime",
+    "exit_status",
     "main",
     "print_understood",
     "workers",

@@ -1,6 +1,6 @@
-"""The options that several commands have."""
+"""What several commands share: their options, and the echo of what they understood."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -115,3 +115,23 @@ def workers(jobs: int | None = None, scheduler: str | None = None) -> Iterator[i
         ) from error
     with client, parallel_config(backend="dask"):
         yield jobs or -1
+
+
+def print_understood(facts: Mapping[str, object]) -> None:
+    """Print one aligned line for each fact.
+
+    Parameters
+    ----------
+    facts : dict
+        What to say under each label. None and empty text are skipped.
+
+    Examples
+    --------
+    >>> print_understood({"Runs": 2, "Confounds": "none", "Left out": ""})
+    Runs:      2
+    Confounds: none
+    """
+    lines = {f"{label}:": fact for label, fact in facts.items() if fact not in (None, "")}
+    width = max(map(len, lines), default=0)
+    for label, fact in lines.items():
+        print(f"{label:{width}} {fact}", flush=True)

@@ -12,13 +12,11 @@ Examples
 
 from .cleaning import clean_runs, confound_bases, confound_matrix, run_codes
 from .companions import companion_tables
-from .files import IMAGE_SUFFIXES, expand_paths, group_files, natural_key
-from .formats import is_image
-from .headers import ImageHeaders, inspect_images
-from .masks import mask_space
+from .files import IMAGE_SUFFIXES, expand_paths, group_files, is_path, natural_key
+from .masks import is_mni152, mask_space, mni152_mask, mni152_space, mni152_template
 from .meshes import Mesh, surface_meshes
-from .mni import mni152_mask, mni152_space, mni152_template
-from .reading import MaskedData, read_images
+from .opening import is_image
+from .reading import ImageHeaders, MaskedData, inspect_images, read_images
 from .space import ImageSpace, Structure
 from .surfaces import CiftiSpace, Hemispheres, HemisphereSpace, map_patterns
 
@@ -40,6 +38,8 @@ __all__ = [
     "group_files",
     "inspect_images",
     "is_image",
+    "is_mni152",
+    "is_path",
     "map_patterns",
     "mask_space",
     "mni152_mask",

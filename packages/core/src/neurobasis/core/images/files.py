@@ -28,6 +28,18 @@ PathLike = str | os.PathLike[str]
 
 
 def is_path(value: object) -> bool:
+    """Tell paths from images, arrays and tables.
+
+    Parameters
+    ----------
+    value : object
+        What a user gave.
+
+    Returns
+    -------
+    bool
+        Whether it is text or a path, which need not exist.
+    """
     return isinstance(value, str | os.PathLike)
 
 

@@ -1,5 +1,6 @@
 """From images to a (samples, voxels) array."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,18 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from neurobasis.core.memory import require_memory
 
-from .background import Survey, mean_image
 from .cleaning import clean_runs, confound_matrix, run_codes
 from .files import is_path
-from .formats import file_of
 from .maskers import cleans_in_time, masker_space, read_through_masker
 from .masks import is_automatic, is_masker, is_mni152, mask_on_grid
-from .runs import open_runs
+from .opening import file_of, open_runs
 from .screening import (
+    Survey,
     check_finite,
     check_no_blank_volume,
     check_usable,
     keep_columns,
+    mean_image,
     screen_columns,
 )
 from .sources import Source
@@ -217,3 +218,66 @@ def _drop_uncovered(
             "Give images in MNI space, or another mask."
         )
     return keep_columns(data, space, filled & finite)
+
+
+@dataclass(frozen=True)
+class ImageHeaders:
+    """The grid and timing of a set of images.
+
+    Attributes
+    ----------
+    grid : ImageSpace
+        The grid that they share, with every voxel in its mask.
+    run_lengths : tuple of int
+        Samples in each run.
+    t_r : float or None
+        Repetition time in seconds; None if a header lacks it or two runs disagree.
+    run_t_rs : tuple of float or None
+        Each run's own repetition time. Where a header gives no unit, a step of 100 or more is in
+        milliseconds, and a step of exactly 1 counts as never set.
+    t_r_source : str or None
+        Where `t_r` was found, such as ``"the NIfTI header"``.
+    """
+
+    grid: ImageSpace
+    run_lengths: tuple[int, ...]
+    t_r: float | None
+    run_t_rs: tuple[float | None, ...] = ()
+    t_r_source: str | None = None
+
+
+def inspect_images(images: Any, *, mask: Any = None, name: str = "images") -> ImageHeaders:
+    """Check images from their headers, and a mask against their grid.
+
+    It raises the errors of :func:`read_images`, but for those that need the values: blank or
+    non-finite ones, and truncation of a compressed file. It takes milliseconds, except for MGZ
+    files, which keep their repetition time after their values.
+
+    Parameters
+    ----------
+    images : path, image or list
+        As for :func:`read_images`.
+    mask : "mni152", path, image, array or nilearn masker, optional
+        A mask to check against the images' grid.
+    name : str
+        What messages call `images`.
+
+    Returns
+    -------
+    ImageHeaders
+        The grid, and each run's length and repetition time.
+    """
+    runs = open_runs(images, name)
+    first = runs[0][0]
+    if not is_automatic(mask) and not is_masker(mask):
+        mask_on_grid(mask, first.grid)
+    lengths = tuple(sum(source.n_samples for source in run) for run in runs)
+    run_t_rs = tuple(_shared(source.t_r for source in run) for run in runs)
+    t_r = _shared(run_t_rs)
+    t_r_source = None if t_r is None else f"the {first.format} header"
+    return ImageHeaders(first.grid, lengths, t_r, run_t_rs, t_r_source)
+
+
+def _shared(times: Iterable[float | None]) -> float | None:
+    distinct = set(times)
+    return distinct.pop() if len(distinct) == 1 else None

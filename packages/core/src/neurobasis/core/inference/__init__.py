@@ -10,9 +10,8 @@ from neurobasis.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from .design import formula_columns, formula_terms, formula_variables
-    from .group import group_test
+    from .group import GroupTestResult, group_test
     from .p_values import fdr_p_values, max_statistic_p_values, permutation_p_values
-    from .result import GroupTestResult
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
 

@@ -5,19 +5,20 @@ where every input is, and float64 otherwise. Inputs are never modified.
 """
 
 from neurobasis.core.linalg.banded import BandedCholesky
-from neurobasis.core.linalg.batched import BatchedCholesky
-from neurobasis.core.linalg.gaussian import gaussian_logpdf
 from neurobasis.core.linalg.matching import match_components
-from neurobasis.core.linalg.ridge import ridge_path
-from neurobasis.core.linalg.solve import solve_psd
 from neurobasis.core.linalg.spectral import nearest_psd, weighted_eigh
+
+from .cholesky import BatchedCholesky, cholesky_inverse, gaussian_logpdf
+from .solve import ridge_factors, ridge_path, solve_psd
 
 __all__ = [
     "BandedCholesky",
     "BatchedCholesky",
+    "cholesky_inverse",
     "gaussian_logpdf",
     "match_components",
     "nearest_psd",
+    "ridge_factors",
     "ridge_path",
     "solve_psd",
     "weighted_eigh",

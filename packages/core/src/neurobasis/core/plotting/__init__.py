@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .axes import get_axes, new_figure
     from .cortex import Cortex
     from .maps import plot_map, report_map
-    from .peaks import peak_table
+    from .parts import Parts, peak_table, split_space
     from .scene import Scene, View
     from .sheet import Sheet, color_bar
 else:
@@ -21,6 +21,7 @@ else:
 
 __all__ = [
     "Cortex",
+    "Parts",
     "Scene",
     "Sheet",
     "View",
@@ -30,4 +31,5 @@ __all__ = [
     "peak_table",
     "plot_map",
     "report_map",
+    "split_space",
 ]

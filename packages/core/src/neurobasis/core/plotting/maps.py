@@ -18,8 +18,7 @@ from neurobasis.core.images.meshes import UnknownMeshError
 
 from .axes import get_axes, new_figure
 from .cortex import Cortex
-from .parts import Parts, split_space, values_at, visible_values
-from .peaks import known_meshes, peak_table
+from .parts import Parts, known_meshes, peak_table, split_space, values_at, visible_values
 from .scene import Scene, View
 from .sheet import Sheet, color_bar
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from neurobasis.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from .cells import name_key
     from .columns import (
         find_column,
         label_column,
@@ -13,8 +14,7 @@ if TYPE_CHECKING:
         select_columns,
         time_column,
     )
-    from .frames import is_frame
-    from .reading import TableLike, describe_table, read_table
+    from .reading import TableLike, describe_table, is_frame, read_table
     from .writing import write_table
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
@@ -25,6 +25,7 @@ __all__ = [
     "find_column",
     "is_frame",
     "label_column",
+    "name_key",
     "numeric_column",
     "numeric_columns",
     "read_table",

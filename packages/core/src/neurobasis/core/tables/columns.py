@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from . import cells
-from .times import parse_times
+from .cells import parse_times
 
 _MOST_NAMES = 20
 

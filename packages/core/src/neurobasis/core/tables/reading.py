@@ -17,9 +17,7 @@ import numpy as np
 import pandas as pd
 
 from . import cells
-from .frames import is_frame, to_pandas
-from .layout import Layout, find_layout
-from .rows import keep_quotes_among_tabs
+from .layout import Layout, find_layout, keep_quotes_among_tabs
 from .workbooks import sheet_as_csv
 
 #: A table's file or DataFrame. Frames of other libraries, such as polars, are accepted too.
@@ -273,3 +271,40 @@ def _refuse_totals(table: pd.DataFrame) -> None:
         sums = numbers.iloc[:-1].sum()
         if (np.isclose(sums, numbers.iloc[-1], rtol=1e-3, atol=0) & (sums != 0)).any():
             raise ValueError(f"line {last.name} holds totals, not data. Delete it")
+
+
+def is_frame(value: object) -> bool:
+    """Tell whether a value is a DataFrame of pandas or of another library.
+
+    Parameters
+    ----------
+    value : object
+        Anything.
+
+    Returns
+    -------
+    bool
+        Whether `read_table` takes it as a table in memory.
+    """
+    if isinstance(value, pd.DataFrame):
+        return True
+    if not hasattr(type(value), "columns"):  # Paths and arrays need not wait for the import.
+        return False
+    import narwhals as nw
+
+    return isinstance(nw.from_native(value, pass_through=True), nw.DataFrame | nw.LazyFrame)
+
+
+def to_pandas(frame: Any) -> pd.DataFrame:
+    """Convert a column at a time, since the libraries' own conversions need pyarrow."""
+    if isinstance(frame, pd.DataFrame):
+        return frame
+    import narwhals as nw
+
+    columns: dict[str, Any] = {}
+    for column in nw.from_native(frame).lazy().collect().iter_columns():
+        if column.dtype.is_integer() and column.null_count():
+            columns[column.name] = pd.array(column.to_list())  # Floats would round identifiers.
+        else:
+            columns[column.name] = column.to_numpy()
+    return pd.DataFrame(columns)

@@ -8,12 +8,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from neurobasis.core.bids import Run, Runs, describe_events, pair_files
-from neurobasis.core.bids.events import check_events_in_run, is_events_table, read_events_of_runs
+from neurobasis.core.bids import (
+    Run,
+    Runs,
+    check_events_in_run,
+    describe_events,
+    is_events_table,
+    pair_files,
+    read_events_of_runs,
+)
 from neurobasis.core.checks import finite_array
 from neurobasis.core.images import clean_runs
-from neurobasis.core.tables import numeric_columns, read_table, select_columns
-from neurobasis.core.tables.cells import name_key
+from neurobasis.core.tables import name_key, numeric_columns, read_table, select_columns
 from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.encoding._inputs.events import coverage
 from neurobasis.encoding._inputs.resampling import resampling_weights

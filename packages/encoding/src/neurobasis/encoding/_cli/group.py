@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from neurobasis.core.bids import Runs
-from neurobasis.core.bids.summaries import listing
+from neurobasis.core.checks import listing
 from neurobasis.core.images import ImageSpace, inspect_images
 from neurobasis.core.inference import group_test
 from neurobasis.core.parallel import parallel_map

@@ -11,10 +11,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from neurobasis.core.bids import Run, Runs
-from neurobasis.core.bids.selection import matches, parse_selection
-from neurobasis.core.bids.summaries import listing
-from neurobasis.core.checks import check_number
+from neurobasis.core.bids import Run, Runs, is_selected
+from neurobasis.core.checks import check_number, listing
 from neurobasis.core.images import ImageSpace, confound_matrix, run_codes
 from neurobasis.core.typing import BoolArray, IntArray
 from neurobasis.encoding._inputs.cleaning import RunCleaning, slow_cosines
@@ -317,5 +315,4 @@ def _is_named(run: Run, pattern: str) -> bool:
         return True
     if "." in pattern or not all("-" in word for word in pattern.replace("_", ",").split(",")):
         return False
-    selection = parse_selection(pattern, {})
-    return all(matches(run.entities.get(key, "none"), wanted) for key, wanted in selection.items())
+    return is_selected(run, pattern)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from neurobasis.core.bids.events import check_events_in_run, read_events
+from neurobasis.core.bids import check_events_in_run, read_events
 from neurobasis.core.checks import check_integer, check_number
 from neurobasis.core.tables import TableLike
 from neurobasis.core.typing import FloatArray

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from neurobasis.core.bids import Series, Timing, read_series
-from neurobasis.core.bids.sidecars import settle_timing
 from neurobasis.core.tables import find_column, label_column, numeric_columns, time_column
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 
@@ -90,11 +89,10 @@ def read_recording(
     elif stamps is not None:
         times = _stamps(table, stamps)
         source = f"the column {stamps!r}"
-        if start is None and time is None and times[0] == 0:
+        if start is None and time is None and times[0] == 0 and series.sidecar.start is not None:
             # The stamps may count from the first row, whose time a sidecar then gives.
-            stated = settle_timing(series.sidecar, t_r=1.0)
-            if stated is not None and stated.start_source is not None:
-                start, start_source = stated.start, stated.start_source
+            start = series.sidecar.start
+            start_source = series.sidecar.sources["StartTime"].name
     else:
         raise ValueError(
             f"{path} has no column 'time', and no sidecar with RepetitionTime or "

@@ -9,11 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neurobasis.core.bids import describe_events, pair_files
-from neurobasis.core.bids.events import check_events_in_run, describe_left_out, read_events_of_runs
+from neurobasis.core.bids import (
+    check_events_in_run,
+    describe_events,
+    describe_left_out,
+    pair_files,
+    read_events_of_runs,
+)
 from neurobasis.core.images import expand_paths
-from neurobasis.core.tables import label_column
-from neurobasis.core.tables.cells import name_key
+from neurobasis.core.tables import label_column, name_key
 from neurobasis.kernels._families.series import TimeSeries
 
 from .markers import UNNAMED

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from neurobasis.core.linalg.triangular import from_roots, invert_factors
+from neurobasis.core.linalg import cholesky_inverse
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.mfpca._math.basis import Basis
 from neurobasis.mfpca._math.layout import Layout
@@ -257,7 +257,7 @@ def invert(matrices: FloatArray) -> tuple[FloatArray, FloatArray]:
     if not matrices.size:
         return matrices, np.zeros(matrices.shape[:-2])
     lower = np.linalg.cholesky(matrices)
-    return from_roots(invert_factors(lower)), 2 * np.log(diagonal(lower)).sum(axis=-1)
+    return cholesky_inverse(lower), 2 * np.log(diagonal(lower)).sum(axis=-1)
 
 
 def error_precisions(error: FloatArray, patterns: BoolArray) -> tuple[FloatArray, FloatArray]:

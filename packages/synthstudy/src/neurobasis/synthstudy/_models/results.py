@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from neurobasis.core.archive.state import State, StoredState
+from neurobasis.core.archive import State, StoredState
 from neurobasis.core.checks import check_choice
 from neurobasis.core.typing import FloatArray, PathLike
 

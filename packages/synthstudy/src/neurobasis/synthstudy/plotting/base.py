@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from neurobasis.core.checks import check_choice
-from neurobasis.core.report.formatting import format_value
+from neurobasis.core.report import format_value
 
 from .._inputs.summaries import cell_columns, own_name
 

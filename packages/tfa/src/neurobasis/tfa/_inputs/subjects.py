@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from neurobasis.core.images import group_files, inspect_images
-from neurobasis.core.images.masks import is_mni152
+from neurobasis.core.images import group_files, inspect_images, is_mni152
 from neurobasis.core.memory import OutOfMemoryError
 from neurobasis.core.typing import FloatArray
 from neurobasis.tfa._inputs.recording import (

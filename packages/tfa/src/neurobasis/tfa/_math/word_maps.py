@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from neurobasis.core.linalg.ridge import ridge_factors
+from neurobasis.core.linalg import ridge_factors
 from neurobasis.core.parallel import parallel_map
 from neurobasis.core.typing import FloatArray, IntArray
 

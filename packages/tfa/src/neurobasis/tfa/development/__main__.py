@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from neurobasis.core.cli.dispatch import exit_status
-from neurobasis.core.cli.options import Jobs, Scheduler, workers
+from neurobasis.core.cli import Jobs, Scheduler, exit_status, workers
 from neurobasis.core.outputs import fit_folder
 from neurobasis.tfa._cli.options import Factors, Out, Seed
 

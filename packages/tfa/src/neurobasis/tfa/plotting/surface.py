@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.spatial import KDTree
 
-from neurobasis.core.plotting import Cortex, get_axes
-from neurobasis.core.plotting.parts import split_space
-from neurobasis.core.plotting.sheet import color_bar
+from neurobasis.core.plotting import Cortex, color_bar, get_axes, split_space
 from neurobasis.core.typing import FloatArray
 from neurobasis.tfa._models.tfa import TFA
 from neurobasis.tfa.plotting.levels import N_COLORS, factor_color

@@ -8,11 +8,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from neurobasis.core.bids import Runs, gather_runs
-from neurobasis.core.bids.events import check_events_in_run
+from neurobasis.core.bids import Runs, check_events_in_run, gather_runs
 from neurobasis.core.checks import check_number, real_array
-from neurobasis.core.images import ImageSpace, inspect_images, is_image, read_images
-from neurobasis.core.images.files import is_path
+from neurobasis.core.images import ImageSpace, inspect_images, is_image, is_path, read_images
 from neurobasis.core.typing import BoolArray, FloatArray
 from neurobasis.kernels._families.series import TimeSeries
 from neurobasis.kernels._math.known.samples import Samples

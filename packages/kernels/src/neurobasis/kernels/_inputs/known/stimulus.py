@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from neurobasis.core.bids.events import read_events
+from neurobasis.core.bids import read_events
 from neurobasis.core.checks import label_codes
 from neurobasis.core.tables import is_frame, label_column
 from neurobasis.core.typing import FloatArray, IntArray

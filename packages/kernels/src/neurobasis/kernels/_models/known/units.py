@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neurobasis.core.bids.events import refuse_milliseconds
+from neurobasis.core.bids import refuse_milliseconds
 from neurobasis.core.typing import FloatArray
 from neurobasis.kernels._families.response import Response
 from neurobasis.kernels._families.series import TimeSeries

@@ -1,27 +1,62 @@
-"""Assembling a report, block by block."""
+"""Reports as self-contained HTML, Markdown or LaTeX."""
 
 from __future__ import annotations
 
 import base64
 import io
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache, partial
+from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import pandas as pd
 
 from neurobasis.core.outputs import atomic_file
 from neurobasis.core.plotting import new_figure
-
-from .formatting import format_value, is_number
-from .renderers import Section, as_html, as_latex, as_markdown
+from neurobasis.core.versions import software_versions
 
 if TYPE_CHECKING:
+    from jinja2 import Template
     from matplotlib.figure import Figure
+
+__all__ = ["Report", "format_value", "latex_table", "markdown_table"]
 
 _DPI = 144
 _MOST_COLUMNS = 60
+
+_MOST_ITEMS = 12
+
+
+_MARKDOWN = str.maketrans({mark: f"\\{mark}" for mark in "\\`*_[]<>|&#$~"})
+# pdfLaTeX stops at these, and names of methods and factors are full of them.
+_SYMBOLS = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ≤≥≈∞≠∼∈∝∑ℓ"
+_COMMANDS = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
+    "upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega "
+    "le ge approx infty ne sim in propto sum ell"
+)
+_LATEX = str.maketrans(
+    {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "–": "--",
+        "…": r"\dots{}",
+        "−": "$-$",
+    }
+    | {mark: f"$\\{name}$" for mark, name in zip(_SYMBOLS, _COMMANDS.split(), strict=True)}
+    | {mark: rf"\textsuperscript{{{digit}}}" for digit, mark in enumerate("⁰¹²³⁴⁵⁶⁷⁸⁹")}
+    | {mark: rf"\textsubscript{{{digit}}}" for digit, mark in enumerate("₀₁₂₃₄₅₆₇₈₉")}
+    | {mark: f"\\{mark}" for mark in "&%$#_{}"}
+    | {mark: f"{{{mark}}}" for mark in "[]*"}
+)
 
 
 class Report:
@@ -302,3 +337,210 @@ def _png(figure: Figure) -> bytes:
         figure.set_dpi(own_dpi)
         figure.set_canvas(own_canvas)
     return png.getvalue()
+
+
+def is_number(value: object) -> bool:
+    """Tell whether a value is shown as a number."""
+    return isinstance(value, Real) and not isinstance(value, bool | np.timedelta64)
+
+
+def format_value(value: object) -> str:
+    """Return plain text for a value, with four significant digits for fractions.
+
+    Parameters
+    ----------
+    value : object
+        A number, text, None, or a collection, of which 12 items are shown.
+
+    Returns
+    -------
+    str
+        The text. A missing value is a dash.
+    """
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
+    if value is None or value is pd.NA or value is pd.NaT:
+        return "–"
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if isinstance(value, Real) and is_number(value):
+        return str(value) if isinstance(value, Integral) else _format_float(float(value))
+    if isinstance(value, Mapping):
+        return _listing([f"{key}: {format_value(item)}" for key, item in value.items()], len(value))
+    if isinstance(value, list | tuple | np.ndarray | pd.Index):
+        return _listing([_format_item(item) for item in value[:_MOST_ITEMS]], len(value))
+    return str(value)
+
+
+def _format_float(value: float) -> str:
+    if np.isnan(value):
+        return "–"
+    return f"{value:.0f}" if 1e3 <= abs(value) < 1e9 else f"{value + 0.0:.4g}"
+
+
+def _format_item(item: object) -> str:
+    text = format_value(item)
+    return f"({text})" if isinstance(item, list | tuple | np.ndarray) else text
+
+
+def _listing(items: list[str], total: int) -> str:
+    more = [f"… ({total} in all)"] if total > _MOST_ITEMS else []
+    return ", ".join(items[:_MOST_ITEMS] + more)
+
+
+@dataclass
+class Section:
+    """A heading, and blocks of content, each a dict with its ``kind``."""
+
+    title: str | None
+    blocks: list[dict[str, Any]] = field(default_factory=list)
+
+
+def as_html(title: str, subtitle: str | None, sections: list[Section]) -> str:
+    """Return a page that holds everything it shows."""
+    return _page_template().render(
+        title=title, subtitle=subtitle, sections=sections, versions=software_versions()
+    )
+
+
+@cache
+def _page_template() -> Template:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("report.html")
+
+
+def as_markdown(title: str, subtitle: str | None, sections: list[Section]) -> str:
+    """Return the text and tables as Markdown."""
+    paragraphs = _paragraphs(
+        subtitle,
+        sections,
+        escape=markdown_text,
+        table=markdown_table,
+        heading="## {}",
+        bold="**{}**",
+    )
+    return "\n\n".join([f"# {markdown_text(title)}", *filter(None, paragraphs)]) + "\n"
+
+
+def as_latex(title: str, subtitle: str | None, sections: list[Section]) -> str:
+    """Return the text and tables as a LaTeX article."""
+    long_table = partial(latex_table, environment="longtable")
+    paragraphs = _paragraphs(
+        subtitle,
+        sections,
+        escape=latex_text,
+        table=lambda names, rows: "{\\scriptsize\n" + long_table(names, rows) + "}",
+        heading=r"\section*{{{}}}",
+        bold=r"\textbf{{{}}}",
+    )
+    lines = [
+        r"\documentclass{article}",
+        r"\usepackage[landscape,margin=15mm]{geometry}",
+        r"\usepackage{longtable}",
+        rf"\title{{{latex_text(title)}}}\author{{}}\date{{}}",
+        r"\begin{document}",
+        r"\maketitle",
+        "",
+        "\n\n".join(filter(None, paragraphs)),
+        r"\end{document}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _paragraphs(
+    subtitle: str | None,
+    sections: list[Section],
+    *,
+    escape: Callable[[object], str],
+    table: Callable[[Any, Any], str],
+    heading: str,
+    bold: str,
+) -> Iterator[str]:
+    """Write all but figures and embedded pages in a markup language."""
+    yield escape(subtitle or "")
+    for section in sections:
+        if section.title is not None:
+            yield heading.format(escape(section.title))
+        for block in section.blocks:
+            match block["kind"]:
+                case "text":
+                    yield from map(escape, block["paragraphs"])
+                case "warning":
+                    yield bold.format(escape(block["text"]))
+                case "facts":
+                    for name, value in block["facts"]:
+                        yield f"{bold.format(escape(name))}: {escape(value)}"
+                case "table":
+                    content = block["in_text"]
+                    yield table(content["names"], content["rows"]).rstrip()
+                    yield escape(content["caption"])
+    versions = ", ".join(f"{name} {version}" for name, version in software_versions().items())
+    yield escape(f"Made with {versions}.")
+
+
+def markdown_text(text: object) -> str:
+    """Escape text for one line of Markdown."""
+    return " ".join(str(text).split()).translate(_MARKDOWN)
+
+
+def latex_text(text: object) -> str:
+    """Escape text for one line of LaTeX."""
+    return " ".join(str(text).split()).translate(_LATEX)
+
+
+def markdown_table(names: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
+    """Write a table as Markdown.
+
+    Parameters
+    ----------
+    names : iterable
+        The heading of each column.
+    rows : iterable of iterables
+        The cells, which are shown as ``str`` gives them.
+
+    Returns
+    -------
+    str
+        The table, in which no cell is taken for markup.
+    """
+    header = [markdown_text(name) for name in names]
+    lines = ["| " + " | ".join(header) + " |", "|---" * len(header) + "|"]
+    for row in rows:
+        lines.append("| " + " | ".join(map(markdown_text, row)) + " |")
+    return "\n".join(lines) + "\n"
+
+
+def latex_table(
+    names: Iterable[object], rows: Iterable[Iterable[object]], *, environment: str = "tabular"
+) -> str:
+    """Write a table as LaTeX.
+
+    Parameters
+    ----------
+    names : iterable
+        The heading of each column.
+    rows : iterable of iterables
+        The cells, which are shown as ``str`` gives them.
+    environment : str, default "tabular"
+        ``"tabular"`` needs no package; ``"longtable"`` can run over pages.
+
+    Returns
+    -------
+    str
+        The table, in which no cell is taken for a command.
+    """
+    header = [latex_text(name) for name in names]
+    lines = [rf"\begin{{{environment}}}{{{'l' * len(header)}}}", r"\hline"]
+    lines += [" & ".join(header) + r" \\", r"\hline"]
+    for row in rows:
+        lines.append(" & ".join(map(latex_text, row)) + r" \\")
+    lines += [r"\hline", rf"\end{{{environment}}}"]
+    return "\n".join(lines) + "\n"
