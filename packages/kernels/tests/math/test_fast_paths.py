@@ -19,15 +19,15 @@ from neurobasis.kernels import (
     fit_response,
     regressor,
 )
-from neurobasis.kernels._inputs.known.stimulus import check_events
-from neurobasis.kernels._math import events
-from neurobasis.kernels._math.drives import DriveDesign
+from neurobasis.kernels._inputs.known import check_events
+from neurobasis.kernels._math import regressors as events
 from neurobasis.kernels._math.known import fit as known_fit
 from neurobasis.kernels._math.known import regression, uncertainty
 from neurobasis.kernels._math.known.noise import reflections
 from neurobasis.kernels._math.known.tuning import TUNING
 from neurobasis.kernels._math.latent.solvers import iterative, regularised
 from neurobasis.kernels._math.latent.splines import Clock, Grid, Operator
+from neurobasis.kernels._math.regressors import DriveDesign
 from neurobasis.kernels._math.tabulation import PhaseTable
 
 KERNELS = [

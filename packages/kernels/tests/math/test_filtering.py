@@ -18,8 +18,8 @@ from neurobasis.kernels import (
     filter_drive,
     regressor,
 )
-from neurobasis.kernels._inputs.known.stimulus import check_events
-from neurobasis.kernels._math.events import EventDesign
+from neurobasis.kernels._inputs.known import check_events
+from neurobasis.kernels._math.regressors import EventDesign
 
 KERNELS = [
     Gaussian(1.5, 4),

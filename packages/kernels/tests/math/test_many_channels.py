@@ -8,7 +8,7 @@ from scipy.sparse.linalg import spsolve
 
 from neurobasis.kernels import FreeForm, TimeSeries, fit_response
 from neurobasis.kernels._math.known import voxels
-from neurobasis.kernels._math.known.splines import LatticeSpline
+from neurobasis.kernels._math.known.family import LatticeSpline
 
 
 @pytest.mark.parametrize("sizes", [(4,), (13,), (5, 11)])

@@ -20,7 +20,8 @@ from neurobasis.kernels import (
     fit_response,
     regressor,
 )
-from neurobasis.kernels._math.known.noise import Whitener, positions
+from neurobasis.kernels._math.known.noise import Whitener
+from neurobasis.kernels._math.known.samples import positions
 
 TIMES, TRUTH = np.arange(400.0), Gaussian(1.5, 4)
 ONSETS = np.sort(np.random.default_rng(0).uniform(0, 380, 35))

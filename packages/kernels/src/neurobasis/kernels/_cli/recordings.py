@@ -1,6 +1,6 @@
-"""One file of samples as the command takes it: its channels, runs and clocks."""
+"""The commands' tables of samples, with their runs and clocks, as the arguments of a fit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,11 +9,29 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neurobasis.core.bids import Series, Timing, read_series
-from neurobasis.core.tables import find_column, label_column, numeric_columns, time_column
+from neurobasis.core.bids import (
+    Runs,
+    Series,
+    Timing,
+    describe_events,
+    describe_left_out,
+    pair_files,
+    read_series,
+)
+from neurobasis.core.images import expand_paths
+from neurobasis.core.tables import (
+    find_column,
+    label_column,
+    name_key,
+    numeric_column,
+    numeric_columns,
+    time_column,
+)
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
+from neurobasis.kernels._families.series import TimeSeries
 
 _MOST_NAMES = 30
+_MOST_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -176,3 +194,135 @@ def _channels(table: pd.DataFrame, signals: Sequence[str], others: Sequence[str]
 
 def _listed(names: Sequence[Any]) -> str:
     return ", ".join(map(str, names[:_MOST_NAMES])) or "none is left"
+
+
+@dataclass(frozen=True)
+class Study:
+    """Recordings, and for each a table of events whose column ``clock`` numbers their clocks."""
+
+    recordings: Sequence[Recording]
+    events: Sequence[pd.DataFrame]
+
+    def __post_init__(self) -> None:
+        first = self.recordings[0]
+        for other in self.recordings[1:]:
+            if list(map(name_key, other.channels)) != list(map(name_key, first.channels)):
+                raise ValueError(
+                    f"The column to fit is {first.channels[0]!r} in {first.file.path}, but "
+                    f"{other.channels[0]!r} in {other.file.path}. Give it one name in all files."
+                )
+        if not sum(map(len, self.events)):
+            left_out = describe_left_out(self.events)
+            cause = f"Left out: {left_out}." if left_out else "The tables have no rows."
+            raise ValueError(f"There is no event to fit. {cause}")
+
+    def arguments(self) -> dict[str, Any]:
+        """Return what `fit_response` needs of the data, with a list item for each clock."""
+        series, confounds, opens, tables = [], [], [], []
+        for recording, events in zip(self.recordings, self.events, strict=True):
+            for clock in range(len(recording.clock_labels)):
+                rows = recording.clock == clock
+                values = recording.values[rows]
+                if np.isnan(values).all():  # the summary counts these values as missing
+                    continue
+                series.append(TimeSeries(values, recording.times[rows], ~np.isnan(values)))
+                confounds.append(recording.confounds[rows])
+                opens.append(recording.opens[rows])
+                tables.append(events[events["clock"] == clock])
+
+        # Codes that are whole numbers sort as numbers.
+        labels = label_column(pd.concat([table for table in tables if len(table)]), "trial_type")
+        joined = np.concatenate(confounds)
+        return {
+            "series": series,
+            "channels": self.recordings[0].channels,
+            "runs": np.cumsum(np.concatenate(opens)),
+            "confounds": joined if joined.size else None,
+            "onsets": [table["onset"].to_numpy(float) for table in tables],
+            "durations": [table["duration"].to_numpy(float) for table in tables],
+            "amplitudes": [table["modulation"].to_numpy(float) for table in tables],
+            "conditions": np.split(labels, np.cumsum(list(map(len, tables)))[:-1]),
+        }
+
+    def summary(self) -> dict[str, str]:
+        """Say what was understood, by topic. A topic with nothing to say has an empty text."""
+        n_runs = sum(recording.opens.sum() for recording in self.recordings)
+        n_samples = sum(len(recording.times) for recording in self.recordings)
+        n_missing = sum(np.isnan(recording.values).sum() for recording in self.recordings)
+        timings = [
+            f"{r.interval:g} s apart from {r.times[0]:g} s on, by {r.time_source}"
+            for r in self.recordings
+        ]
+        files = [
+            f"{r.file.path.name} with {Path(e.attrs['source']).name}"
+            if "source" in e.attrs
+            else r.file.path.name
+            for r, e in zip(self.recordings, self.events, strict=True)
+        ]
+        left_out = [describe_left_out(self.events)]
+        for table in [*(recording.file.table for recording in self.recordings), *self.events]:
+            if skipped := table.attrs.get("skipped"):
+                lines = _some(map(str, skipped), ", ")
+                left_out.append(
+                    f"titles or comments in {Path(table.attrs['source']).name} (line {lines})"
+                )
+        if n_missing:
+            left_out.append(f"{n_missing:,} missing value{'' if n_missing == 1 else 's'}")
+        return {
+            "Runs": f"{n_runs} ({_some(files)})",
+            "Samples": f"{n_samples:,}, {_some(timings)}",
+            "Channels": _some(self.recordings[0].channels, ", "),
+            "Events": f"{sum(map(len, self.events)):,} ({describe_events(self.events)})",
+            "Left out": _some(filter(None, left_out)),
+            "Notes": _some(e.attrs["note"] for e in self.events if "note" in e.attrs),
+        }
+
+
+def sort_files(tables: Sequence[Path], events: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """Return the recordings and the events files that the command's names and patterns stand for.
+
+    A shell turns ``--events *_events.tsv`` into one events file and further tables. So beside
+    ``--events``, a table with the name that BIDS gives to events is one of them.
+    """
+    if folders := [path for path in [*tables, *events] if path.is_dir()]:
+        raise ValueError(f"{folders[0]} is a folder. Name its files, or give a pattern for them.")
+    paths = [file for path in tables for file in expand_paths(path)]
+    listings = [file for path in events for file in expand_paths(path)]
+    strays = [path for path in paths if path.name.endswith("_events.tsv")]
+    if listings and len(strays) < len(paths):
+        paths = [path for path in paths if path not in strays]
+        listings += strays
+    return list(dict.fromkeys(paths)), listings
+
+
+def _some(texts: Iterable[str], separator: str = "; ") -> str:
+    """Join the first few distinct texts, and count the rest."""
+    distinct = list(dict.fromkeys(texts))
+    shown = separator.join(distinct[:_MOST_SHOWN])
+    if len(distinct) > _MOST_SHOWN:
+        shown += f" and {len(distinct) - _MOST_SHOWN} more"
+    return shown
+
+
+def read_drives(runs: Runs, column: str, given: list[Path]) -> tuple[list[TimeSeries], list[Path]]:
+    """Read each run's drive, and list the files that held them."""
+    sources = [run.physiology for run in runs]
+    if given:
+        sources = [[read_series(path)] for path in pair_files(given, runs, name="--drive-table")]
+    drives, files = [], []
+    for run, recordings in zip(runs, sources, strict=True):
+        found = next((r for r in recordings if optional_column(r.table, column) is not None), None)
+        if found is None:
+            raise ValueError(f"No table of {run.name} has a column {column!r}. See --drive-table.")
+        values = numeric_column(found.table, column, allow_missing=True)
+        times = found.times
+        if times is None and optional_column(found.table, "time") is not None:
+            times = numeric_column(found.table, "time")
+        if times is None and len(values) != run.n_volumes:
+            raise ValueError(
+                f"{found.path} has {len(values)} rows, but {run.name} has {run.n_volumes} volumes. "
+                "Give it a column time, or a sidecar with SamplingFrequency."
+            )
+        drives.append(TimeSeries(values, run.times if times is None else times, ~np.isnan(values)))
+        files.append(found.path)
+    return drives, files

@@ -7,9 +7,8 @@ from neurobasis.core.typing import FloatArray
 from neurobasis.kernels._families import Kernel
 from neurobasis.kernels._families.base import check_kernel
 from neurobasis.kernels._families.series import TimeSeries, check_series, finite_vector
-from neurobasis.kernels._inputs.known.stimulus import check_events
-from neurobasis.kernels._math.drives import DriveDesign
-from neurobasis.kernels._math.events import EventDesign
+from neurobasis.kernels._inputs.known import check_events
+from neurobasis.kernels._math.regressors import DriveDesign, EventDesign
 
 
 def regressor(

@@ -14,7 +14,7 @@ from neurobasis.kernels._models.latent.gp import SharedResponseGP
 from neurobasis.kernels._models.summary import cautions
 from neurobasis.kernels.plotting.latent import plot_loadings
 
-from .common import MOST_FIGURES, PEAK_ADVICE
+from . import MOST_FIGURES, PEAK_ADVICE
 
 if TYPE_CHECKING:
     from neurobasis.kernels._families.series import Estimate

@@ -3,15 +3,16 @@
 Series are (..., channels, samples).
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
+from neurobasis.kernels._families import Kernel
 
-from .noise import Whitener
-from .samples import Samples, members
-from .spectra import Bands
+from .noise import Bands, Whitener
+from .samples import KnownSettings, Samples, blocks, dense, members
 from .tuning import TUNING
 
 
@@ -209,7 +210,17 @@ def choose_degrees(samples: Samples, regressors: FloatArray) -> IntArray:
     return chosen
 
 
-def blocks(n_series: int, n_values: int, least: int = 16) -> list[slice]:
-    """Split series of so many values each into blocks that fit the processor's cache."""
-    size = max(TUNING.values_in_cache // n_values, least)
-    return [slice(first, first + size) for first in range(0, n_series, size)]
+def drift_degrees(samples: Samples, kernel: Kernel, settings: KnownSettings) -> IntArray:
+    """Return each channel's degree: as given, a line in windows, or else as the data ask."""
+    if settings.drift_degree is not None:
+        return np.full(len(samples.y), settings.drift_degree)
+    if settings.window is not None:
+        return np.ones(len(samples.y), np.intp)
+
+    # Many conditions, such as one for each event, count as one.
+    stimulus = samples.stimulus
+    if len(stimulus.labels) > TUNING.most_probes:
+        stimulus = replace(stimulus, codes=0 * stimulus.codes, labels=stimulus.labels[:1])
+    regressors = dense(stimulus.design(samples.times)(kernel, ())[0]).T
+    sizes = regressors.std(axis=1, keepdims=True)
+    return choose_degrees(samples, regressors / np.where(sizes > 0, sizes, 1))

@@ -1,11 +1,10 @@
 """The fit of a response to a known input, under white or autoregressive noise."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, NoReturn
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from scipy import fft
 from scipy.special import chdtri
 
 from neurobasis.core.optimize import Minimum
@@ -14,27 +13,13 @@ from neurobasis.kernels._families import Kernel
 from neurobasis.kernels._families.response import Response
 from neurobasis.kernels._math.shapes import kernel_measures
 
-from .drift import choose_degrees
-from .noise import Whitener, reflections
-from .profiles import trace_profiles
+from .drift import drift_degrees
+from .noise import Whitener, leans_on_stop_band, reflections
 from .regression import Projection, Regression
-from .samples import Samples
+from .samples import KnownSettings, Samples, refuse_no_trace, varying_channels
 from .space import SearchSpace
-from .stimulus import dense
 from .tuning import TUNING
-from .uncertainty import uncertainty
-
-
-@dataclass(frozen=True)
-class KnownSettings:
-    """The settings of `fit_response`, which describes them."""
-
-    window: tuple[float, float] | None
-    edges: str
-    #: None leaves the choice to the data.
-    drift_degree: int | None
-    #: Of the autoregression: 0 is white noise, and None leaves the choice to BIC.
-    noise_order: int | None
+from .uncertainty import trace_profiles, uncertainty
 
 
 @dataclass(frozen=True)
@@ -122,45 +107,10 @@ def fit_known(samples: Samples, response: Response, settings: KnownSettings) -> 
     return _result(optimum, searched.minimum.point, rivals, varying)
 
 
-def drift_degrees(samples: Samples, kernel: Kernel, settings: KnownSettings) -> IntArray:
-    """Return each channel's degree: as given, a line in windows, or else as the data ask."""
-    if settings.drift_degree is not None:
-        return np.full(len(samples.y), settings.drift_degree)
-    if settings.window is not None:
-        return np.ones(len(samples.y), np.intp)
-
-    # Many conditions, such as one for each event, count as one.
-    stimulus = samples.stimulus
-    if len(stimulus.labels) > TUNING.most_probes:
-        stimulus = replace(stimulus, codes=0 * stimulus.codes, labels=stimulus.labels[:1])
-    regressors = dense(stimulus.design(samples.times)(kernel, ())[0]).T
-    sizes = regressors.std(axis=1, keepdims=True)
-    return choose_degrees(samples, regressors / np.where(sizes > 0, sizes, 1))
-
-
-def varying_channels(left: FloatArray, whole: FloatArray, samples: Samples) -> IntArray:
-    """List the channels whose sums of squares leave something beyond drift; refuse if none does."""
-    varying = np.flatnonzero(left > TUNING.flat * whole)
-    if not len(varying):
-        raise ValueError(
-            f"Channel {samples.channels[0]!r} holds nothing but drift, so it has no response. "
-            "Give a channel that varies."
-        )
-    return varying
-
-
 def _require_trace_of_input(point: Projection) -> None:
     samples = point.problem.samples
     if not point.X.determined[:, : len(samples.stimulus.conditions)].any():
         refuse_no_trace(samples)
-
-
-def refuse_no_trace(samples: Samples) -> NoReturn:
-    """Explain that all regressors are zero, or are drift."""
-    raise ValueError(
-        f"The input leaves no trace in the samples from {samples.times[0]:g} to "
-        f"{samples.times[-1]:g}. Check that it varies, and uses the recording's clock and unit."
-    )
 
 
 def _result(
@@ -344,24 +294,6 @@ def _near(partial: FloatArray, problem: Regression) -> bool:
     )
     change = np.sum((new - old) ** 2 / (1 - new**2), axis=1)
     return bool(np.mean(problem.counts * change) < TUNING.settled)
-
-
-def leans_on_stop_band(
-    signal: FloatArray, noise: Whitener, depth: float = TUNING.stop_band
-) -> bool:
-    """Tell whether a fitted signal, once whitened, lies where the noise has been filtered out."""
-    shares = []
-    for own, seen, taps in zip(signal, noise.seen, noise.filter, strict=True):
-        values = own[seen] - own[seen].mean()
-        size = fft.next_fast_len(len(values), real=True)
-        power = np.abs(fft.rfft(values * np.hanning(len(values)), size)) ** 2
-        gain = np.abs(fft.rfft(taps, size)) ** 2
-
-        # The usual gain of the filter is that below which 90% of the signal's power lies.
-        ranked = np.argsort(gain)
-        usual = gain[ranked[np.searchsorted(np.cumsum(power[ranked]), 0.9 * power.sum())]]
-        shares.append(power @ (gain * (gain > depth * usual)) / (power @ gain or 1))
-    return bool(np.mean(shares) > TUNING.most_stopped)
 
 
 def _responds(point: Projection) -> bool:

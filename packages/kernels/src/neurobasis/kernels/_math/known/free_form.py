@@ -10,14 +10,20 @@ from numpy.lib.stride_tricks import sliding_window_view
 from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.kernels._families import Gaussian, SampledKernel
 from neurobasis.kernels._families.matern import Matern32
-from neurobasis.kernels._math.events import lattice_of
+from neurobasis.kernels._math.regressors import lattice_of
 
-from .drift import Drift, blocks
-from .fit import KnownSettings, drift_degrees, refuse_no_trace, varying_channels
-from .noise import Whitener
-from .samples import Samples, members
-from .spectra import Bands, Noise, highest_order, lagged_sums
-from .stimulus import Stimulus, dense
+from .drift import Drift, drift_degrees
+from .noise import Bands, Noise, Whitener, highest_order, lagged_sums
+from .samples import (
+    KnownSettings,
+    Samples,
+    Stimulus,
+    blocks,
+    dense,
+    members,
+    refuse_no_trace,
+    varying_channels,
+)
 from .tuning import TUNING
 
 

@@ -14,19 +14,11 @@ from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.kernels._families.response import Response
 
 from . import voxels
-from .drift import Drift, blocks
+from .drift import Drift, drift_degrees
 from .family import ReducedFamily
-from .fit import (
-    KnownSettings,
-    drift_degrees,
-    leans_on_stop_band,
-    refuse_no_trace,
-    varying_channels,
-)
-from .noise import Whitener, doubt_of_noise
-from .samples import Samples, members
+from .noise import Bands, Whitener, doubt_of_noise, highest_order, lagged_sums, leans_on_stop_band
+from .samples import KnownSettings, Samples, blocks, members, refuse_no_trace, varying_channels
 from .space import SearchSpace
-from .spectra import Bands, highest_order, lagged_sums
 from .tuning import TUNING
 from .voxels import Projected
 

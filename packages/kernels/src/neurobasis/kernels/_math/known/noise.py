@@ -4,39 +4,16 @@ Arrays are (..., channels, samples). `position` counts a channel's seen samples 
 a stretch, and is −1 where a value is hidden. Each stretch starts in the stationary state.
 """
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import fft
 from scipy.linalg.lapack import dtbtrs
 
-from neurobasis.core.typing import BoolArray, FloatArray, IntArray
+from neurobasis.core.typing import FloatArray, IntArray
 
 from .tuning import TUNING
-
-
-def positions(times: FloatArray, seen: BoolArray, starts: BoolArray) -> tuple[IntArray, bool]:
-    """Count along stretches, and tell whether any of them is unevenly sampled.
-
-    Stretches break at `starts` and at gaps that are long or rare. Breaking at frequent gaps would
-    pass off the many short pieces as independent.
-    """
-    if len(seen) > 1 and (seen == seen[0]).all():
-        shared, uneven = positions(times, seen[:1], starts)
-        return np.broadcast_to(shared, seen.shape), uneven
-    position = np.full(seen.shape, -1)
-    segment = np.cumsum(starts)
-    uneven = False
-    for own, rows in zip(position, map(np.flatnonzero, seen), strict=True):
-        intervals = np.diff(times[rows])
-        joined = np.diff(segment[rows]) == 0
-        if joined.any():
-            usual, common = np.quantile(intervals[joined], [0.5, 0.99], method="lower")
-            joined &= intervals <= np.clip(1.01 * common, 1.75 * usual, 10 * usual)
-            uneven |= bool((np.abs(intervals[joined] / usual - 1) > 0.25).any())
-        index = np.arange(len(rows))
-        own[rows] = index - np.maximum.accumulate(np.where(np.r_[False, joined], 0, index))
-    return position, uneven
 
 
 class _Packing:
@@ -232,3 +209,135 @@ class Whitener:
             bands = self._rows(channel).T
             result[channel] = dtbtrs(bands, x[:, channel].T, trans=transpose)[0].T
         return self.packing.unpack(result.swapaxes(0, 1)).swapaxes(0, 1)
+
+
+def leans_on_stop_band(
+    signal: FloatArray, noise: Whitener, depth: float = TUNING.stop_band
+) -> bool:
+    """Tell whether a fitted signal, once whitened, lies where the noise has been filtered out."""
+    shares = []
+    for own, seen, taps in zip(signal, noise.seen, noise.filter, strict=True):
+        values = own[seen] - own[seen].mean()
+        size = fft.next_fast_len(len(values), real=True)
+        power = np.abs(fft.rfft(values * np.hanning(len(values)), size)) ** 2
+        gain = np.abs(fft.rfft(taps, size)) ** 2
+
+        # The usual gain of the filter is that below which 90% of the signal's power lies.
+        ranked = np.argsort(gain)
+        usual = gain[ranked[np.searchsorted(np.cumsum(power[ranked]), 0.9 * power.sum())]]
+        shares.append(power @ (gain * (gain > depth * usual)) / (power @ gain or 1))
+    return bool(np.mean(shares) > TUNING.most_stopped)
+
+
+class Noise(NamedTuple):
+    """The noise of each series."""
+
+    #: (series, highest order): partial autocorrelations, and the weights of the earlier samples.
+    partial: FloatArray
+    coefficients: FloatArray
+    #: (series,)
+    innovation_variance: FloatArray
+
+
+class Bands:
+    """Bands of frequency for series of one length. They are narrower at low frequencies."""
+
+    def __init__(self, n_samples: int, count: int) -> None:
+        self.n_samples = n_samples
+        self.size = fft.next_fast_len(n_samples + TUNING.highest_order, real=True)
+        n_frequencies = self.size // 2 + 1
+        self.edges = np.unique((np.linspace(0, 1, count + 1) ** 2 * n_frequencies).astype(np.intp))
+        self.centres = np.pi * (self.edges[:-1] + self.edges[1:] - 1) / self.size
+
+    def transform(self, series: FloatArray) -> FloatArray:
+        """Return real Fourier coefficients, two to a frequency, that keep inner products."""
+        spectrum = fft.rfft(series, self.size, norm="ortho")
+        spectrum[:, 1 : (self.size + 1) // 2] *= 2**0.5
+        coefficients: FloatArray = spectrum.view(series.dtype)
+        return coefficients
+
+    def power(self, series: FloatArray) -> FloatArray:
+        """Return the sum of all series' squares in each band."""
+        squares = np.sum(self.transform(series) ** 2, axis=0)
+        return np.add.reduceat(squares, 2 * self.edges[:-1])
+
+    def products(self, series: FloatArray) -> FloatArray:
+        """Return the series' inner products in each band: (bands, series, series)."""
+        parts = np.split(self.transform(series), 2 * self.edges[1:-1], axis=1)
+        return np.array([part @ part.T for part in parts], dtype=float)
+
+    def density(self, noise: Noise) -> FloatArray:
+        """Return the noise's spectrum, (series, bands), which for white noise is its variance."""
+        angles = np.outer(np.arange(1, noise.coefficients.shape[1] + 1), self.centres)
+        taps = np.c_[noise.coefficients, -np.ones(len(noise.coefficients))]
+        angles = np.vstack([angles, 0 * self.centres])
+        gain, imaginary = taps @ np.cos(angles), taps @ np.sin(angles)
+        gain *= gain
+        gain += np.square(imaginary, out=imaginary)
+        density: FloatArray = np.divide(noise.innovation_variance[:, None], gain, out=gain)
+        return density
+
+    def weigh(self, noise: Noise, weights: FloatArray) -> FloatArray:
+        """Return `density` @ `weights`, from as many series at a time as fit the cache."""
+        size = TUNING.values_in_cache // (4 * len(self.centres))
+        firsts = range(0, len(noise.partial), size)
+        blocks = (Noise(*(x[first : first + size] for x in noise)) for first in firsts)
+        return np.concatenate([self.density(block) @ weights for block in blocks])
+
+    def noise(self, sums: FloatArray, leverage: FloatArray, order: int | None) -> Noise:
+        """Fit the noise to `lagged_sums` of residuals. For an order of None, BIC chooses.
+
+        `leverage` is the `power` of an orthonormal basis of all that was fitted.
+        """
+        n = self.n_samples
+        waves = leverage[:, None] * np.cos(np.outer(self.centres, np.arange(sums.shape[1])))
+        absorbed = sums[:, :1] / max(n - leverage.sum(), 1) * waves.sum(axis=0)
+        found = _levinson((sums + absorbed) / n, n, order)
+        for _ in range(TUNING.spectral_rounds):
+            lags = slice(found.partial.shape[1] + 1)
+            found = _levinson((sums[:, lags] + self.weigh(found, waves[:, lags])) / n, n, order)
+        return found
+
+
+def lagged_sums(residuals: FloatArray, highest: int) -> FloatArray:
+    """Return the sums of products at lags 0 to `highest`: (series, 1 + highest)."""
+    n = residuals.shape[1]
+    sums = np.empty((len(residuals), highest + 1))
+    size = max(TUNING.values_in_cache // n, 1)
+    for first in range(0, len(residuals), size):
+        block = residuals[first : first + size]
+        for lag in range(highest + 1):
+            sums[first : first + size, lag] = np.vecdot(block[:, lag:], block[:, : n - lag])
+    return sums
+
+
+def highest_order(n_samples: int, order: int | None) -> int:
+    """Return the order that was given, or the highest that BIC may choose."""
+    return min(TUNING.highest_order, n_samples // 20) if order is None else order
+
+
+def _levinson(covariances: FloatArray, n: int, order: int | None) -> Noise:
+    """Solve the Yule–Walker equations of every order, and keep those of the given or best one."""
+    covariances = np.ascontiguousarray(covariances.T)
+    most, n_series = len(covariances) - 1, covariances.shape[1]
+    partial = np.zeros((most, n_series))
+    weights = np.zeros((most, n_series))
+    variance = np.maximum(covariances[0], np.finfo(float).tiny)
+    best = Noise(partial, weights.copy(), variance.copy())
+    orders = np.zeros(n_series, np.intp)
+    for m in range(most):
+        unexplained = covariances[m + 1] - np.einsum("ks,ks->s", weights[:m], covariances[m:0:-1])
+        partial[m] = k = np.clip(unexplained / variance, -1 + 1e-6, 1 - 1e-6)
+        weights[:m] -= k * weights[:m][::-1]
+        weights[m] = k
+        variance = variance * (1 - k**2)
+
+        # By BIC, each further order must lower the variance by a factor of n^(1/n).
+        price = np.exp((m + 1 - orders) * np.log(n) / n) if order is None else 0
+        better = variance * price < best.innovation_variance
+        if m == 0:
+            better |= least_orders(partial.T) > 0
+        np.copyto(orders, m + 1, where=better)
+        np.copyto(best.coefficients[: m + 1], weights[: m + 1], where=better)
+        np.copyto(best.innovation_variance, variance, where=better)
+    return Noise(up_to(partial.T, orders), up_to(best.coefficients.T, orders), best[2])

@@ -10,7 +10,7 @@ from neurobasis.core.typing import FloatArray
 from neurobasis.kernels._families import Kernel
 from neurobasis.kernels._families.response import Response, box_width
 from neurobasis.kernels._math.coordinates import Coordinates
-from neurobasis.kernels._math.events import EventDesign
+from neurobasis.kernels._math.regressors import EventDesign
 
 from .samples import Samples
 from .tuning import TUNING

@@ -11,8 +11,8 @@ import numpy as np
 
 from neurobasis.core.typing import FloatArray, IntArray
 
-from .drift import blocks
 from .family import ReducedFamily
+from .samples import blocks
 from .tuning import TUNING
 
 

@@ -18,14 +18,13 @@ from neurobasis.core.typing import BoolArray, FloatArray, IntArray, PathLike
 from neurobasis.kernels._families import SampledKernel
 from neurobasis.kernels._families.response import FreeForm
 from neurobasis.kernels._families.series import TimeSeries
-from neurobasis.kernels._inputs.known.experiment import Experiment, select_samples
-from neurobasis.kernels._math.known.fit import KnownSettings
+from neurobasis.kernels._inputs.known import Experiment, select_samples
 from neurobasis.kernels._math.known.free_form import combine, fit_free_form, lagged_design
-from neurobasis.kernels._math.known.stimulus import Stimulus
+from neurobasis.kernels._math.known.samples import KnownSettings, Stimulus
 from neurobasis.kernels._math.known.tuning import TUNING
 from neurobasis.kernels._math.shapes import curve_measures
 
-from .common import KnownInputFit, common_fields, contrast_weights, of_all_channels
+from .result import KnownInputFit, common_fields, contrast_weights, of_all_channels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -15,9 +15,8 @@ from neurobasis.core.checks import check_number
 from neurobasis.core.inference import GroupTestResult, group_test
 from neurobasis.core.typing import FloatArray, PathLike, RandomStateLike
 
-from .common import by_condition, contrast_weights, place
 from .free_form import FreeFormFit
-from .result import ResponseFit
+from .result import ResponseFit, by_condition, contrast_weights, place
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -19,18 +19,18 @@ from neurobasis.core.typing import FloatArray, PathLike
 from neurobasis.kernels._families import Identity, SampledKernel
 from neurobasis.kernels._families.response import Response, check_response
 from neurobasis.kernels._families.series import TimeSeries
-from neurobasis.kernels._inputs.known.experiment import (
+from neurobasis.kernels._inputs.images import read_recording, with_channels
+from neurobasis.kernels._inputs.known import (
+    Inputs,
+    check_durations,
     check_experiment,
     check_settings,
     select_samples,
 )
-from neurobasis.kernels._inputs.known.images import read_recording, with_channels
-from neurobasis.kernels._inputs.known.stimulus import Inputs
 from neurobasis.kernels._math.known.maps import MapEstimates, fit_maps
 from neurobasis.kernels._models.summary import BoundWarning
 
-from .common import by_condition, contrast_table, warn_of_missed
-from .units import check_durations
+from .result import by_condition, contrast_table, warn_of_missed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -131,7 +131,7 @@ class ResponseMaps(Saveable):
         matplotlib.axes.Axes
             The axes drawn on.
         """
-        from neurobasis.kernels.plotting.maps import plot_column
+        from neurobasis.kernels.plotting.known import plot_column
 
         return plot_column(self, check_choice("column", column, list(self.table)), ax, **style)
 
@@ -143,7 +143,7 @@ class ResponseMaps(Saveable):
         path : str or path-like
             The file to write.
         """
-        from neurobasis.kernels._report.maps import maps_report
+        from neurobasis.kernels._report.known import maps_report
 
         maps_report(self).save(path)
 

@@ -1,12 +1,18 @@
-"""Events that are marked in a column of the recording: codes, or a trigger line."""
+"""The events of a recording: from a column of codes, a trigger line, or a table of their own."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from neurobasis.core.tables import find_column, label_column, numeric_column
+from neurobasis.core.bids import check_events_in_run, pair_files, read_events_of_runs
+from neurobasis.core.tables import find_column, label_column, name_key, numeric_column
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 
-from .recordings import Recording
+from .recordings import Recording, optional_column
 
 #: The condition of events that have no label.
 UNNAMED = "events"
@@ -154,3 +160,77 @@ def _events_at(recording: Recording, rows: IntArray) -> pd.DataFrame:
             "clock": recording.clock[rows],
         }
     )
+
+
+def events_files(recordings: Sequence[Recording], given: Sequence[Path]) -> list[Path]:
+    """Return each recording's events file: one of those given, or else its own in a BIDS folder."""
+    if given:
+        return pair_files(given, [recording.file.path for recording in recordings], name="--events")
+    own = []
+    for recording in recordings:
+        if (path := recording.file.events_file) is None:
+            raise ValueError(
+                f"{recording.file.path} has no BIDS events file of its own. Give the events with "
+                "exactly one of --events, --codes and --trigger."
+            )
+        own.append(path)
+    return own
+
+
+def listed_events(
+    recordings: Sequence[Recording],
+    paths: Sequence[Path],
+    *,
+    runs: str | None,
+    duration: float | None,
+    keep_untyped: bool,
+) -> list[pd.DataFrame]:
+    """Read each recording's events file, and check that the events fit their runs.
+
+    Where a recording has several clocks, the column `runs` says on which one each onset counts.
+    """
+    tables = read_events_of_runs(
+        paths, duration=duration, unnamed=UNNAMED, keep_untyped=keep_untyped
+    )
+    placed = []
+    for recording, table in zip(recordings, tables, strict=True):
+        events = table[["onset", "duration", "trial_type", "modulation"]]
+        events = events.assign(clock=_clocks(table, recording, runs))
+        source = table.attrs["source"]
+        outside: Counter[str] = Counter()
+        for clock, (start, stop) in enumerate(recording.spans):
+            own = events[events["clock"] == clock]
+            if len(recording.spans) > 1:
+                own.attrs["source"] = f"{source}, run {recording.clock_labels[clock]!r}"
+            outside.update(check_events_in_run(own, start, stop, cropped=True))
+        if outside:
+            counts = " and ".join(f"{n} {side}" for side, n in outside.items())
+            events.attrs["note"] = (
+                f"{Path(source).name} has events outside the run, {counts}: they count only as far "
+                "as their responses reach it"
+            )
+        placed.append(events)
+    return placed
+
+
+def _clocks(events: pd.DataFrame, recording: Recording, runs: str | None) -> Any:
+    """Return the number of the clock on which each event's onset counts."""
+    if runs is None or len(recording.clock_labels) == 1 or events.empty:
+        return np.zeros(len(events), dtype=np.intp)
+    source = events.attrs["source"]
+    column = optional_column(events, runs)
+    if column is None and name_key(runs) == "condition":
+        column = "trial_type"  # as the parser of events has renamed it
+    if column is None:
+        raise ValueError(
+            f"Each run has its own clock, so the events in {source} need a column {runs!r} too, "
+            "with onsets on that run's clock. For one clock throughout, give --time."
+        )
+    labels = label_column(events, column).astype(str)
+    clocks = pd.Index(recording.clock_labels).get_indexer(labels)
+    if (clocks < 0).any():
+        raise ValueError(
+            f"{source} names the run {str(labels[clocks < 0][0])!r}, but those of the recording "
+            f"are: {', '.join(recording.clock_labels)}."
+        )
+    return clocks

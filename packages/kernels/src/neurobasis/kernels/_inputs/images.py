@@ -15,8 +15,7 @@ from neurobasis.core.typing import BoolArray, FloatArray
 from neurobasis.kernels._families.series import TimeSeries
 from neurobasis.kernels._math.known.samples import Samples
 
-from .experiment import transposed
-from .stimulus import Inputs
+from .known import Inputs, transposed
 
 
 class Recording(NamedTuple):
