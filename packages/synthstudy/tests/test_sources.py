@@ -11,8 +11,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Lasso, Ridge
 
 from neurobasis.synthstudy import bootstrap_minimum, compare, sources
-from neurobasis.synthstudy._math.bootstrap import resampled_rows
-from neurobasis.synthstudy.sources.solvers import coordinate_descent
+from neurobasis.synthstudy._math.intervals import resampled_rows
+from neurobasis.synthstudy.sources.estimators import coordinate_descent
 
 close = partial(assert_allclose, rtol=1e-8)
 D, SEED = sources.time_courses(), 30034

@@ -16,8 +16,7 @@ from sklearn.linear_model import LinearRegression
 from toy_study import METHODS, assert_same, generate, mean, toy
 
 from neurobasis.synthstudy import Study, batched, read_store
-from neurobasis.synthstudy._engine.sketch import differing, sketch
-from neurobasis.synthstudy._engine.source_text import NO_SOURCE, source_hash
+from neurobasis.synthstudy._engine.fingerprints import NO_SOURCE, differing, sketch, source_hash
 from neurobasis.synthstudy._engine.store import Store
 
 SOURCE = """

@@ -9,7 +9,7 @@ from pandas.testing import assert_frame_equal
 from scipy import stats
 
 from neurobasis.synthstudy import performance, replicates_needed
-from neurobasis.synthstudy._math.bootstrap import resampled_quantiles, sorted_quantile
+from neurobasis.synthstudy._math.intervals import resampled_quantiles, sorted_quantile
 
 # The README of rsimsum (Gasparini, 2018): value and error for CC, MI_LOGT and MI_T.
 PUBLISHED = {

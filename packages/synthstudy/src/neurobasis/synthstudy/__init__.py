@@ -7,6 +7,7 @@ from neurobasis.core.lazy import lazy_exports
 if TYPE_CHECKING:
     from . import plotting, sources
     from ._engine.calls import batched
+    from ._engine.collect import Moments
     from ._engine.plan import Plan
     from ._inference.comparison import Comparison, compare
     from ._inference.decomposition import BiasVariance, bias_variance
@@ -15,9 +16,7 @@ if TYPE_CHECKING:
     from ._inference.performance import performance
     from ._inference.power import PowerSearch, solve_power
     from ._inputs.design import factorial, one_at_a_time
-    from ._math.intervals import Interval, mean_interval, wilson_interval
-    from ._math.moments import Moments
-    from ._math.sizes import replicates_needed
+    from ._math.intervals import Interval, mean_interval, replicates_needed, wilson_interval
     from ._models.results import Results, read_store
     from ._models.study import Replay, Study
     from ._report.estimates import report_estimates

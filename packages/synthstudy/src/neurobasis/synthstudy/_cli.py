@@ -182,12 +182,9 @@ def _send_modules_of(folder: Path) -> None:
 @app.command()
 def status(store: Annotated[Path, typer.Argument(help="The folder of a study's store.")]) -> None:
     """Show how far a store has come. Nothing is run or changed."""
-    from ._engine.shards import progress
-    from ._engine.store import Store
+    from ._engine.store import Store, progress
 
-    folder = Store(store)
-    if not folder.exists:
-        raise ValueError(f"There is no store at {folder.path}.")
+    folder = Store.existing(store)
     plan = folder.record.plan
     entries = folder.current(folder.entries())
     counts, gaps = progress(plan, entries)
@@ -285,8 +282,7 @@ def _columns(rows: Any, given: dict[str, str | None], labels: list[str]) -> dict
     """Complete the options with the columns that have the usual names and are no `labels`."""
     from neurobasis.core.tables import find_column
 
-    from ._inputs.companions import TESTS, companions
-    from ._inputs.estimates import are_flags
+    from ._inputs.estimates import TESTS, are_flags, companions
 
     taken = {find_column(rows, name) for name in labels}
     free = {str(name).strip().lower(): name for name in rows if name not in taken}

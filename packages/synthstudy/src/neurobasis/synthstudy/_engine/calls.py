@@ -14,7 +14,7 @@ import numpy as np
 
 from neurobasis.core.checks import check_integer
 
-from .outputs import SCALARS, Labelled
+from .blocks import SCALARS, Labelled
 
 _IMMUTABLE = SCALARS | {type(None)}
 _EXTRAS = ("rng", "cell", "replicate")

@@ -1,26 +1,71 @@
-"""Assembling blocks into the table of results."""
+"""Assembling blocks into the table of results, and array outputs whole or as moments."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from neurobasis.core.memory import require_memory
-from neurobasis.core.typing import FloatArray
+from neurobasis.core.typing import FloatArray, IntArray
 
-from .._inputs.companions import limit_names
 from .._inputs.design import cell_key
-from .._math.moments import Moments, RunningMoments
-from .blocks import TRUE, Block, Note, is_absent, shape_error
-from .outputs import Labels, reindexed, union
+from .._inputs.estimates import limit_names
+from .blocks import TRUE, Block, Labels, Note, is_absent, reindexed, shape_error, union
 from .plan import Plan
 
 #: The number of a cell in the design, a method and an output.
 Key: TypeAlias = tuple[int, str, str]
 
 _REMEDY = "Run fewer replicates at a time, or name large outputs in moments=."
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The moments of each element of an array output.
+
+    Attributes
+    ----------
+    n : ndarray
+        How many replicates gave a finite value.
+    mean, variance : ndarray
+        Over those replicates. The variance has the divisor n - 1.
+    """
+
+    n: IntArray
+    mean: FloatArray
+    variance: FloatArray
+
+    @property
+    def mcse(self) -> FloatArray:
+        """The Monte-Carlo standard error of the mean."""
+        return np.sqrt(self.variance / np.maximum(self.n, 1))
+
+
+class RunningMoments:
+    """Takes one replicate at a time, so that rounding does not depend on how they were grouped."""
+
+    def __init__(self) -> None:
+        self._n: IntArray = np.array(0)
+        self._mean: FloatArray = np.array(0.0)
+        self._squares: FloatArray = np.array(0.0)
+
+    def add(self, rows: FloatArray) -> None:
+        """Take in replicates, of shape (replicates, ...), passing over what is not finite."""
+        for row in rows:
+            present = np.isfinite(row)
+            step = np.where(present, row - self._mean, 0.0)
+            self._n = self._n + present
+            move = step / np.maximum(self._n, 1)
+            self._mean = self._mean + move
+            self._squares = self._squares + step * (step - move)
+
+    def result(self) -> Moments:
+        """Return the moments so far."""
+        variance = self._squares / np.where(self._n > 1, self._n - 1, np.nan)
+        return Moments(self._n, np.where(self._n > 0, self._mean, np.nan), variance)
 
 
 class Collected(NamedTuple):

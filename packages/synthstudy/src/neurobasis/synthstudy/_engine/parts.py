@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neurobasis.core.outputs import atomic_file
-from neurobasis.core.typing import FloatArray
+from neurobasis.core.typing import BoolArray, FloatArray
 
 from .blocks import TRUE, Block, Note
 
@@ -94,13 +94,28 @@ def read_index(file: Path, study: list[object], *, verify: bool) -> list[Entry]:
 def coverage(
     entries: Iterable[Entry], *, with_failed: bool = True
 ) -> dict[tuple[str, str], list[tuple[int, int]]]:
-    """Return the stored ranges of replicates, by cell and method."""
+    """Return the stored ranges of replicates, by cell and method. Others have none."""
     ranges = defaultdict(list)
     for entry in entries:
         gaps = [] if with_failed else sorted(entry.failed())
         for before, after in pairwise([entry.start - 1, *gaps, entry.stop]):
             ranges[entry.cell, entry.method].append((before + 1, after))
     return ranges
+
+
+def held(ranges: list[list[tuple[int, int]]], wanted: range) -> BoolArray:
+    """Mark the wanted replicates that each list of ranges holds: (lists, replicates)."""
+    marks = np.zeros((len(ranges), len(wanted)), dtype=bool)
+    for row, own in zip(marks, ranges, strict=True):
+        for start, stop in own:
+            row[max(start - wanted.start, 0) : max(stop - wanted.start, 0)] = True
+    return marks
+
+
+def equal_runs(values: Any) -> Iterator[tuple[int, int]]:
+    """Yield the start and stop of each run of equal values, or of equal columns."""
+    steps = np.diff(np.atleast_2d(values)).any(axis=0)
+    return pairwise([0, *(np.flatnonzero(steps) + 1).tolist(), values.shape[-1]])
 
 
 def for_labels(entries: list[Entry]) -> list[Entry]:
@@ -162,10 +177,9 @@ def _pieces(entries: list[Entry]) -> list[_Piece]:
         np.maximum(rows, ranks, out=rows)
 
     # A piece is a run of replicates whose best rows lie in one entry.
-    edges = [0, *(np.flatnonzero(np.diff(best)) + 1).tolist(), len(best)]
     return [
         _Piece(entries[best[start] % len(entries)], first + start, first + stop)
-        for start, stop in pairwise(edges)
+        for start, stop in equal_runs(best)
         if best[start] >= 0
     ]
 

@@ -10,24 +10,37 @@ written with the plan, before any row, so that a job which starts a moment later
 """
 
 import logging
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from neurobasis.core.versions import software_versions
 
 from .._inputs.design import Cell, cell_key, describe
-from .blocks import LOST
+from .blocks import LOST, TRUE, Block
 from .calls import extras_wanted
+from .fingerprints import NO_SOURCE, Sketch, differing, sketch, source_hash
 from .parts import Entry, read_blocks
 from .plan import Plan, vouching_advice
-from .record import Edition, Record, Sample
-from .samples import Probe, Sampler, row_sketch
-from .source_text import NO_SOURCE, source_hash
-from .store import Store
+from .replicates import Recipe, Task, draw_alone
+from .store import Edition, Record, Sample, Store
 from .tuning import TUNING
+from .workers import Workers
 
 _log = logging.getLogger("neurobasis.synthstudy")
+_UNDO = "Choose another store, or undo the change."
+
+
+class Probe(NamedTuple):
+    """One replicate of a method, or with `method` None its data set and true values."""
+
+    method: str | None
+    cell: str
+    replicate: int
 
 
 @dataclass
@@ -37,47 +50,57 @@ class Job:
     store: Store
     #: The plan as the study declares it.
     plan: Plan
-    sampler: Sampler
+    recipe: Recipe
+    workers: Workers
     version: str | None
     #: Whether the user gave the seed. Any other gives way to the store's.
     has_seed: bool
+    rerun_changed: bool
     #: Whether the job runs only a range of the replicates.
     is_shard: bool = False
-    rerun_changed: bool = False
     #: Whether another job has revised the store since this one started.
     lost_race: bool = False
+    #: What each probe has given so far.
+    calls: dict[Probe, list[Sketch]] = field(default_factory=lambda: defaultdict(list))
 
 
 def join(job: Job) -> list[Entry]:
     """Record a job's plan in its store and return the blocks that count, or raise ValueError."""
     while True:
-        entries = job.store.entries(repair=True) if job.store.exists else []
-        if job.store.revise(_next_record(job, entries)):
+        # Hold the declared plan against the stored one, without running anything.
+        entries = []
+        record = Record(job.plan, software=[], editions={})
+        if job.store.exists:
+            entries = job.store.entries(repair=True)
+            record = _continued(job)
+        software = software_versions()
+        if not any(software.items() <= each.items() for each in record.software):
+            record = replace(record, software=[*record.software, software])
+
+        # Run the samples again, unless the user vouches for the functions.
+        if job.version is None:
+            record = _with_data_checked(job, record, entries)
+            record = _with_methods_checked(job, record, entries)
+        else:
+            record = _vouched(job.recipe, record)
+        if job.store.revise(record):
             return job.store.current(entries)
 
         # Another job was first. Hold this one against that job's plan.
         job.store = Store(job.store.path)
         job.lost_race = True
-        if not job.has_seed:
-            job.plan = replace(job.plan, seed=job.store.record.plan.seed)
-            job.sampler.reseed(job.plan.seed)
-
-
-def _next_record(job: Job, entries: list[Entry]) -> Record:
-    """Return the record under which a job may add rows to its store."""
-    record = _continued(job) if job.store.exists else Record(job.plan, software=[], editions={})
-    record = _with_software(record)
-    if job.version is not None:
-        return _vouched(job, record)
-    record = _with_data_checked(job, record, entries)
-    return _with_methods_checked(job, record, entries)
+        seed = job.store.record.plan.seed
+        if not job.has_seed and seed != job.plan.seed:
+            job.plan = replace(job.plan, seed=seed)
+            job.recipe = replace(job.recipe, seed=seed)
+            job.calls.clear()
 
 
 def _continued(job: Job) -> Record:
-    """Hold the declared plan against the stored one, without running anything."""
+    """Return the store's record under the job's plan, or refuse a plan for other data."""
     earlier = job.store.record
     plan = job.plan
-    truth_is_code = callable(job.sampler.recipe.truth)
+    truth_is_code = callable(job.recipe.truth)
     if job.version is None and not earlier.plan.generator.startswith("version "):
         same_code = _may_match(plan.generator, earlier.generator_source)
         truth_is_code = truth_is_code and _may_match(plan.truth, earlier.truth_source)
@@ -94,16 +117,8 @@ def _may_match(source: str, other: str) -> bool:
     return source == other or NO_SOURCE in (source, other)
 
 
-def _with_software(record: Record) -> Record:
-    software = software_versions()
-    if any(software.items() <= each.items() for each in record.software):
-        return record
-    return replace(record, software=[*record.software, software])
-
-
-def _vouched(job: Job, record: Record) -> Record:
+def _vouched(recipe: Recipe, record: Record) -> Record:
     """Take the user's word for the functions, and note their source for runs without it."""
-    recipe = job.sampler.recipe
     editions = {name: [Edition(0)] for name in recipe.methods} | record.editions
     if record.plan.generator.startswith("version "):
         return replace(record, editions=editions)
@@ -127,154 +142,115 @@ def _with_data_checked(job: Job, record: Record, entries: list[Entry]) -> Record
         chosen = list(cells)[-1:]
     else:
         chosen = _spread(list(cells))
-    new = [Probe(None, key, 0) for key in _with_named_levels(chosen, cells)]
-    stored = [Probe(None, sample.cell, sample.replicate) for sample in record.data]
-    job.sampler.prepare([*new, *stored])
-    if job.is_shard:  # read_store compares the samples of shards, and must know what varies.
-        job.sampler.prepare(new, n_calls=2)
+        _check_rows(job, entries)
+    stored = [(None, sample) for sample in record.data]
+    for _, difference in _differences(job, stored):
+        raise _refusal(job, f"the generator or the truth gives {difference}", _UNDO)
 
-    for sample in record.data:
-        if changes := job.sampler.changes(None, sample):
-            problem = f"the generator or the truth gives {_difference(changes, sample, record)}"
-            raise _refusal(job.store, problem, "Choose another store, or undo the change.")
-    if entries and not record.data:
-        record = _with_rows_checked(job, record, entries)
+    new = _samples(job, [Probe(None, key, 0) for key in _with_named_levels(chosen, cells)])
     return replace(
         record,
         generator_source=job.plan.generator,
         truth_source=job.plan.truth,
-        data=[*record.data, *map(job.sampler.sample, new)],
+        data=[*record.data, *new],
     )
 
 
-def _with_rows_checked(job: Job, record: Record, entries: list[Entry]) -> Record:
+def _check_rows(job: Job, entries: list[Entry]) -> None:
     """Check a store of format 1 by its rows, which cannot tell other data from another method."""
-    entries = [entry for entry in entries if entry.method in job.plan.methods]
-    rows = _successes(entries)
-    methods = list(dict.fromkeys(method for method, _ in rows))
-    cells = _spread(list(dict.fromkeys(cell for _, cell in rows)))
-
-    # Share the cells among the methods, so that each cell and each method is checked.
-    checks = []
-    for turn in range(max(len(methods), len(cells))):
-        method = methods[turn % len(methods)]
-        cell = cells[turn % len(cells)]
-        fallback = next(entry for (name, _), entry in rows.items() if name == method)
-        checks.append((method, _stored_sample(rows.get((method, cell), fallback))))
-
-    # A method's parameters once kept their defaults, which may equal the levels of one cell.
-    for method in methods:
-        if set(extras_wanted(job.sampler.recipe.methods[method], job.plan.factors)) & set(
-            job.plan.factors
-        ):
-            checks += [
-                (method, _stored_sample(rows[method, c])) for c in cells if (method, c) in rows
-            ]
-    job.sampler.prepare(Probe(method, s.cell, s.replicate) for method, s in checks)
-
-    editions = dict(record.editions)
-    for method, sample in checks:
-        if changes := job.sampler.changes(method, sample):
-            problem = (
-                f"the data or the method {method!r} has changed, giving "
-                f"{_difference(changes, sample, record)}"
-            )
-            raise _refusal(job.store, problem, "Choose another store, or undo the change.")
-        fresh = job.sampler.sample(Probe(method, sample.cell, sample.replicate))
-        editions[method] = [*editions[method][:-1], replace(editions[method][-1], sample=fresh)]
-    return replace(record, editions=editions)
+    stored = []
+    for turn, (name, method) in enumerate(job.recipe.methods.items()):
+        blocks = _successes(entry for entry in entries if entry.method == name)
+        cells = _spread(list(blocks))
+        # The methods share the cells. But a parameter named after a factor once kept its default,
+        # which may be the level of any one cell.
+        if set(job.plan.factors).isdisjoint(extras_wanted(method, job.plan.factors)):
+            cells = cells[turn :: len(job.recipe.methods)] or cells[:1]
+        stored += [(name, _row_as_sample(blocks[cell])) for cell in cells]
+    for changed, difference in _differences(job, stored):
+        problem = f"the data or the method {changed!r} has changed, giving {difference}"
+        raise _refusal(job, problem, _UNDO)
 
 
 def _with_methods_checked(job: Job, record: Record, entries: list[Entry]) -> Record:
     """Give each method the edition that it reproduces, or else a new one."""
-    candidates = {name: _candidate(name, job, record, entries) for name in job.plan.methods}
-    # The first cell is often a null case, in which a change may not show.
-    probes = {name: Probe(name, record.data[-1].cell, 0) for name in candidates}
-    for name, edition in candidates.items():
-        if edition and edition.sample:
-            probes[name] = Probe(name, edition.sample.cell, edition.sample.replicate)
-    # A method that has never succeeded, and has hung or crashed, is not called for a check.
-    unsafe = {
-        (e.method, e.edition) for e in entries for note in e.notes.values() if note[0] in LOST
-    }
-    for name, edition in candidates.items():
-        has_failed = edition and edition.sample and not edition.sample.sketch
-        if edition and has_failed and (name, edition.number) in unsafe:
-            del probes[name]
-    job.sampler.prepare(probes.values())
-    if job.is_shard:
-        job.sampler.prepare([probes[n] for n in probes if not candidates[n]], n_calls=2)
-
-    editions = dict(record.editions)
-    codes = dict(record.plan.methods)
-    notes = []
+    # Find the edition that has each method's source.
+    found: dict[str, Edition] = {}
+    stored = []
     for name, source in job.plan.methods.items():
-        # The edition that counts goes last in the method's history.
-        history = editions.get(name, [])
-        edition = candidates[name]
-        if edition and name in probes and not _is_reproduced(name, edition, job, record):
-            edition = None
+        edition = _edition_with(source, record.editions.get(name, []))
         if edition is None:
-            edition = Edition(len(history))
-        sample = edition.sample or job.sampler.sample(probes[name])
-        older = [each for each in history if each.number != edition.number]
-        editions[name] = [*older, Edition(edition.number, source, sample)]
+            continue
+        # A row that succeeded is a better sample than a failure. A hang is not called again.
+        own = [e for e in entries if (e.method, e.edition) == (name, edition.number)]
+        if not edition.has_succeeded and (blocks := list(_successes(own).values())):
+            edition = replace(edition, sample=_row_as_sample(blocks[0]))
+        was_lost = any(note[0] in LOST for entry in own for note in entry.notes.values())
+        if edition.sample and (edition.has_succeeded or not was_lost):
+            stored.append((name, edition.sample))
+        found[name] = edition
 
-        # If another edition counted until now, the method was edited.
-        if history and history[-1].number != edition.number:
-            if job.lost_race:
-                problem = f"a job that started with this one has another method {name!r}"
-                raise _refusal(job.store, problem, "Give each its own store.", vouch=False)
-            codes[name] = source
-            notes.append(f"method {name} changed (earlier rows: revision {job.store.revision})")
-            _log.warning(
-                "The method %r has changed. Its earlier rows are set aside; read_store returns "
-                "them with revision=%d.",
-                name,
-                job.store.revision,
+    # An edition that is not reproduced gives way, if there is a reason for that.
+    for changed, difference in _differences(job, stored):
+        edition = found.pop(str(changed))
+        may_be_edited = NO_SOURCE in (edition.source, job.plan.methods[str(changed)])
+        if edition.has_succeeded and not (may_be_edited or job.rerun_changed):
+            raise _refusal(
+                job,
+                f"the method {changed!r} has the same source, yet gives {difference}",
+                "Something that it uses has changed, such as a fitted model, a setting, a file or "
+                "a library. To set its rows aside and run it again, pass rerun_changed=True.",
             )
-    plan = replace(record.plan, methods=codes, post_hoc=(*record.plan.post_hoc, *notes))
-    return replace(record, plan=plan, editions=editions)
+
+    # Sample the others in the last sampled cell: the first is often a null case.
+    unsampled = [name for name in job.plan.methods if not (name in found and found[name].sample)]
+    probes = [Probe(name, record.data[-1].cell, 0) for name in unsampled]
+    samples = dict(zip(unsampled, _samples(job, probes), strict=True))
+
+    # The edition that counts goes last in the method's history.
+    editions = dict(record.editions)
+    edited = {}
+    for name, source in job.plan.methods.items():
+        history = editions.get(name, [])
+        edition = found.get(name, Edition(len(history)))
+        older = [each for each in history if each.number != edition.number]
+        editions[name] = [*older, Edition(edition.number, source, edition.sample or samples[name])]
+        if history and history[-1].number != edition.number:
+            edited[name] = source
+    return replace(record, plan=_with_edits(job, record.plan, edited), editions=editions)
 
 
-def _candidate(name: str, job: Job, record: Record, entries: list[Entry]) -> Edition | None:
-    """Return the latest edition with a method's source, with a success as its sample if any."""
-    history = record.editions.get(name, [])
-    source = job.plan.methods[name]
+def _edition_with(source: str, history: list[Edition]) -> Edition | None:
+    """Return the latest edition with this source. Without source, only the current one can be."""
     matching = [each for each in history[:-1] if each.source == source != NO_SOURCE]
     matching += [each for each in history[-1:] if _may_match(each.source, source)]
-    if not matching:
-        return None
-    edition = matching[-1]
-    if edition.sample is None or not edition.sample.sketch:
-        own = [
-            entry for entry in entries if (entry.method, entry.edition) == (name, edition.number)
-        ]
-        for entry in _successes(own).values():
-            return replace(edition, sample=_stored_sample(entry))
-    return edition
+    return matching[-1] if matching else None
 
 
-def _is_reproduced(name: str, edition: Edition, job: Job, record: Record) -> bool:
-    """Tell whether a method gives an edition's sample, and refuse if it fails to for no reason."""
-    if edition.sample is None:  # The edition has no success to lose, or to be mixed with.
-        return True
-    changes = job.sampler.changes(name, edition.sample)
-    if not changes:
-        return True
-    may_be_edited = NO_SOURCE in (edition.source, job.plan.methods[name])
-    always_failed = not edition.sample.sketch
-    if may_be_edited or always_failed or job.rerun_changed:
-        return False
-    problem = (
-        f"the method {name!r} has the same source, yet gives "
-        f"{_difference(changes, edition.sample, record)}"
+def _with_edits(job: Job, plan: Plan, edited: dict[str, str]) -> Plan:
+    """Note in the plan the methods that were edited, given with their new source."""
+    notes = []
+    for name in edited:
+        if job.lost_race:
+            raise ValueError(
+                f"The store {job.store.path} belongs to another plan: a job that started with this "
+                f"one has another method {name!r}. Give each its own store."
+            )
+        notes.append(f"method {name} changed (earlier rows: revision {job.store.revision})")
+        _log.warning(
+            "The method %r has changed. Its earlier rows are set aside; read_store returns them "
+            "with revision=%d.",
+            name,
+            job.store.revision,
+        )
+    return replace(plan, methods=plan.methods | edited, post_hoc=(*plan.post_hoc, *notes))
+
+
+def _refusal(job: Job, problem: str, remedy: str) -> ValueError:
+    return ValueError(
+        f"The store {job.store.path} belongs to another plan: {problem}. {remedy} "
+        f"{vouching_advice(job.store.record.plan)}"
     )
-    remedy = (
-        "Something that it uses has changed, such as a fitted model, a setting, a file or a "
-        "library. To set its rows aside and run it again, pass rerun_changed=True."
-    )
-    raise _refusal(job.store, problem, remedy)
 
 
 def _spread(cells: list[str]) -> list[str]:
@@ -286,7 +262,7 @@ def _spread(cells: list[str]) -> list[str]:
 def _with_named_levels(chosen: list[str], cells: dict[str, Cell]) -> list[str]:
     """Add cells to those chosen until every level of text is in one, and keep the design's order.
 
-    A generator looks such a level up, often in a dict, which the source hash does not see.
+    A generator looks such a level up, often in a dict whose content the source does not show.
     """
 
     def named_levels(key: str) -> set[tuple[str, str]]:
@@ -301,34 +277,119 @@ def _with_named_levels(chosen: list[str], cells: dict[str, Cell]) -> list[str]:
     return [key for key in cells if key in sampled]
 
 
-def _successes(entries: list[Entry]) -> dict[tuple[str, str], Entry]:
-    """Return the first block with a row that succeeded, for each method and cell that has one.
+def _successes(entries: Iterable[Entry]) -> dict[str, Entry]:
+    """Return, by cell, one method's first block with a row that succeeded.
 
     The first is the cheapest to run again: the legacy stream redraws every replicate before it.
     """
-    found: dict[tuple[str, str], Entry] = {}
+    found: dict[str, Entry] = {}
     for entry in entries:
         if len(entry.failed()) < entry.stop - entry.start:
-            found.setdefault((entry.method, entry.cell), entry)
+            found.setdefault(entry.cell, entry)
     return found
 
 
-def _stored_sample(entry: Entry) -> Sample:
+def _row_as_sample(entry: Entry) -> Sample:
     """Take a block's first row that succeeded as a sample."""
     failed = set(entry.failed())
     number = next(each for each in range(entry.start, entry.stop) if each not in failed)
     (block,) = read_blocks([entry], range(number, number + 1))
-    return Sample(entry.cell, number, row_sketch(block))
+    return Sample(entry.cell, number, _row_sketch(block))
 
 
-def _difference(changes: list[str], sample: Sample, record: Record) -> str:
-    cell = next(cell for cell in record.plan.cells if cell_key(cell) == sample.cell)
-    where = describe(cell | {"replicate": sample.replicate})
-    return f"another {', '.join(changes[:3])} than it did, or fails ({where})"
+def _samples(job: Job, probes: list[Probe]) -> list[Sample]:
+    """Return what probes give now. `read_store` compares those of shards, so find what varies."""
+    _call(job, probes, n_calls=2 if job.is_shard else 1)
+    return [
+        Sample(probe.cell, probe.replicate, job.calls[probe][0], sorted(_varying(job.calls[probe])))
+        for probe in probes
+    ]
 
 
-def _refusal(store: Store, problem: str, remedy: str, *, vouch: bool = True) -> ValueError:
-    message = f"The store {store.path} belongs to another plan: {problem}. {remedy}"
-    if vouch:
-        message += f" {vouching_advice(store.record.plan)}"
-    return ValueError(message)
+def _differences(
+    job: Job, stored: Sequence[tuple[str | None, Sample]]
+) -> Iterator[tuple[str | None, str]]:
+    """Run samples again. Yield the method of each that comes out otherwise, and say how."""
+    probes = [Probe(method, sample.cell, sample.replicate) for method, sample in stored]
+    _call(job, probes, n_calls=1)
+    for probe, (_, sample) in zip(probes, stored, strict=True):
+        if changed := sorted(_changed_parts(job, probe, sample.sketch)):
+            cell = next(cell for cell in job.plan.cells if cell_key(cell) == probe.cell)
+            where = describe(cell | {"replicate": probe.replicate})
+            yield probe.method, f"another {', '.join(changed[:3])} than it did, or fails ({where})"
+
+
+def _changed_parts(job: Job, probe: Probe, stored: Sketch) -> set[str]:
+    """Name the parts of a sample that come out otherwise now.
+
+    One call settles it where all agrees. Otherwise further calls tell a change from a part that
+    never repeats, such as a timing.
+    """
+    calls = job.calls[probe]
+    suspects = differing(stored, calls[0])
+    while suspects - _varying(calls) and len(calls) < TUNING.most_calls:
+        _call(job, [probe], len(calls) + 1)
+    varying = _varying(calls)
+    if suspects - varying or not suspects:
+        return suspects - varying
+
+    # An output that repeats vouches for the rest, unless it is a truth, a flag or a count. If none
+    # does, what varies is no mere timing, and is held against its own noise.
+    own = {name for name in stored if not name.startswith(TRUE)}
+    if all(stored[name].is_whole_number for name in own - varying):
+        _call(job, [probe], TUNING.noise_calls)
+        if changed := {name for name in own & varying if _beyond_noise(name, stored, calls)}:
+            return changed
+    _log.warning(
+        "%s gives another %s in each call, so the store cannot check that closely. Unless it is a "
+        "timing, draw from the argument rng alone.",
+        "The generator" if probe.method is None else f"The method {probe.method!r}",
+        ", ".join(sorted(suspects)),
+    )
+    return set()
+
+
+def _varying(calls: list[Sketch]) -> set[str]:
+    return {name for other in calls[1:] for name in differing(calls[0], other)}
+
+
+def _beyond_noise(name: str, stored: Sketch, calls: list[Sketch]) -> bool:
+    """Tell whether a stored part is far from all new values of it, given how those scatter."""
+    fresh = [call[name] for call in calls if name in call]
+    if len(fresh) < TUNING.noise_calls:
+        return False
+    noise = max(first.distance(second) for first in fresh for second in fresh)
+    return 0 < TUNING.noise_ranges * noise < min(map(stored[name].distance, fresh))
+
+
+def _call(job: Job, probes: list[Probe], n_calls: int) -> None:
+    """Run probes side by side, on the study's own workers, until each has run `n_calls` times."""
+    while lacking := [probe for probe in probes if len(job.calls[probe]) < n_calls]:
+        cells = {cell_key(cell): cell for cell in job.plan.cells}
+        groups = defaultdict(list)  # Methods on one replicate share its data set.
+        for probe in lacking:
+            groups[probe.cell, probe.replicate].append(probe.method)
+        tasks = [
+            Task(cells[key], tuple(m for m in methods if m is not None), number, number + 1)
+            for (key, number), methods in groups.items()
+        ]
+        answers = job.workers.map(partial(_sketches, job.recipe, job.workers), tasks)
+        for (place, methods), sketches in zip(groups.items(), answers, strict=True):
+            for method, found in zip(methods, sketches, strict=True):
+                job.calls[Probe(method, *place)].append(found)
+
+
+def _sketches(recipe: Recipe, workers: Workers, task: Task) -> list[Sketch]:
+    """Sum up what each method gives on one replicate or, if the task has none, the data set."""
+    if not task.methods:
+        return [sketch(draw_alone(recipe, task.cell, task.start))]
+    blocks, *_ = workers.run(recipe, task)
+    return list(map(_row_sketch, blocks))
+
+
+def _row_sketch(block: Block) -> Sketch:
+    """Sum up a block of one row. An output that is NaN throughout counts as not returned."""
+    if any(note.status != "ok" for note in block.notes.values()):
+        return {}
+    row = {name: values[0] for name, values in block.columns.items()}
+    return sketch({name: value for name, value in row.items() if not np.isnan(value).all()})

@@ -4,24 +4,129 @@ Jobs share a store without locks, which cluster file systems do not always honou
 rewritten, and of several jobs that rename a folder to the next revision's number, one succeeds.
 """
 
+from __future__ import annotations
+
 import json
 import secrets
 import shutil
 import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from itertools import combinations, product
 from pathlib import Path
 from time import monotonic
+from typing import Any
+
+import numpy as np
 
 from neurobasis.core.outputs import atomic_file
 from neurobasis.core.typing import PathLike
 
-from .._inputs.design import cell_key
+from .._inputs.design import cell_key, describe, plain_cell
 from .blocks import LOST, Block
-from .parts import Entry, read_index, write_part
-from .record import Record, read_record
+from .fingerprints import NO_SOURCE, Sketch, Summary, differing
+from .parts import Entry, coverage, equal_runs, held, read_index, statuses, write_part
+from .plan import Plan
 from .tuning import TUNING
+
+FORMAT_VERSION = 2
+_FORMAT = "neurobasis-synthstudy"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What the generator or a method gave on one replicate. The sketch of a failure is empty."""
+
+    cell: str
+    replicate: int
+    sketch: Sketch
+    #: The parts that were seen to differ from call to call, such as timings.
+    varying: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Edition:
+    """One state of a method's code. Rows of different editions are never joined."""
+
+    number: int
+    source: str = NO_SOURCE
+    sample: Sample | None = None
+
+    @property
+    def has_succeeded(self) -> bool:
+        """Whether there is a sample, and of a call that did not fail."""
+        return bool(self.sample and self.sample.sketch)
+
+
+@dataclass(frozen=True)
+class Record:
+    """The content of one ``plan.json``.
+
+    The plan keeps the hashes that its functions were declared with, so that a published hash
+    stays valid. The hashes here are those of the source text last seen.
+    """
+
+    plan: Plan
+    #: The software of each run.
+    software: list[dict[str, str]]
+    #: Every method that the store has held, dropped ones too, with its current edition last.
+    editions: dict[str, list[Edition]]
+    generator_source: str = NO_SOURCE
+    truth_source: str = NO_SOURCE
+    #: Data sets of a few cells, with their true values.
+    data: list[Sample] = field(default_factory=list)
+
+    @property
+    def current(self) -> dict[str, int]:
+        """The number of the edition whose rows count, for each method of the plan."""
+        return {name: self.editions[name][-1].number for name in self.plan.methods}
+
+    def as_json(self) -> str:
+        """Return the text of the file."""
+        heading = {"format": _FORMAT, "format_version": FORMAT_VERSION, "hash": self.plan.hash}
+        return json.dumps(heading | asdict(self))
+
+
+def read_record(file: Path) -> Record:
+    """Read a ``plan.json`` of any format."""
+    try:
+        content = json.loads(file.read_text(encoding="utf-8"))
+        if content["format"] != _FORMAT or content["format_version"] > FORMAT_VERSION:
+            raise ValueError("its format is another or a newer one; upgrade neurobasis")
+        plan = _plan(content["plan"])
+        if plan.hash != content["hash"]:
+            raise ValueError("it was edited after the run")
+        if content["format_version"] == 1:  # It knew neither source text nor samples.
+            return Record(plan, content["software"], {name: [Edition(0)] for name in plan.methods})
+        return Record(
+            plan,
+            content["software"],
+            {name: list(map(_edition, each)) for name, each in content["editions"].items()},
+            content["generator_source"],
+            content["truth_source"],
+            list(map(_sample, content["data"])),
+        )
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"Cannot read the plan {file}: {error}.") from error
+
+
+def _plan(values: dict[str, Any]) -> Plan:
+    values["cells"] = [plain_cell(cell) for cell in values["cells"]]
+    tupled: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
+    return Plan(**tupled)
+
+
+def _edition(values: dict[str, Any]) -> Edition:
+    sample = _sample(values["sample"]) if values["sample"] else None
+    return Edition(values["number"], values["source"], sample)
+
+
+def _sample(values: dict[str, Any]) -> Sample:
+    sketch = {name: Summary(*summary) for name, summary in values["sketch"].items()}
+    return Sample(values["cell"], values["replicate"], sketch, values["varying"])
 
 
 class Store:
@@ -36,6 +141,14 @@ class Store:
         self.exists = bool(revisions)
         if self.exists:
             self.record = read_record(self._plan_file(self.revision))
+
+    @classmethod
+    def existing(cls, path: PathLike, revision: int | None = None) -> Store:
+        """Open a store that is only to be read."""
+        store = cls(path, revision)
+        if not store.exists:
+            raise ValueError(f"There is no store at {store.path}.")
+        return store
 
     def revise(self, record: Record) -> bool:
         """Make a record the next revision. Return False if another job was first."""
@@ -148,3 +261,55 @@ class Store:
                 f"store {self.path} holds other files and no plan. Name a new or empty folder."
             )
         return revisions
+
+
+def check_same_study(stores: list[Store]) -> None:
+    """Refuse stores whose plans differ, or whose functions gave other samples."""
+    for first, second in combinations(stores, 2):
+        refusal = f"The store {second.path} belongs to another plan than {first.path}"
+        if first.record.plan.hash != second.record.plan.hash:
+            raise ValueError(f"{refusal}.")
+        ours, theirs = _samples(first.record), _samples(second.record)
+        for key in ours.keys() & theirs.keys():
+            changes = differing(ours[key].sketch, theirs[key].sketch)
+            if changes := changes.difference(ours[key].varying, theirs[key].varying):
+                raise ValueError(
+                    f"{refusal}: on one replicate, {key[0]} gave another {min(changes)}. If you "
+                    "are sure that the experiment is the same, copy all parts into one store."
+                )
+
+
+def check_complete(plan: Plan, entries: list[list[Entry]]) -> None:
+    """Refuse a replicate that no store holds, or more than one. Entries are given by store."""
+    ranges = [coverage(each) for each in entries]
+    wanted = range(plan.n_replicates)
+    for cell, method in product(plan.cells, plan.methods):
+        counts = held([known[cell_key(cell), method] for known in ranges], wanted).sum(axis=0)
+        for start, stop in equal_runs(counts):
+            span = f"Replicates {start} to {stop - 1} of {describe(cell | {'method': method})}"
+            if counts[start] == 0:
+                raise ValueError(
+                    f"{span} are missing. Resume the run, or name the shard with them."
+                )
+            if counts[start] > 1:
+                raise ValueError(f"{span} are duplicated across stores. Leave one of those out.")
+
+
+def progress(plan: Plan, entries: list[Entry]) -> tuple[dict[str, Counter[str]], list[range]]:
+    """Count each method's rows by status, and list the ranges of replicates that lack any row."""
+    counts = {method: Counter[str]() for method in plan.methods}
+    n_rows = np.zeros(plan.n_replicates, dtype=int)
+    for method, start, stop, failures in statuses(entries):
+        counts[method].update(failures, ok=stop - start - len(failures))
+        n_rows[start:stop] += 1
+    lacking = n_rows < len(plan.cells) * len(plan.methods)
+    return counts, [range(start, stop) for start, stop in equal_runs(lacking) if lacking[start]]
+
+
+def _samples(record: Record) -> dict[tuple[str, str, int], Sample]:
+    """Index a record's samples by what gave them, their cell and their replicate."""
+    named = [("the generator", sample) for sample in record.data]
+    for name in record.plan.methods:
+        if sample := record.editions[name][-1].sample:
+            named.append((f"the method {name!r}", sample))
+    return {(name, sample.cell, sample.replicate): sample for name, sample in named}

@@ -1,12 +1,14 @@
-"""Where tasks run: on joblib's or Dask's workers, and under a timeout in a child of each.
+"""Running tasks of about half a second: on joblib's or Dask's workers, and under a timeout.
 
-Only a process can be stopped safely, and only another process can tell that it crashed. So a
-worker hands its task to a loky process of its own, which writes each call that it begins to a
-shared page of memory. If the call overruns or the process dies, the worker reads there which call
-it was, and has a new process do the task without it.
+Only a process can be stopped safely, and only another process can tell that it crashed. So under a
+timeout a worker hands its task to a loky process of its own, which writes each call that it begins
+to a shared page of memory. If the call overruns or the process dies, the worker reads there which
+call it was, and has a new process do the task without it.
 """
 
-import faulthandler
+from __future__ import annotations
+
+import math
 import multiprocessing
 import os
 import re
@@ -16,30 +18,112 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
+from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from joblib import effective_n_jobs
 from joblib.externals.loky import ProcessPoolExecutor, get_reusable_executor
 from joblib.externals.loky.process_executor import TerminatedWorkerError
 
 from neurobasis.core.checks import check_number
-from neurobasis.core.parallel import parallel_map, runs_here
+from neurobasis.core.parallel import parallel_map, progress_bar, runs_here
 
-from .._inputs.design import describe
+from .._inputs.design import Cell, cell_key, describe
 from .blocks import Block, Note
-from .source_text import module_hashes
+from .fingerprints import module_hashes
+from .parts import equal_runs, held
+from .replicates import Recipe, Task, Watch, run_task
 from .tuning import TUNING
-from .worker import Recipe, Task, run_task
 
 #: This thread's `child` process, and the `token` of the run that it serves.
 _thread = threading.local()
 #: The user's modules as this process, or the workers that it started, first met them.
 _met: dict[str, int] = {}
+
+
+def missing_work(
+    cells: Sequence[Cell],
+    methods: Sequence[str],
+    wanted: range,
+    done: Mapping[tuple[str, str], list[tuple[int, int]]],
+) -> list[Task]:
+    """List the runs of replicates that some methods lack; `done` is keyed by cell and method."""
+    work = []
+    for cell in cells:
+        key = cell_key(cell)
+        have = held([done.get((key, method), []) for method in methods], wanted)
+        # A run ends wherever the set of methods that lack a replicate changes.
+        for start, stop in equal_runs(have):
+            lacking = tuple(m for m, has in zip(methods, have[:, start], strict=True) if not has)
+            if lacking:
+                work.append(Task(cell, lacking, wanted.start + start, wanted.start + stop))
+    return work
+
+
+def execute(
+    recipe: Recipe, work: list[Task], workers: Workers, *, progress: bool
+) -> Iterator[tuple[list[Block], float]]:
+    """Yield the blocks of each task and the seconds that it took."""
+    total = sum(task.stop - task.start for task in work)
+    pace = _Pace(recipe, workers.n_jobs)
+    with progress_bar(total=total, description="Replicates", progress=progress) as bar:
+        while work:  # What is left of tasks in which a call was lost makes the next round.
+            answers = workers.map(partial(workers.run, recipe), pace.cut(work))
+            work = []
+            with closing(answers):
+                for blocks, seconds, rest in answers:
+                    pace.observe(blocks, seconds)
+                    bar.update(len(blocks[0].seconds))
+                    if rest.start < rest.stop:
+                        work.append(rest)
+                    yield blocks, seconds
+
+
+class _Pace:
+    """Sizes each task from the speed of those before it. Sizes never affect results."""
+
+    def __init__(self, recipe: Recipe, n_jobs: int | None) -> None:
+        self._recipe = recipe
+        self._n_jobs = n_jobs
+        self._size_by_cell: dict[str, int] = {}
+        self._size_in_new_cell = 1
+
+    def observe(self, blocks: list[Block], seconds: float) -> None:
+        """Learn from a finished task how many replicates of its cell make a full one."""
+        fullness = max(
+            seconds / TUNING.task_seconds,
+            sum(block.nbytes for block in blocks) / TUNING.task_bytes,
+            1 / TUNING.task_growth,
+        )
+        size = max(int(len(blocks[0].seconds) / fullness), 1)
+        self._size_by_cell[blocks[0].cell] = size
+        self._size_in_new_cell = min(size, TUNING.task_growth)  # The next cell may be far slower.
+
+    def cut(self, work: list[Task]) -> Iterator[Task]:
+        """Yield tasks as they are asked for, so that each profits from the latest timings."""
+        n_workers = effective_n_jobs(self._n_jobs)
+        batch = self._recipe.batch_size
+        n_left = sum(task.stop - task.start for task in work)
+        for task in work:
+            key = cell_key(task.cell)
+            start = task.start
+            while start < task.stop:
+                size = self._size_by_cell.get(key, self._size_in_new_cell)
+                if n_workers > 1:  # Ever shorter tasks at the end let the workers finish together.
+                    size = min(size, n_left // (2 * n_workers) + 1)
+                if self._recipe.stream == "legacy":  # Each task first redraws all before it.
+                    size = max(size, start)
+                end_of_batch = math.ceil((start + size) / batch) * batch
+                stop = min(end_of_batch, task.stop)
+                n_left -= stop - start
+                yield task._replace(start=start, stop=stop)
+                start = stop
 
 
 @dataclass(frozen=True)
@@ -99,7 +183,7 @@ class Workers:
         if self.timeout is None:
             return *run_task(recipe, task), task._replace(start=task.stop)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            watch = _Watch(Path(folder, "call"), task.methods, self.timeout)
+            watch = Watch(Path(folder, "call"), task.methods, self.timeout)
             part = task
             while (answer := self._supervise(recipe, part, watch)) is None:
                 end_of_batch = (watch.last_lost // recipe.batch_size + 1) * recipe.batch_size
@@ -107,7 +191,7 @@ class Workers:
         return *answer, task._replace(start=part.stop)
 
     def _supervise(
-        self, recipe: Recipe, task: Task, watch: "_Watch"
+        self, recipe: Recipe, task: Task, watch: Watch
     ) -> tuple[list[Block], float] | None:
         """Run a task in the child. If a call is lost, tell the watch and return None."""
         page = np.memmap(watch.file, float, "w+", shape=4)
@@ -138,40 +222,8 @@ class Workers:
         return None
 
 
-class _Watch:
-    """The calls that were lost, and in the child the page: (began, method, start, stop)."""
-
-    def __init__(self, file: Path, methods: tuple[str, ...], timeout: float) -> None:
-        self.file = file
-        self.timeout = timeout
-        self.last_lost = 0
-        self._methods = methods
-        self._lost: dict[tuple[str, range], tuple[Note, float]] = {}
-
-    def open(self) -> None:
-        self._page = np.asarray(np.memmap(self.file, float, "r+"))
-
-    def lose(self, call: Any, note: Note, seconds: float) -> None:
-        method, start, stop = map(int, call[1:])
-        self._lost[self._methods[method], range(start, stop)] = note, seconds
-        self.last_lost = start
-
-    def lost(self, method: str, numbers: range) -> tuple[Note, float] | None:
-        return self._lost.get((method, numbers))
-
-    def begin(self, method: str, numbers: range) -> None:
-        # If the caller is killed while compiled code holds the interpreter, only this ends it.
-        faulthandler.dump_traceback_later(self.timeout + TUNING.idle_seconds, exit=True, file=2)
-        self._page[1:] = self._methods.index(method), numbers.start, numbers.stop
-        self._page[0] = time.monotonic()
-
-    def end(self) -> None:
-        self._page[0] = 0
-        faulthandler.cancel_dump_traceback_later()
-
-
 def _run_watched(
-    recipe: Recipe, task: Task, watch: _Watch, modules: dict[str, int]
+    recipe: Recipe, task: Task, watch: Watch, modules: dict[str, int]
 ) -> tuple[list[Block], float]:
     _refuse_edited(modules)
     watch.open()

@@ -21,7 +21,7 @@ from .._math.intervals import (
     welch_interval,
     wilson_interval,
 )
-from .._models.reportable import Reportable
+from .._models.results import Reportable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -136,7 +136,7 @@ class Comparison(Reportable):
         return plotting.differences(self.table, ax=ax)
 
     def _build_report(self) -> Report:
-        from .._report.analyses import comparison_report
+        from .._report.results import comparison_report
 
         return comparison_report(self)
 

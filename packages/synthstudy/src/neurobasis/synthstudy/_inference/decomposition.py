@@ -12,9 +12,8 @@ from numpy.typing import ArrayLike
 from neurobasis.core.checks import check_number, real_array
 from neurobasis.core.typing import RandomStateLike
 
-from .._math.bootstrap import jackknife_error
-from .._math.intervals import Interval, as_replicates, complete_rows, mean_interval
-from .._models.reportable import Reportable
+from .._math.intervals import Interval, as_replicates, complete_rows, jackknife_error, mean_interval
+from .._models.results import Reportable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -81,7 +80,7 @@ class BiasVariance(Reportable):
         return plotting.error_parts({"estimate": self}, ax=ax)
 
     def _build_report(self) -> Report:
-        from .._report.analyses import bias_variance_report
+        from .._report.results import bias_variance_report
 
         return bias_variance_report(self)
 

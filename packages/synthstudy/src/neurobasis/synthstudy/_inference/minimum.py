@@ -12,9 +12,15 @@ from numpy.typing import ArrayLike
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray, IntArray, RandomStateLike
 
-from .._math.bootstrap import N_RESAMPLES, resampled_means
-from .._math.intervals import Interval, as_replicates, complete_rows, mean_interval
-from .._models.reportable import Reportable
+from .._math.intervals import (
+    N_RESAMPLES,
+    Interval,
+    as_replicates,
+    complete_rows,
+    mean_interval,
+    resampled_means,
+)
+from .._models.results import Reportable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -68,7 +74,7 @@ class Minimum(Reportable):
         return plotting.tuning_curve(self, ax=ax)
 
     def _build_report(self) -> Report:
-        from .._report.analyses import minimum_report
+        from .._report.results import minimum_report
 
         return minimum_report(self)
 

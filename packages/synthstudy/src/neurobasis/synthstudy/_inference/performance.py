@@ -1,4 +1,4 @@
-"""The table of performance measures."""
+"""The summary table of performance measures: making it, and reading its columns."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -11,10 +11,28 @@ from neurobasis.core.tables import TableLike
 from neurobasis.core.typing import FloatArray, RandomStateLike
 
 from .._inputs.estimates import Estimates, labelled
-from .._inputs.summaries import COLUMNS
-from .._math.measures import MEASURES
-from .._math.performance import Settings, cell_performance, default_target, replicates_to_reach
+from .._math.performance import (
+    MEASURES,
+    Settings,
+    cell_performance,
+    default_target,
+    replicates_to_reach,
+)
 
+#: The columns after the factors.
+COLUMNS = (
+    "method",
+    "measure",
+    "value",
+    "mcse",
+    "n",
+    "lower",
+    "upper",
+    "rule",
+    "target_mcse",
+    "n_needed",
+    "note",
+)
 #: The measures of a method that gives no estimate.
 OF_TESTS = ("failure_rate", "nonconvergence_rate", "rejection")
 
@@ -175,3 +193,25 @@ def performance(
     summary = pd.DataFrame(rows, columns=[*factors, *COLUMNS])
     summary.attrs["level"] = data.level
     return summary
+
+
+def cell_columns(table: pd.DataFrame) -> list[str]:
+    """Return the columns of a summary that name the cell: those before ``method``."""
+    return list(table.columns[: table.columns.get_loc("method")]) if "method" in table else []
+
+
+def own_name(column: str) -> str:
+    """Return a factor's own name, given its column in a summary."""
+    name = str(column).removeprefix("by_")
+    return name if name in COLUMNS else str(column)
+
+
+def measure_rows(summary: pd.DataFrame, measure: str) -> tuple[pd.DataFrame, str]:
+    """Return a summary's rows of one measure, and the measure's name for people."""
+    if not isinstance(summary, pd.DataFrame) or "measure" not in summary:
+        raise TypeError("summary must be the table that performance returns.")
+    check_choice("measure", measure, summary["measure"].unique())
+    data = summary[summary["measure"] == measure].reset_index(drop=True)
+    if data["value"].isna().all():
+        raise ValueError(f"The measure {measure!r} has no values: {data['note'].iloc[0]}.")
+    return data, MEASURES.get(measure, measure)

@@ -17,10 +17,9 @@ from neurobasis.core.typing import RandomStateLike
 
 from .._engine.workers import Workers
 from .._inputs.design import Cell, cell_key, describe, plain_cell
-from .._math.intervals import Interval, wilson_interval
+from .._math.intervals import Interval, replicates_needed, wilson_interval
 from .._math.search import find_root
-from .._math.sizes import replicates_needed
-from .._models.reportable import Reportable
+from .._models.results import Reportable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -94,12 +93,12 @@ class PowerSearch(Reportable):
         Plot
             The axes, with the data that are drawn.
         """
-        from ..plotting.power import draw_search
+        from ..plotting.summaries import draw_search
 
         return draw_search(self, ax=ax)
 
     def _build_report(self) -> Report:
-        from .._report.analyses import search_report
+        from .._report.results import search_report
 
         return search_report(self)
 

@@ -1,32 +1,38 @@
-"""The results of a study."""
+"""The results of a study, and the base that gives every result `save` and `report`."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, product
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from neurobasis.core.archive import State, StoredState
+from neurobasis.core.archive import Saveable, State, StoredState
 from neurobasis.core.checks import check_choice
 from neurobasis.core.typing import FloatArray, PathLike
 
-from .._engine.blocks import TRUE, Block
-from .._engine.collect import Key, check_size, collect, matched
-from .._engine.outputs import Labels
+from .._engine.blocks import TRUE, Block, Labels
+from .._engine.collect import Key, Moments, check_size, collect, matched
 from .._engine.parts import read_blocks
 from .._engine.plan import Plan, is_post_hoc
-from .._engine.shards import check_complete, check_same_study
-from .._engine.store import Store
-from .._inputs.companions import NAMES, TESTS, companions, limit_names, role_in_test
+from .._engine.store import Store, check_complete, check_same_study
 from .._inputs.design import RESERVED, cell_key, plain_cell
-from .._inputs.estimates import are_flags, as_flags, labelled
-from .._math.moments import Moments
-from .reportable import Reportable
+from .._inputs.estimates import (
+    NAMES,
+    TESTS,
+    are_flags,
+    as_flags,
+    companions,
+    labelled,
+    limit_names,
+    role_in_test,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,6 +43,31 @@ if TYPE_CHECKING:
     from ..plotting import Plot
 
 _LOSSES = {"squared_error": np.square, "absolute_error": np.abs}
+
+
+class Reportable(Saveable, ABC):
+    """Mixin that gives a result ``save(path)`` and ``report(path)``."""
+
+    def report(self, path: PathLike) -> None:
+        """Write a report.
+
+        Parameters
+        ----------
+        path : path
+            An ``.html`` file, which has the figures too, or an ``.md`` or ``.tex`` file.
+        """
+        check_report_path(path)
+        self._build_report().save(path)
+
+    @abstractmethod
+    def _build_report(self) -> Report:
+        """Assemble the report."""
+
+
+def check_report_path(path: PathLike) -> None:
+    """Refuse a suffix that promises a format which no report has."""
+    suffixes = [".html", ".htm", ".md", ".tex"]
+    check_choice("The report's suffix", Path(path).suffix.lower(), suffixes)
 
 
 def _add_labels(state: State) -> None:
@@ -555,7 +586,7 @@ class Results(Reportable):
             )
 
     def _build_report(self) -> Report:
-        from .._report.studies import study_report
+        from .._report.results import study_report
 
         return study_report(self)
 
@@ -592,10 +623,7 @@ def read_store(store: PathLike, *shards: PathLike, revision: int | None = None) 
         If the stores hold different experiments, a replicate is missing, or two stores hold the
         same replicate.
     """
-    stores = [Store(path, revision) for path in (store, *shards)]
-    for each in stores:
-        if not each.exists:
-            raise ValueError(f"There is no store at {each.path}.")
+    stores = [Store.existing(path, revision) for path in (store, *shards)]
     check_same_study(stores)
     plans = [each.record.plan for each in stores]
     plan = max(plans, key=lambda each: each.n_replicates)

@@ -20,23 +20,19 @@ from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import PathLike, RandomStateLike
 from neurobasis.core.versions import software_versions
 
-from .._engine.blocks import TRUE
+from .._engine.blocks import TRUE, Labelled, as_outputs
 from .._engine.calls import Batched, extras_wanted, factors_taken, unstack
 from .._engine.collect import check_size
-from .._engine.outputs import Labelled, as_outputs
+from .._engine.fingerprints import name_of, source_hash
 from .._engine.parts import coverage, for_labels, read_blocks
 from .._engine.plan import Plan
-from .._engine.randomness import generators_in
+from .._engine.replicates import MethodRun, Recipe, generators_in
 from .._engine.resume import Job, join
-from .._engine.samples import Sampler
-from .._engine.schedule import execute, missing_work
-from .._engine.source_text import name_of, source_hash
 from .._engine.store import Store
-from .._engine.worker import MethodRun, Recipe
-from .._engine.workers import Workers
+from .._engine.workers import Workers, execute, missing_work
 from .._inputs.design import Cell, as_cells, as_names, cell_key, digest, plain_cell
 from .._math.intervals import RULES
-from .._math.measures import MEASURES
+from .._math.performance import MEASURES
 from .results import Results, assembled
 
 _log = logging.getLogger("neurobasis.synthstudy")
@@ -242,9 +238,8 @@ class Study:
             if store is None:
                 plan = self.plan(n_replicates, random_state)
                 return _with_warning(self._run_in_memory(plan, wanted, workers, progress=progress))
-            job = self._job(store, n_replicates, random_state, workers)
+            job = self._job(store, n_replicates, random_state, workers, rerun_changed)
             job.is_shard = len(wanted) < n_replicates
-            job.rerun_changed = rerun_changed
             return self._run_in_store(job, wanted, progress=progress, retry_failed=retry_failed)
 
     def run_until(
@@ -303,8 +298,8 @@ class Study:
         count = min(check_integer("pilot", pilot, minimum=2), limit)
         rule = f"until the error of {measure} is at most {mcse:g}, up to {limit} replicates"
         with tempfile.TemporaryDirectory() as scratch, Workers(n_jobs, timeout) as workers:
-            job = self._job(scratch if store is None else store, limit, random_state, workers)
-            job.rerun_changed = rerun_changed
+            folder = scratch if store is None else store
+            job = self._job(folder, limit, random_state, workers, rerun_changed)
             if retry_failed and job.store.exists:  # Once, and not in every round.
                 count = min(max(count, job.store.record.plan.n_replicates), limit)
             while True:
@@ -419,6 +414,7 @@ class Study:
         n_replicates: int,
         random_state: RandomStateLike,
         workers: Workers,
+        rerun_changed: bool,
     ) -> Job:
         """Declare a run on a store, whose seed it takes if it has none."""
         folder = Store(store)
@@ -426,8 +422,8 @@ class Study:
         if not has_seed and folder.exists:
             random_state = folder.record.plan.seed
         plan = self.plan(n_replicates, random_state)
-        sampler = Sampler(self._recipe(plan.seed), self.cells, workers)
-        return Job(folder, plan, sampler, self.version, has_seed=has_seed)
+        recipe = self._recipe(plan.seed)
+        return Job(folder, plan, recipe, workers, self.version, has_seed, rerun_changed)
 
     def _run_in_memory(
         self, plan: Plan, wanted: range, workers: Workers, *, progress: bool
@@ -447,8 +443,7 @@ class Study:
         plan = replace(store.record.plan, n_replicates=job.plan.n_replicates)
         done = coverage(for_labels(entries), with_failed=not retry_failed)
         if work := missing_work(self.cells, list(self.methods), wanted, done):
-            recipe = self._recipe(plan.seed)
-            store.write(execute(recipe, work, job.sampler.workers, progress=progress))
+            store.write(execute(job.recipe, work, job.workers, progress=progress))
             entries = store.current(store.entries())
         blocks = read_blocks(entries, wanted)
         return _with_warning(assembled(plan, wanted, blocks, store.record.software))

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,14 +14,11 @@ from neurobasis.core.typing import PathLike
 
 from .. import plotting
 from .._inference.effects import factor_effects
-from .._inference.performance import OF_TESTS, performance
-from .._inputs.companions import role_in_test
+from .._inference.performance import COLUMNS, OF_TESTS, cell_columns, own_name, performance
 from .._inputs.design import Cell
-from .._inputs.estimates import Estimates, labelled
-from .._inputs.summaries import COLUMNS, cell_columns, own_name
-from .._math.measures import MEASURES, WILD_RANGES
-from .._math.performance import Columns
-from .._models.reportable import check_report_path
+from .._inputs.estimates import Estimates, labelled, role_in_test
+from .._math.performance import MEASURES, WILD_RANGES, Columns
+from .._models.results import check_report_path
 from ..plotting.replicates import ZIP_ROW_INCHES, draw_zip
 from .tables import add_table
 
@@ -256,6 +252,6 @@ def _pooled(cells: _Cells) -> dict[Any, Columns]:
             pieces.setdefault(method, []).append(each / (np.median(widths) if len(widths) else 1))
     template = next(iter(cells[0][1].values()))
     return {
-        method: replace(template, **dict(zip(names, np.hstack(each), strict=True)))
+        method: template._replace(**dict(zip(names, np.hstack(each), strict=True)))
         for method, each in pieces.items()
     }

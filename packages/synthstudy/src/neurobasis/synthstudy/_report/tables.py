@@ -7,8 +7,8 @@ import pandas as pd
 
 from neurobasis.core.report import Report, format_value, latex_table, markdown_table
 
-from .._inputs.summaries import cell_columns, own_name
-from .._math.measures import MEASURES
+from .._inference.performance import cell_columns, own_name
+from .._math.performance import MEASURES
 from ..plotting.base import level_text, with_error
 
 _MOST_ROWS_ON_PAGE = 600

@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING
 from neurobasis.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from .audit import AuditLog
-    from .checking import unmatched_numbers
-    from .explainer import Explainer, ExplainError, Explanation
-    from .prompt import FigureSummary
+    from .explainer import AuditLog, Explainer, ExplainError, Explanation
+    from .prompt import FigureSummary, unmatched_numbers
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
 

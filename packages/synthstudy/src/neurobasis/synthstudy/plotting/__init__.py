@@ -6,10 +6,16 @@ from neurobasis.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from .base import Plot
-    from .curves import differences, error_parts, tuning_curve
-    from .power import power_curve
     from .replicates import bland_altman, scatter, zip_plot
-    from .summaries import forest, heat_map, nested_loop
+    from .summaries import (
+        differences,
+        error_parts,
+        forest,
+        heat_map,
+        nested_loop,
+        power_curve,
+        tuning_curve,
+    )
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
 

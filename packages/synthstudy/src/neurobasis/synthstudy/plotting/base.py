@@ -13,7 +13,7 @@ import pandas as pd
 from neurobasis.core.checks import check_choice
 from neurobasis.core.report import format_value
 
-from .._inputs.summaries import cell_columns, own_name
+from .._inference.performance import cell_columns, own_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,12 +10,11 @@ import pandas as pd
 from neurobasis.core.plotting import get_axes
 from neurobasis.core.tables import TableLike
 
+from .._inference.performance import COLUMNS
 from .._inputs.design import Cell, describe
 from .._inputs.estimates import Estimates, labelled
-from .._inputs.summaries import COLUMNS
 from .._math.intervals import wilson_interval
-from .._math.measures import is_wild
-from .._math.performance import Columns, pair
+from .._math.performance import Columns, is_wild, pair
 from .base import COLORS, GUIDE, Plot, finish, padded_range, plain
 
 if TYPE_CHECKING:

@@ -11,11 +11,13 @@ from neurobasis.core.lazy import lazy_exports
 if TYPE_CHECKING:
     from .analyses import (
         METHODS,
+        SourceStudy,
         map_errors,
         noise_grid,
         penalty_curve,
         reconstruction_errors,
         recovery_study,
+        run_source_study,
         tuning_design_2021,
     )
     from .data import (
@@ -26,6 +28,10 @@ if TYPE_CHECKING:
         maps_2021,
         mix,
         realisations,
+        reconstruction_error,
+        recovery,
+        score,
+        score_2021,
         target,
         time_courses,
     )
@@ -39,8 +45,6 @@ if TYPE_CHECKING:
         ridge,
         ridge_2021,
     )
-    from .metrics import reconstruction_error, recovery, score, score_2021
-    from .worked import SourceStudy, run_source_study
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
 

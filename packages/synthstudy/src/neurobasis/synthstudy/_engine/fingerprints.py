@@ -1,22 +1,32 @@
-"""The user's code: what a function can reach, and a hash of its source text.
+"""The two fingerprints by which a store knows a function: of its source, and of what it returns.
 
-The hash tells that a function was edited. It cannot tell that a function is unchanged, since
-files, the environment and fitted objects are not in it: `samples` compares results for that.
+The source hash tells that a function was edited. It cannot tell that a function is unchanged,
+since files, the environment and fitted objects are not in it.
+
+A sketch holds a few numbers for each part of a data set or a result, and is compared up to
+rounding. A hash would not do there, because another processor or BLAS changes the last digits.
+
+Stores hold both, so a change to how either is made is a change of format.
 """
 
 import ast
 import dis
+import hashlib
 import inspect
+import math
+import numbers
 import sys
 import sysconfig
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from .._inputs.design import digest
 from .calls import Batched
@@ -30,6 +40,15 @@ _MAX_DEPTH = 6
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 #: Parts of a syntax tree that change no result.
 _COSMETIC = ("annotation", "returns", "type_comment", "kind")
+#: Relative. It is above the rounding of single precision, and far below any Monte-Carlo error.
+_TOLERANCE = 1e-5
+#: A larger or deeper container is summed up as one part.
+_MOST_PARTS = 20
+_MOST_LEVELS = 3
+#: A larger array is thinned to this size, to bound the time and memory.
+_MOST_VALUES = 2**20
+#: Objects may refer to one another without end.
+_MOST_NESTING = 8
 
 
 def source_hash(function: Any) -> str:
@@ -251,3 +270,118 @@ def _canonical(node: Any) -> Any:
 
 def _is_docstring(node: Any) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+class Summary(NamedTuple):
+    """One part. `exact` hashes its size, its text and where its numbers are not finite."""
+
+    exact: str
+    mean: float
+    sd: float
+    #: A weighted sum of the centred values, which tells their order. Its scale is that of `sd`.
+    projection: float
+
+    @property
+    def is_whole_number(self) -> bool:
+        """Whether the part holds one whole number, as a flag or a count does."""
+        return self.sd == 0 and self.mean.is_integer()
+
+    def distance(self, other: "Summary") -> float:
+        """Return the largest difference between the numbers of two summaries."""
+        return max(abs(a - b) for a, b in zip(self[1:], other[1:], strict=True))
+
+    def agrees(self, other: "Summary") -> bool:
+        """Tell whether two summaries differ by no more than rounding."""
+        scale = abs(self.mean) + self.sd
+        return self.exact == other.exact and self.distance(other) <= _TOLERANCE * scale
+
+
+Sketch: TypeAlias = dict[str, Summary]
+
+
+def sketch(named: Mapping[str, Any]) -> Sketch:
+    """Sum up arrays, tables, text, and containers and objects that hold them."""
+    parts = defaultdict(list)
+    for name, value in named.items():
+        for path, leaf in _leaves(value, name, 0, set()):
+            parts[path].append(leaf)
+    return {path: _summary(leaves) for path, leaves in parts.items()}
+
+
+def differing(first: Sketch, second: Sketch) -> set[str]:
+    """Name the parts that one sketch lacks, or in which the two disagree."""
+    shared = first.keys() & second.keys()
+    agreeing = {name for name in shared if first[name].agrees(second[name])}
+    return (first.keys() | second.keys()) - agreeing
+
+
+def _leaves(value: Any, path: str, depth: int, objects: set[int]) -> Iterator[tuple[str, Any]]:
+    """Yield the arrays within a value, each with the name of its part."""
+    items: list[tuple[Any, Any]]
+    if isinstance(value, Mapping) or (hasattr(type(value), "columns") and hasattr(value, "items")):
+        items = list(value.items())  # The entries of a dict, or the columns of a DataFrame.
+    elif isinstance(value, list | tuple):
+        if len(value) > _MOST_PARTS and set(map(type, value)) <= {float, int}:
+            yield path, np.asarray(value)
+            return
+        if len(value) > _MOST_PARTS and set(map(type, value)) == {str}:
+            yield path, np.asarray("\n".join(value))
+            return
+        items = list(enumerate(value))
+    elif (array := _as_array(value)) is not None:
+        if array.dtype.hasobject:
+            yield from _leaves(array.ravel().tolist(), path, depth, objects)
+        else:
+            yield path, array
+        return
+    elif id(value) in objects:
+        return
+    else:
+        objects.add(id(value))
+        names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+        items = [(name, getattr(value, name, None)) for name in names if name[0] != "_"]
+    if depth < _MOST_NESTING:
+        apart = len(items) <= _MOST_PARTS and depth < _MOST_LEVELS
+        for key, item in items:
+            inner = f"{path}[{key}]" if apart else path
+            yield from _leaves(item, inner, depth + 1, objects)
+
+
+def _as_array(value: Any) -> Any:
+    if isinstance(value, numbers.Number | str | bytes) or hasattr(value, "__array__"):
+        with suppress(TypeError, ValueError, RuntimeError):  # As from a tensor on a GPU.
+            array = np.asarray(value)
+            if array.ndim or not array.dtype.hasobject:
+                return array
+    return None
+
+
+def _summary(leaves: list[Any]) -> Summary:
+    exact = hashlib.sha256()
+    pieces = [np.empty(0)]
+    for leaf in leaves:
+        exact.update(str(leaf.shape).encode())
+        if leaf.size > _MOST_VALUES:
+            leaf = leaf.flat[:: leaf.size // _MOST_VALUES + 1]
+        if leaf.dtype.kind in "biuf":
+            pieces.append(leaf.ravel())
+        elif leaf.dtype.kind == "c":
+            pieces += [leaf.real.ravel(), leaf.imag.ravel()]
+        elif leaf.dtype.kind in "US":
+            exact.update(ascii(leaf.tolist()).encode())
+    values = np.concatenate(pieces, dtype=float)
+    finite = np.isfinite(values)
+    exact.update(np.packbits(finite).tobytes())
+    values = values[finite]
+    if not values.any():
+        return Summary(exact.hexdigest()[:16], 0.0, 0.0, 0.0)
+
+    # Work in units of the largest value, whose square might overflow.
+    unit = float(np.abs(values).max())
+    values /= unit
+    mean = float(values.mean())
+    values -= mean
+    weights = np.cos(np.arange(len(values)))
+    projection = float(values @ weights) / math.sqrt(len(values))
+    sd = float(values.std())
+    return Summary(exact.hexdigest()[:16], unit * mean, unit * sd, unit * projection)

@@ -1,13 +1,17 @@
-"""The report on a study, under the ADEMP headings."""
+"""The report of each result: a study's under the ADEMP headings, and short ones of analyses."""
 
 import pandas as pd
 
 from neurobasis.core.report import Report
 
 from .._engine.blocks import TRUE
+from .._inference.comparison import Comparison
+from .._inference.decomposition import BiasVariance
+from .._inference.minimum import Minimum
 from .._inference.performance import performance
-from .._inputs.companions import role_in_test
-from .._math.measures import MEASURES
+from .._inference.power import PowerSearch
+from .._inputs.estimates import role_in_test
+from .._math.performance import MEASURES
 from .._models.results import Results
 from .estimates import add_performance
 from .tables import add_comparisons, add_table
@@ -124,3 +128,33 @@ def _add_failures(report: Report, results: Results) -> None:
     grouped = events.groupby(keys, sort=False, dropna=False)["replicate"]
     counts = grouped.agg(**{"number of rows": "size", "first replicate": "min"}).reset_index()
     add_table(report, counts, "Study.replay runs any of these alone.")
+
+
+def comparison_report(comparison: Comparison) -> Report:
+    """Give a comparison in words, as a table and as a figure."""
+    report = Report("Comparison").text(str(comparison))
+    add_comparisons(report, comparison.table)
+    return report.drawing(comparison.plot, height=1.8)
+
+
+def minimum_report(minimum: Minimum) -> Report:
+    """Give a tuning curve in words, as a figure and as a table."""
+    report = Report("Tuning curve").text(str(minimum)).drawing(minimum.plot)
+    add_table(report, minimum.table)
+    return report
+
+
+def search_report(search: PowerSearch) -> Report:
+    """Give a search for power in words, as a figure and as a table."""
+    report = Report("Power and sample size").text(str(search)).facts({"Seed": search.seed})
+    report.drawing(search.plot)
+    names = {"point": search.factor, "n": "replicates", "left_out": "left out"}
+    add_table(report, search.table.rename(columns=names), "The rejection rate at each level tried.")
+    return report
+
+
+def bias_variance_report(parts: BiasVariance) -> Report:
+    """Give the parts of an error as a table and as a figure."""
+    report = Report("Bias² and variance")
+    add_table(report, parts.table)
+    return report.drawing(parts.plot, height=2.0)

@@ -1,19 +1,24 @@
-"""What a worker does: draw consecutive replicates of one cell and apply the methods."""
+"""Running one task: draw consecutive replicates of a cell, and apply the methods to them."""
 
+import copy
+import faulthandler
+import pickle
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
-from time import perf_counter
-from typing import Any, NamedTuple, Protocol
+from pathlib import Path
+from time import monotonic, perf_counter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from neurobasis.core.threads import single_threaded
 
 from .._inputs.design import RESERVED, Cell, cell_key, digest
-from .blocks import TRUE, Block, Note
+from .blocks import TRUE, Block, Labelled, Note, as_outputs
 from .calls import (
     Batched,
     extras_wanted,
@@ -22,10 +27,14 @@ from .calls import (
     stack,
     unstack,
 )
-from .outputs import Labelled, as_outputs
-from .randomness import StrayDrawsError, drawn_from, own_generators_refused
+from .fingerprints import differing, reachable, sketch
+from .tuning import TUNING
 
 _MOST_CHARACTERS = 2000
+_REMEDY = (
+    "Workers and resumed runs would repeat its numbers. Draw from the argument rng alone (a method "
+    "gets one by naming it). Give a library a seed from it: random_state=int(rng.choice(2**31))."
+)
 
 
 @dataclass(frozen=True)
@@ -110,17 +119,39 @@ class _Outcome(NamedTuple):
     warnings: tuple[str, ...]
 
 
-class Watch(Protocol):
-    """Is told of each call of a method, and remembers those that never returned."""
+class Watch:
+    """Under a timeout: the calls that were lost, and a shared page with the call in progress.
+
+    The page holds when the call began (0 between calls), its method and its range of replicates.
+    """
+
+    def __init__(self, file: Path, methods: tuple[str, ...], timeout: float) -> None:
+        self.file = file
+        self.timeout = timeout
+        self.last_lost = 0
+        self._methods = methods
+        self._lost: dict[tuple[str, range], tuple[Note, float]] = {}
+
+    def open(self) -> None:
+        self._page = np.asarray(np.memmap(self.file, float, "r+"))
+
+    def lose(self, call: Any, note: Note, seconds: float) -> None:
+        method, start, stop = map(int, call[1:])
+        self._lost[self._methods[method], range(start, stop)] = note, seconds
+        self.last_lost = start
 
     def lost(self, method: str, numbers: range) -> tuple[Note, float] | None:
-        """Return what happened to a call, and after how many seconds, if it was lost."""
+        return self._lost.get((method, numbers))
 
     def begin(self, method: str, numbers: range) -> None:
-        """Note that a call begins."""
+        # If the caller is killed while compiled code holds the interpreter, only this ends it.
+        faulthandler.dump_traceback_later(self.timeout + TUNING.idle_seconds, exit=True, file=2)
+        self._page[1:] = self._methods.index(method), numbers.start, numbers.stop
+        self._page[0] = monotonic()
 
     def end(self) -> None:
-        """Note that it has returned."""
+        self._page[0] = 0
+        faulthandler.cancel_dump_traceback_later()
 
 
 def run_task(recipe: Recipe, task: Task, watch: Watch | None = None) -> tuple[list[Block], float]:
@@ -142,12 +173,12 @@ def run_task(recipe: Recipe, task: Task, watch: Watch | None = None) -> tuple[li
         return [run.block(task.start) for run in runs], perf_counter() - began
 
 
-def draw_alone(recipe: Recipe, cell: Cell, number: int) -> dict[str, Any] | None:
-    """Return one replicate's ``data`` and true values, or None if the generator fails."""
+def draw_alone(recipe: Recipe, cell: Cell, number: int) -> dict[str, Any]:
+    """Return one replicate's ``data`` and true values, or nothing if the generator fails."""
     with single_threaded(), recorded_warnings() as log:
         ((_, (draw,)),) = _draws(recipe, Task(cell, (), number, number + 1), log)
     if draw.error:
-        return None
+        return {}
     data, truth = draw.value
     labels = {name: str(each.labels) for name, each in truth.items() if isinstance(each, Labelled)}
     return {"data": data, **truth, "labels": labels}
@@ -300,3 +331,57 @@ def _attempt(function: Callable[..., Any], log: list[str], *arguments: Any) -> _
 
 def _joined(warned: tuple[str, ...]) -> str:
     return "; ".join(dict.fromkeys(warned))[:_MOST_CHARACTERS]
+
+
+class StrayDrawsError(ValueError):
+    """Stops the run, where any other exception marks one row."""
+
+
+def generators_in(functions: object) -> list[Any]:
+    """Find the random generators that functions can reach without being given them."""
+    return [
+        item
+        for item in reachable(functions, library_objects=True)
+        if isinstance(item, np.random.Generator | np.random.RandomState | random.Random)
+        and not isinstance(item, random.SystemRandom)
+    ]
+
+
+@contextmanager
+def own_generators_refused(functions: object) -> Iterator[None]:
+    """Raise if the block draws from a generator that the functions hold."""
+    # Libraries draw seeds from NumPy's global generator that they never use.
+    held = [each for each in generators_in(functions) if not _is_global(each)]
+    before = pickle.dumps(held)
+    yield
+    if pickle.dumps(held) != before:
+        raise StrayDrawsError(f"A function draws from a random generator of its own. {_REMEDY}")
+
+
+def drawn_from(rngs: list[Any], generate: Callable[[list[Any]], Any]) -> Any:
+    """Return ``generate(rngs)``, and raise if it depends on a global generator."""
+    before = _global_state()
+    unused = copy.deepcopy(rngs)
+    data = generate(rngs)
+    if _global_state() == before:
+        return data
+
+    # The global generator moved, which matters only if the same streams now give other data.
+    if differing(sketch({"data": data}), sketch({"data": generate(unused)})):
+        raise StrayDrawsError(f"generate draws from the global random generator. {_REMEDY}")
+    return data
+
+
+def _global_bit_generator() -> Any:
+    # The function is public, but NumPy's type stubs do not export it.
+    return np.random.get_bit_generator()  # type: ignore[attr-defined, unused-ignore]
+
+
+def _is_global(generator: object) -> bool:
+    if not isinstance(generator, np.random.RandomState):
+        return False
+    return np.random.default_rng(generator).bit_generator is _global_bit_generator()
+
+
+def _global_state() -> object:
+    return pickle.dumps(_global_bit_generator().state), random.getstate()
