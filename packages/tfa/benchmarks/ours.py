@@ -7,7 +7,7 @@ import numpy as np
 
 from neurobasis.core.images import read_images, surface_meshes
 from neurobasis.tfa import TFA
-from neurobasis.tfa._inputs.cortex import lay_out
+from neurobasis.tfa._inputs.recording import lay_out
 
 
 def finish_imports():

@@ -20,8 +20,8 @@ from neurobasis.core import load, tables
 from neurobasis.core.images import mni152_space
 from neurobasis.core.outputs import fit_folder
 from neurobasis.core.report import Report
+from neurobasis.tfa import development as loader
 from neurobasis.tfa import load_development_fmri, make_htfa_data
-from neurobasis.tfa.development import loader
 from neurobasis.tfa.development.__main__ import app
 
 BOLD = "{}_task-pixar_space-MNI152NLin2009cAsym_desc-preproc_bold.nii.gz"

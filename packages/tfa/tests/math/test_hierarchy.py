@@ -10,11 +10,11 @@ from neurobasis.tfa._math.template import (
     Hierarchy,
     Rounds,
     Spread,
+    Tree,
     align,
     stop_reason,
     to_table,
 )
-from neurobasis.tfa._math.tree import Tree
 
 SIGMA = np.array([[2.0, 0.9], [0.9, 1.0]])
 NESTED = [(site, f"{site}{g}") for site in "xy" for g in "aabbbc"]

@@ -10,11 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from neurobasis.core.arrays import namespace_for
 from neurobasis.tfa import FactorPrior
-from neurobasis.tfa._math.backend import Backend
 from neurobasis.tfa._math.factors import Factors
 from neurobasis.tfa._math.objective import Objective
 from neurobasis.tfa._math.penalties import Penalty
-from neurobasis.tfa._math.products import TiledData
+from neurobasis.tfa._math.products import Backend, TiledData
 
 kernels = pytest.mark.parametrize("kernel", ["rbf", "laplace", "mexican_hat"])
 components = pytest.mark.parametrize("m", [1, 2, 3])

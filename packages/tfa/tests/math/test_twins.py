@@ -9,10 +9,9 @@ from numpy.testing import assert_allclose
 
 from neurobasis.core.linalg import match_components
 from neurobasis.tfa import HTFA, TFA
-from neurobasis.tfa._math.backend import Backend
 from neurobasis.tfa._math.factors import Factors
 from neurobasis.tfa._math.objective import Objective
-from neurobasis.tfa._math.products import TiledData
+from neurobasis.tfa._math.products import Backend, TiledData
 
 GRID = np.argwhere(np.ones((18, 18))).astype(float)
 

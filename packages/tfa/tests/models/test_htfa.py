@@ -275,7 +275,7 @@ def test_bad_files_are_named_before_any_is_read(files, monkeypatch):
     files[2].write_bytes(files[2].read_bytes()[:20000])
     with pytest.raises(ValueError, match=r"Subject 'cy'.*truncated"):
         HTFA(2).fit(files, subject_ids=ids)
-    monkeypatch.setattr("neurobasis.tfa._inputs.subjects.read_recording", None)
+    monkeypatch.setattr("neurobasis.tfa._inputs.study.read_recording", None)
     with pytest.raises(ValueError, match=r"Subject 'bob'.*empty"):
         HTFA(2, mask=[None, empty, None]).fit(files, subject_ids=ids)
     files[2].write_text("no image")

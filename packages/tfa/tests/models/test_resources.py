@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from neurobasis.tfa import HTFA, make_htfa_data
-from neurobasis.tfa._math.backend import Backend
+from neurobasis.tfa._math.products import Backend
 
 SETTINGS = {"n_factors": 2, "standardize": False, "prior_strength": 1.0, "random_state": 0}
 

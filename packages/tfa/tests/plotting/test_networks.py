@@ -13,7 +13,7 @@ from scipy.spatial.distance import pdist
 
 from neurobasis.core.plotting import new_figure
 from neurobasis.tfa import HTFA, TFA, dynamic_connectivity, isfc, make_htfa_data, plotting
-from neurobasis.tfa._models.tables import factor_table
+from neurobasis.tfa._models.base import factor_table
 
 CENTERS = np.array([[-35, -60, 20], [35, -55, 15], [-25, 30, 15], [25, 10, 35]], dtype=float)
 EDGES = np.array(

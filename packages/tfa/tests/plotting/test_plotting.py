@@ -10,7 +10,7 @@ from sklearn.exceptions import NotFittedError
 from neurobasis.core.images import mni152_space
 from neurobasis.core.plotting import Scene, new_figure
 from neurobasis.tfa import TFA, make_tfa_data, plotting
-from neurobasis.tfa._models.tables import factor_table
+from neurobasis.tfa._models.base import factor_table
 
 OBLIQUE = nibabel.affines.from_matvec(Rotation.from_rotvec([0.3, 0.2, 0.1]).as_matrix() * 2)
 POINTS = np.random.default_rng(0).random((600, 3))

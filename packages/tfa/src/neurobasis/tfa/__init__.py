@@ -9,21 +9,20 @@ if TYPE_CHECKING:
     from ._datasets import HTFAData, TFAData, make_htfa_data, make_tfa_data
     from ._inference.comparison import KernelComparison, compare_kernels
     from ._inference.connectivity import dynamic_connectivity, isfc, static_connectivity
-    from ._inference.effects import EffectTest
     from ._inference.heldout import (
         FactorChoice,
         HeldOutScores,
         choose_n_factors,
         held_out_reconstruction,
     )
-    from ._inference.permutation import GroupTest, permutation_test
+    from ._inference.permutation import EffectTest, GroupTest, permutation_test
     from ._inference.timepoints import TimeDecoding, decode_time_points
     from ._inference.words import WordDecoding, WordNull, decode_words
     from ._math.penalties import FactorPrior
-    from ._math.statistics import FitStatistics
+    from ._math.weights import FitStatistics
     from ._models.htfa import HTFA
     from ._models.tfa import TFA
-    from .development.loader import DevelopmentData, load_development_fmri
+    from .development import DevelopmentData, load_development_fmri
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
 

@@ -11,11 +11,10 @@ from neurobasis.core.plotting import new_figure
 from neurobasis.core.report import Report
 from neurobasis.core.typing import PathLike
 from neurobasis.tfa import plotting
-from neurobasis.tfa._inference.effects import EffectTest
-from neurobasis.tfa._inference.permutation import GroupTest
+from neurobasis.tfa._inference.permutation import EffectTest, GroupTest
 from neurobasis.tfa._inputs.recording import Recording, read_recording
+from neurobasis.tfa._models.base import group_name
 from neurobasis.tfa._models.htfa import HTFA
-from neurobasis.tfa._models.tables import group_name
 from neurobasis.tfa._models.tfa import TFA
 from neurobasis.tfa.plotting.levels import level, on_cortex
 

@@ -11,8 +11,7 @@ import pandas as pd
 from neurobasis.core.inference import formula_terms
 from neurobasis.core.tables import find_column, label_column
 from neurobasis.tfa._cli.recordings import Found
-from neurobasis.tfa._inference.effects import EffectTest, rehearse
-from neurobasis.tfa._inference.permutation import GroupTest, permutation_test
+from neurobasis.tfa._inference.permutation import EffectTest, GroupTest, permutation_test, rehearse
 from neurobasis.tfa._inputs.participants import (
     ID,
     SESSION,
@@ -25,7 +24,7 @@ from neurobasis.tfa._inputs.participants import (
     read_participants,
     require_rows,
 )
-from neurobasis.tfa._math.tree import Tree
+from neurobasis.tfa._math.template import Tree
 from neurobasis.tfa._models.htfa import HTFA
 
 _MOST_LISTED = 8

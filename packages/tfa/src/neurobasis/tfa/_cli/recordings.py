@@ -14,7 +14,7 @@ from neurobasis.core.images import companion_tables, inspect_images, read_images
 from neurobasis.core.tables import read_table, select_columns
 from neurobasis.tfa._inputs.participants import file_names
 from neurobasis.tfa._inputs.recording import list_files
-from neurobasis.tfa._inputs.subjects import named
+from neurobasis.tfa._inputs.study import named
 
 #: Values of the ``space`` entity under which a position means another place in each subject.
 _OWN_SPACES = (None, "T1w", "T2w", "anat", "func", "run", "boldref", "sbref", "fsnative")

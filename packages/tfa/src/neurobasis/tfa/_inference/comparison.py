@@ -18,7 +18,7 @@ from neurobasis.core.plotting import new_figure
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray, PathLike
 from neurobasis.tfa._inference.heldout import is_group_model, list_inputs
-from neurobasis.tfa._inputs.subjects import named
+from neurobasis.tfa._inputs.study import named
 from neurobasis.tfa._math.factors import PROFILES
 from neurobasis.tfa._models.htfa import HTFA
 from neurobasis.tfa._models.tfa import TFA, standardized_sample, typical_sample

@@ -21,7 +21,7 @@ from neurobasis.core.plotting import get_axes, new_figure
 from neurobasis.core.seeds import as_generator
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray, PathLike, RandomStateLike
 from neurobasis.tfa._inputs.recording import Recording
-from neurobasis.tfa._inputs.subjects import Subject, list_subjects, named
+from neurobasis.tfa._inputs.study import Subject, list_subjects, named
 from neurobasis.tfa._math.checkerboard import (
     checkerboard,
     map_scores,

@@ -18,7 +18,7 @@ from neurobasis.core.memory import require_memory
 from neurobasis.core.plotting import get_axes, new_figure
 from neurobasis.core.seeds import as_generator
 from neurobasis.core.typing import FloatArray, IntArray, PathLike, RandomStateLike
-from neurobasis.tfa._inputs.subjects import Subject, list_subjects, named
+from neurobasis.tfa._inputs.study import Subject, list_subjects, named
 from neurobasis.tfa._inputs.time_courses import check_same_factors
 from neurobasis.tfa._math.word_maps import ALPHAS, N_FOLDS, Brains, WordMaps, measures
 from neurobasis.tfa._models.htfa import HTFA

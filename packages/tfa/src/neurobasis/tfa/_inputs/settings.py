@@ -11,8 +11,8 @@ from neurobasis.core.typing import FloatArray
 from neurobasis.tfa._math.factors import PROFILES, Factors
 from neurobasis.tfa._math.penalties import LOSSES, FactorPrior
 from neurobasis.tfa._math.scaling import Standardized
+from neurobasis.tfa._math.search import CLUSTER_STARTS
 from neurobasis.tfa._math.settings import TUNING, GroupSettings, Settings
-from neurobasis.tfa._math.starts import CLUSTER_STARTS
 from neurobasis.tfa._math.template import UPDATES
 
 

@@ -9,9 +9,9 @@ from scipy.spatial import KDTree
 
 from neurobasis.core.linalg import solve_psd
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
-from neurobasis.tfa._math.backend import Backend
-from neurobasis.tfa._math.products import project
+from neurobasis.tfa._math.products import Backend
 from neurobasis.tfa._math.scaling import column_blocks
+from neurobasis.tfa._math.weights import project
 
 
 def checkerboard(coords: FloatArray, block_size: float) -> BoolArray:

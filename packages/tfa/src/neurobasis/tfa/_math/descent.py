@@ -8,9 +8,8 @@ import numpy as np
 
 from neurobasis.core.optimize import Minimum, minimize_lbfgs, minimize_newton
 from neurobasis.core.typing import BoolArray, FloatArray
-from neurobasis.tfa._math.cortex import Layout, on_spheres, tangent_maps
 from neurobasis.tfa._math.factors import PROFILES, Factors
-from neurobasis.tfa._math.geometry import parameter_bounds
+from neurobasis.tfa._math.geometry import Layout, on_spheres, parameter_bounds, tangent_maps
 from neurobasis.tfa._math.objective import Evaluation, Objective, add_diagonal_blocks
 from neurobasis.tfa._math.products import TiledData
 from neurobasis.tfa._math.settings import TUNING

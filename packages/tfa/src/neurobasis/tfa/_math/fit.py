@@ -14,19 +14,16 @@ from neurobasis.core.optimize import Minimum, StopReason
 from neurobasis.core.parallel import progress_bar
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray, IntArray, RandomStateLike
-from neurobasis.tfa._math.backend import Backend, open_backend
-from neurobasis.tfa._math.cortex import Layout
 from neurobasis.tfa._math.descent import Descent
 from neurobasis.tfa._math.factors import Factors
-from neurobasis.tfa._math.geometry import bounding_box, default_width_bounds
+from neurobasis.tfa._math.geometry import Layout, bounding_box, default_width_bounds
 from neurobasis.tfa._math.objective import Evaluation, Objective
 from neurobasis.tfa._math.penalties import FactorPrior, Penalty
-from neurobasis.tfa._math.products import TiledData, solve_weights
+from neurobasis.tfa._math.products import Backend, TiledData, open_backend
 from neurobasis.tfa._math.scaling import Standardized
-from neurobasis.tfa._math.search import Search
+from neurobasis.tfa._math.search import CLUSTER_STARTS, Search, cluster_start
 from neurobasis.tfa._math.settings import TUNING, Settings
-from neurobasis.tfa._math.starts import CLUSTER_STARTS, cluster_start
-from neurobasis.tfa._math.statistics import FitStatistics, fit_statistics
+from neurobasis.tfa._math.weights import FitStatistics, fit_statistics, solve_weights
 
 
 @dataclass(frozen=True, eq=False)

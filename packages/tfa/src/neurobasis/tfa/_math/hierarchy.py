@@ -29,8 +29,7 @@ from neurobasis.tfa._math.scaling import Standardized
 from neurobasis.tfa._math.settings import TUNING, GroupSettings, Settings
 from neurobasis.tfa._math.shapes import Locations, ShapePrior, fit_shapes
 from neurobasis.tfa._math.subject_sketch import SubjectSketch, fit_under, held_out_errors
-from neurobasis.tfa._math.template import Hierarchy, Rounds, Spread, matching, reorder
-from neurobasis.tfa._math.tree import Tree
+from neurobasis.tfa._math.template import Hierarchy, Rounds, Spread, Tree, matching, reorder
 
 Result = TypeVar("Result")
 

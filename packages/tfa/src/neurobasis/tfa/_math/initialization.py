@@ -19,13 +19,12 @@ from scipy.spatial.distance import cdist
 
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import FloatArray
-from neurobasis.tfa._math.cortex import part_of
 from neurobasis.tfa._math.factors import Factors
-from neurobasis.tfa._math.geometry import cubic_cells
+from neurobasis.tfa._math.geometry import cubic_cells, part_of
 from neurobasis.tfa._math.scaling import Standardized
+from neurobasis.tfa._math.search import cluster_start
 from neurobasis.tfa._math.settings import TUNING, Settings
 from neurobasis.tfa._math.sketch import n_temporal_components
-from neurobasis.tfa._math.starts import cluster_start
 from neurobasis.tfa._math.subject_sketch import SubjectSketch
 from neurobasis.tfa._math.template import Spread, align, from_table, to_table
 

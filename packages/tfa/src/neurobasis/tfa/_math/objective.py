@@ -9,6 +9,7 @@ For the linear loss W minimises Φ, which is variable projection. For a robust l
 the gradient also follows W's response to the factors.
 """
 
+import math
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,10 +23,11 @@ from neurobasis.core.typing import FloatArray
 from neurobasis.tfa._math.factors import PROFILES, Factors, by_factor
 from neurobasis.tfa._math.penalties import LOSSES, Penalty
 from neurobasis.tfa._math.products import Products, TiledData
+from neurobasis.tfa._math.settings import TUNING
 from neurobasis.tfa._math.sketch import Sketch
-from neurobasis.tfa._math.twins import Twins, leaves_structure
 
 _ROUNDING = 1e-6  # of float32's products, against the largest eigenvalue of FFᵀ
+_SPAN = math.log(TUNING.most_cosine / TUNING.onset_cosine)
 
 
 @dataclass(frozen=True)
@@ -240,3 +242,80 @@ def add_diagonal_blocks(matrix: FloatArray, blocks: FloatArray) -> None:
     """Add square ``blocks`` along the diagonal of ``matrix``, in place."""
     index = np.arange(len(matrix)).reshape(blocks.shape[:2])
     matrix[index[:, :, None], index[:, None, :]] += blocks
+
+
+class Twins:
+    """The pairs of factors that overlap too much, given ``gram`` = FFᵀ, and their penalty."""
+
+    def __init__(self, gram: FloatArray, stiffness: float) -> None:
+        self.gram = gram
+        sizes = np.sqrt(gram.diagonal()) + 1e-100
+        cosines = gram / sizes / sizes[:, None]
+        self.first, self.second = np.nonzero(np.triu(cosines > TUNING.onset_cosine, 1))
+        self.cosines = cosines[self.first, self.second]
+        excess = np.log(self.cosines / TUNING.onset_cosine) / _SPAN
+        # The penalty, and each pair's first two derivatives by the log of its cosine.
+        self.value = stiffness * float(np.sum(excess**3))
+        self._slopes = 3 * stiffness * excess**2 / _SPAN
+        self._bends = 6 * stiffness * excess / _SPAN**2
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def repulsion(self) -> FloatArray:
+        """Return R (K, K), for which the penalty's derivative by F is RF."""
+        i, j, gram = self.first, self.second, self.gram
+        repulsion = np.zeros_like(gram)
+        repulsion[i, j] = repulsion[j, i] = self._slopes / gram[i, j]
+        for own in (i, j):
+            np.subtract.at(repulsion, (own, own), self._slopes / gram[own, own])
+        return repulsion
+
+    def pair_curvatures(self, gf: FloatArray, *, newton: bool) -> FloatArray:
+        """Return each pair's Hessian (pairs, 2n, 2n), but for the part that acts through R.
+
+        ``gf`` (K, n, K) holds the products of each factor's n derivatives with all factors.
+        Without ``newton`` only the definite term is kept.
+        """
+        i, j, gram = self.first, self.second, self.gram
+        # The gradients of the logs of the pair's overlap, and of its two factors' norms.
+        zeros = np.zeros((len(self), gf.shape[1]))
+        overlap = np.hstack([gf[i, :, j], gf[j, :, i]]) / gram[i, j, None]
+        first = np.hstack([gf[i, :, i], zeros]) / gram[i, i, None]
+        second = np.hstack([zeros, gf[j, :, j]]) / gram[j, j, None]
+
+        def outer(rows: FloatArray, scales: FloatArray) -> FloatArray:
+            return np.asarray(np.einsum("p,pa,pb->pab", scales, rows, rows))
+
+        blocks = outer(overlap - first - second, self._bends)
+        if newton:
+            blocks -= outer(overlap, self._slopes)
+            blocks += outer(first, 2 * self._slopes) + outer(second, 2 * self._slopes)
+        return blocks
+
+
+def leaves_structure(
+    data: TiledData, fields: FloatArray, weights: FloatArray, inverse: FloatArray, n_twins: int
+) -> bool:
+    """Whether a fit's residual is smooth, judged by its correlation between neighbours.
+
+    ``fields`` (K, n) are the factors at the n locations of ``data.neighbours``, ``weights`` is
+    (K, T), and ``inverse`` is (FFᵀ + βI)⁻¹.
+    """
+    locations = data.neighbours.ravel()
+    gains = np.ones(len(locations)) if data.counts is None else np.sqrt(data.counts[locations])
+    fields = fields * gains
+    fitted = fields.T @ weights
+    residual = data.read(locations) * gains[:, None] - fitted
+    here, beside = np.split(residual, 2)
+    energy = float(np.vdot(residual, residual)) / 2
+
+    # Fitting the weights makes even white residuals of neighbours oppose, by their hat value.
+    near, far = np.hsplit(fields, 2)
+    hat = float(np.vdot(inverse, near @ far.T)) / len(here)
+    smooth = float(np.vdot(here, beside)) + hat * energy
+
+    # Forcing true sources apart leaves a little structure too, which must not count.
+    share = min(TUNING.parting_loss * n_twins / len(weights), TUNING.most_parting_loss)
+    forced = share * float(np.vdot(fitted, fitted)) / 2
+    return smooth > max(TUNING.white_correlation * energy, forced)

@@ -11,23 +11,94 @@ residual is E = X − WᵀF. Derivatives are taken for each component with respe
 log width and, in a mixture, the log of its proportion.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from neurobasis.core.arrays import to_numpy
-from neurobasis.core.linalg import solve_psd
+from neurobasis.core.arrays import namespace_for, to_numpy
+from neurobasis.core.memory import memory_refusal
+from neurobasis.core.threads import blas_threads, single_threaded
 from neurobasis.core.typing import Array, FloatArray, IntArray
-from neurobasis.tfa._math.backend import Backend
 from neurobasis.tfa._math.factors import Factors, Profile
 from neurobasis.tfa._math.geometry import compact_groups, neighbour_pairs
 from neurobasis.tfa._math.penalties import Loss
-from neurobasis.tfa._math.scaling import Standardized, column_blocks
 from neurobasis.tfa._math.settings import TUNING
+
+_FEWEST_THREADED = 8  # tiles; for fewer, waking the threads costs more than they save
+_CPU_TILE, _GPU_TILE = 2048, 32768
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Where and how precisely the products are taken."""
+
+    xp: ModuleType = np
+    device: Any = "cpu"
+    exact: bool = False
+    map: Callable[..., Iterator[Any]] = field(default=map)
+
+    @property
+    def dtype(self) -> type[np.floating[Any]]:
+        return np.float64 if self.exact else np.float32
+
+    def tile_size(self, n_samples: int) -> int:
+        """Return the most locations in a tile: fewer for long recordings, to stay in cache."""
+        if "cpu" not in str(self.device).lower():
+            return _GPU_TILE
+        if n_samples < 512:
+            return _CPU_TILE
+        return _CPU_TILE // 4
+
+    @property
+    def decay(self) -> tuple[float, float]:
+        """Minus the logs of the values below which a field is skipped, and at which it is floored.
+
+        The floor keeps the product of two fields clear of denormal numbers, which are slow.
+        """
+        return (300.0, 300.0) if self.exact else (12.0, 25.0)
+
+    def put(self, array: Any) -> Array:
+        host = np.asarray(array, dtype=self.dtype, order="C")
+        return self.xp.asarray(host, device=self.device)
+
+
+@contextmanager
+def open_backend(device: str | None, exact: bool) -> Iterator[Backend]:
+    """Yield a back end that spreads the tiles over the threads that BLAS would have used.
+
+    BLAS itself is held to one thread: its rounding, and so the minimum that a fit reaches, would
+    otherwise depend on the number of threads.
+    """
+    xp, target = namespace_for(device)
+    n_threads = blas_threads() if xp is np else 1
+    remedy = "Use a coarser mask or fewer samples." if xp is np else "Use device='cpu'."
+    with (
+        memory_refusal(f"Fitting factors on {device or 'cpu'}", remedy),
+        single_threaded(),
+        ThreadPoolExecutor(n_threads) as pool,
+    ):
+
+        def spread(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+            if n_threads == 1 or len(items) < _FEWEST_THREADED:
+                yield from map(function, items)
+                return
+            held = single_threaded()(function)  # MKL's limit holds only for the thread that sets it
+            pending: deque[Future[Any]] = deque()  # short, so that results cannot pile up
+            for item in items:
+                pending.append(pool.submit(held, item))
+                if len(pending) > 2 * n_threads:
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
+
+        yield Backend(xp, target, exact, spread)
 
 
 @dataclass(frozen=True)
@@ -308,22 +379,6 @@ class Products:
         return total * self.factors.proportions[..., None]
 
 
-def project(
-    pair: Callable[[Any], tuple[FloatArray, FloatArray]], blocks: list[Any], backend: Backend
-) -> tuple[FloatArray, FloatArray, float]:
-    """Return FFᵀ, FXᵀ and ‖X‖² in float64, where ``pair`` gives F and X on a block of columns."""
-    xp = backend.xp
-
-    def one(block: Any) -> list[FloatArray]:
-        f, x = (xp.asarray(np.require(a, float, "W"), device=backend.device) for a in pair(block))
-        return [to_numpy(a) for a in (f @ f.T, f @ x.T, xp.sum(xp.vecdot(x, x)))]
-
-    totals: list[Any] = [0.0, 0.0, 0.0]
-    for parts in backend.map(one, blocks):
-        totals = [total + part for total, part in zip(totals, parts, strict=True)]
-    return totals[0], totals[1], float(totals[2])
-
-
 def _linear_forms(offsets: FloatArray, widths: FloatArray) -> FloatArray:
     """Write ∂y/∂centre and ∂y/∂log w = −y as forms in (r, ‖r‖², 1), given centres (…, D)."""
     d = offsets.shape[-1]
@@ -356,33 +411,3 @@ def _add_block(total: FloatArray, rows: IntArray, columns: IntArray, block: Floa
     else:
         places = rows[:, None] * total.shape[1] + columns
         np.add.at(total.ravel(), places.ravel(), block.astype(float).ravel())
-
-
-def solve_weights(
-    data: Standardized,
-    coords: FloatArray,
-    factors: Factors,
-    kernel: str,
-    ridge: float,
-    backend: Backend,
-    deviations: sparse.csc_array | None = None,
-) -> tuple[FloatArray, float]:
-    """Return W = XFᵀ(FFᵀ + βI)⁻¹, of shape (T, K), and the residual sum of squares.
-
-    F is the radial maps, plus the ``deviations`` of free shapes. Where FFᵀ + βI is singular, as
-    with vanished or duplicate factors, W has minimum norm.
-    """
-
-    def pair(block: slice) -> tuple[FloatArray, FloatArray]:
-        maps = factors.evaluate(coords[block], kernel)
-        if deviations is not None:
-            maps += deviations[:, block].toarray()
-        return maps, data.columns(block)
-
-    blocks = column_blocks(data.data.shape)
-    gram, cross, energy = project(pair, blocks, backend)
-    weights = solve_psd(gram + ridge * np.eye(len(gram)), cross)
-    rss = energy - float(np.vdot(weights, 2 * cross - gram @ weights))
-    if rss < 1e-6 * energy:  # the difference has lost its digits
-        rss = sum(float(((x - weights.T @ f) ** 2).sum()) for f, x in map(pair, blocks))
-    return np.ascontiguousarray(weights.T), rss

@@ -15,13 +15,12 @@ from neurobasis.core.linalg import solve_psd
 from neurobasis.core.memory import require_memory
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
-from neurobasis.tfa._math.backend import open_backend
-from neurobasis.tfa._math.cortex import is_laid_out, part_of
 from neurobasis.tfa._math.fit import FactorFit
-from neurobasis.tfa._math.products import solve_weights
+from neurobasis.tfa._math.geometry import is_laid_out, part_of
+from neurobasis.tfa._math.products import open_backend
 from neurobasis.tfa._math.scaling import Standardized, column_blocks
 from neurobasis.tfa._math.settings import TUNING, Settings
-from neurobasis.tfa._math.statistics import fit_statistics
+from neurobasis.tfa._math.weights import fit_statistics, solve_weights
 
 _FACTORS_AT_ONCE = 12  # maps whose residuals are one matrix product
 _RIGID = 1e9  # multiplies the precision of values that must not move

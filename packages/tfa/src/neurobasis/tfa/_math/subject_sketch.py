@@ -13,15 +13,13 @@ from scipy.spatial import KDTree
 
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import BoolArray, FloatArray
-from neurobasis.tfa._math.backend import Backend
-from neurobasis.tfa._math.cortex import Layout
 from neurobasis.tfa._math.descent import Descent
 from neurobasis.tfa._math.factors import PROFILES, Factors
 from neurobasis.tfa._math.fit import Problem
-from neurobasis.tfa._math.geometry import cubic_cells
+from neurobasis.tfa._math.geometry import Layout, cubic_cells
 from neurobasis.tfa._math.objective import Evaluation, Objective
 from neurobasis.tfa._math.penalties import FactorPrior, Penalty
-from neurobasis.tfa._math.products import TiledData
+from neurobasis.tfa._math.products import Backend, TiledData
 from neurobasis.tfa._math.search import Search, coarse_cells
 from neurobasis.tfa._math.settings import TUNING
 from neurobasis.tfa._math.sketch import Sketch, leading_components, make_sketch

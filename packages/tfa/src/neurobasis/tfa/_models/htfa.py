@@ -14,10 +14,9 @@ from sklearn.utils.validation import check_is_fitted
 from neurobasis.core.archive import Saveable, StoredState
 from neurobasis.core.arrays import check_device
 from neurobasis.core.typing import FloatArray, PathLike, RandomStateLike
-from neurobasis.tfa._inputs.cortex import in_layout
+from neurobasis.tfa._inputs.recording import in_layout
 from neurobasis.tfa._inputs.settings import check_group_settings, explicit_start
-from neurobasis.tfa._inputs.study import Study
-from neurobasis.tfa._inputs.subjects import check_place, labels_in_order, list_subjects, named
+from neurobasis.tfa._inputs.study import Study, check_place, labels_in_order, list_subjects, named
 from neurobasis.tfa._math.factors import Factors
 from neurobasis.tfa._math.hierarchy import (
     GroupFit,
@@ -29,9 +28,8 @@ from neurobasis.tfa._math.hierarchy import (
 )
 from neurobasis.tfa._math.penalties import FactorPrior
 from neurobasis.tfa._math.settings import GroupSettings, Standardize
-from neurobasis.tfa._math.statistics import FitStatistics
-from neurobasis.tfa._math.template import from_table
-from neurobasis.tfa._math.tree import Tree
+from neurobasis.tfa._math.template import Tree, from_table
+from neurobasis.tfa._math.weights import FitStatistics
 from neurobasis.tfa._models.base import FITTED_FACTORS, FactorModel
 from neurobasis.tfa._models.tfa import TFA, check_cleaned_alike
 
@@ -577,7 +575,7 @@ class HTFA(Saveable, FactorModel):
         """
         import pandas as pd
 
-        from neurobasis.tfa._models.tables import group_name
+        from neurobasis.tfa._models.base import group_name
 
         check_is_fitted(self)
         fits = self.subjects_
@@ -600,7 +598,7 @@ class HTFA(Saveable, FactorModel):
         DataFrame
             The centre and ``width``, by subject and factor.
         """
-        from neurobasis.tfa._models.tables import place_table, stack_tables
+        from neurobasis.tfa._models.base import place_table, stack_tables
 
         check_is_fitted(self)
         tables = [place_table(fit.centers_, fit.widths_) for fit in self.subjects_]
@@ -614,7 +612,7 @@ class HTFA(Saveable, FactorModel):
         DataFrame
             The centre and ``width``, by group and factor.
         """
-        from neurobasis.tfa._models.tables import group_name, place_table, stack_tables
+        from neurobasis.tfa._models.base import group_name, place_table, stack_tables
 
         check_is_fitted(self)
         if self.groups_ is None:
@@ -631,7 +629,7 @@ class HTFA(Saveable, FactorModel):
         DataFrame
             The ``run`` and each factor's weight, by subject and sample.
         """
-        from neurobasis.tfa._models.tables import stack_tables
+        from neurobasis.tfa._models.base import stack_tables
 
         check_is_fitted(self)
         tables = [fit.weight_table() for fit in self.subjects_]

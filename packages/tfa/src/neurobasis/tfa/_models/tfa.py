@@ -16,8 +16,7 @@ from neurobasis.core.arrays import namespace_for
 from neurobasis.core.checks import check_choice
 from neurobasis.core.images import is_image
 from neurobasis.core.typing import FloatArray, PathLike, RandomStateLike
-from neurobasis.tfa._inputs.cortex import in_layout
-from neurobasis.tfa._inputs.recording import Recording, read_recording
+from neurobasis.tfa._inputs.recording import Recording, in_layout, read_recording
 from neurobasis.tfa._inputs.settings import (
     check_init,
     check_length,
@@ -26,15 +25,13 @@ from neurobasis.tfa._inputs.settings import (
     check_settings,
     scaling_advice,
 )
-from neurobasis.tfa._math.backend import open_backend
 from neurobasis.tfa._math.fit import FactorFit, fit_factors
-from neurobasis.tfa._math.orthogonal import gram_matrix, orthogonalizer
 from neurobasis.tfa._math.penalties import FactorPrior
-from neurobasis.tfa._math.products import solve_weights
+from neurobasis.tfa._math.products import open_backend
 from neurobasis.tfa._math.scaling import Standardized, column_blocks
 from neurobasis.tfa._math.settings import Standardize
 from neurobasis.tfa._math.shapes import fit_shapes
-from neurobasis.tfa._math.statistics import fit_statistics
+from neurobasis.tfa._math.weights import fit_statistics, gram_matrix, orthogonalizer, solve_weights
 from neurobasis.tfa._models.base import FITTED_FACTORS, FactorModel
 
 if TYPE_CHECKING:
@@ -579,7 +576,7 @@ class TFA(Saveable, TransformerMixin, FactorModel):  # type: ignore[misc]
         DataFrame
             One row for each sample: its ``run``, then ``factor_0``, ``factor_1`` and so on.
         """
-        from neurobasis.tfa._models.tables import weight_table
+        from neurobasis.tfa._models.base import weight_table
 
         check_is_fitted(self)
         return weight_table(self.weights_, self.runs_)

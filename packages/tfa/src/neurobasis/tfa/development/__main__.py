@@ -7,7 +7,7 @@ import typer
 
 from neurobasis.core.cli import Jobs, Scheduler, exit_status, workers
 from neurobasis.core.outputs import fit_folder
-from neurobasis.tfa._cli.options import Factors, Out, Seed
+from neurobasis.tfa._cli import Factors, Out, Seed
 
 app = typer.Typer(help=__doc__, add_completion=False, rich_markup_mode=None)
 

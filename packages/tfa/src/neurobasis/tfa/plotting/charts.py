@@ -10,8 +10,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from neurobasis.core.checks import check_number
 from neurobasis.core.plotting import get_axes
+from neurobasis.tfa._models.base import factor_table
 from neurobasis.tfa._models.htfa import HTFA
-from neurobasis.tfa._models.tables import factor_table
 from neurobasis.tfa._models.tfa import TFA
 from neurobasis.tfa.plotting.levels import choose_factors, factor_color
 

@@ -13,7 +13,7 @@ from neurobasis.core.images import surface_meshes
 from neurobasis.core.plotting import Scene
 from neurobasis.core.typing import FloatArray
 from neurobasis.tfa._math.factors import Factors
-from neurobasis.tfa._math.tree import Tree
+from neurobasis.tfa._math.template import Tree
 from neurobasis.tfa._models.htfa import HTFA
 from neurobasis.tfa._models.tfa import TFA
 

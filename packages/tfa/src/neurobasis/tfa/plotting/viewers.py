@@ -12,8 +12,8 @@ from neurobasis.core.outputs import staged_directory
 from neurobasis.core.typing import PathLike
 from neurobasis.tfa._models.htfa import HTFA
 from neurobasis.tfa._models.tfa import TFA
-from neurobasis.tfa.plotting.graph import EDGE_COLORS, Graph, static_matrix
 from neurobasis.tfa.plotting.levels import glass_scene, level, members
+from neurobasis.tfa.plotting.networks import EDGE_COLORS, Graph, static_matrix
 
 # nilearn writes labels into a script as they are, and its viewer shows no escapes or tags.
 _BRACKETS = str.maketrans("<>", "‹›")
