@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from kernels_reference import ragged
 from numpy.testing import assert_allclose
 from scipy.signal import lfilter
 
@@ -14,7 +13,6 @@ from neurobasis.kernels import (
     Gamma,
     Gaussian,
     Response,
-    SharedResponseModel,
     TimeSeries,
     fit_response,
     regressor,
@@ -25,8 +23,6 @@ from neurobasis.kernels._math.known import fit as known_fit
 from neurobasis.kernels._math.known import regression, uncertainty
 from neurobasis.kernels._math.known.noise import reflections
 from neurobasis.kernels._math.known.tuning import TUNING
-from neurobasis.kernels._math.latent.solvers import iterative, regularised
-from neurobasis.kernels._math.latent.splines import Clock, Grid, Operator
 from neurobasis.kernels._math.regressors import DriveDesign
 from neurobasis.kernels._math.tabulation import PhaseTable
 
@@ -152,38 +148,3 @@ def test_a_search_on_averages_ends_where_one_on_all_samples_does(noise, window, 
     monkeypatch.setattr(regression, "TUNING", replace(TUNING, fewest_averaged=np.inf))
     expected = fit_response(series, response, onsets=onsets, noise=noise, window=window)
     assert_same_fit(found, expected, 0.01)
-
-
-@pytest.mark.parametrize("kernel", [Gaussian(1.5, 4), DoubleGamma(), BatemanSCR()], ids=repr)
-def test_a_trimmed_operator_is_narrower_and_nearly_the_same(kernel):
-    grid = Grid.covering((0, 40), (min(kernel.support[0], 0), kernel.support[1]), 0.5, 4)
-    clock = Clock(grid, np.sort(np.random.default_rng(6).uniform(0, 40, 50)))
-    whole, trimmed = Operator.of(clock, kernel), Operator.of(clock, kernel, trimmed=True)
-    assert trimmed.width < 0.85 * whole.width
-    H = whole.apply(np.eye(grid.size))
-    assert_allclose(trimmed.apply(np.eye(grid.size)), H, atol=1e-4 * H.max())
-
-
-@pytest.mark.filterwarnings("ignore::neurobasis.kernels.BoundWarning")
-@pytest.mark.parametrize("latents", ["shared", "population"])
-def test_iterating_gives_the_factorised_fit_or_gives_way_to_it(latents, monkeypatch):
-    def fit(iterating):
-        monkeypatch.setattr(regularised, "iterating_pays", lambda *_: iterating)
-        responses = {"slow": Response.lag_only(Gamma(3, 0.8, 2), pooling="partial")}
-        model = SharedResponseModel(3, latent_dt=1, responses=responses, latent_pooling=latents)
-        return model.fit(ragged())
-
-    expected = fit(False)
-    with monkeypatch.context() as patch:
-        patch.setattr(regularised.RegularisedSolver, "_factorised", None)
-        found = fit(True)
-    assert found.converged_
-    assert found.objective_ == pytest.approx(expected.objective_, rel=1e-7)
-    assert found.kernels_["slow"].lag == pytest.approx(expected.kernels_["slow"].lag, abs=1e-3)
-
-    def predicted():
-        return expected.predict(ragged(), {"p0": "slow"}, "both")["p0"]["a"]["slow"].values
-
-    iterated = predicted()
-    monkeypatch.setattr(iterative, "TUNING", replace(iterative.TUNING, most_steps=1))
-    assert_allclose(iterated, predicted(), atol=1e-5)

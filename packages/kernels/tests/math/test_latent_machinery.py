@@ -1,5 +1,6 @@
 """The operators, gradients and optimiser that the two latent models share."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from kernels_reference import NOISE, hat_operator, ragged
 from numpy.testing import assert_allclose
 from scipy.interpolate import BSpline
+from scipy.linalg import block_diag
 
 from neurobasis.kernels import (
     BatemanSCR,
@@ -21,9 +23,10 @@ from neurobasis.kernels import (
     SharedResponseModel,
     make_multimodal_data,
 )
-from neurobasis.kernels._math.latent import gp, regularised
-from neurobasis.kernels._math.latent.descent import descend
+from neurobasis.kernels._math.latent import gp, regularised, regularised_solver
+from neurobasis.kernels._math.latent.data_term import descend
 from neurobasis.kernels._math.latent.splines import Clock, Grid, Operator
+from neurobasis.kernels._math.latent.tuning import TUNING
 
 pytestmark = pytest.mark.filterwarnings("ignore::neurobasis.kernels.BoundWarning")
 
@@ -61,7 +64,7 @@ def test_banded_products_equal_dense_ones(kernel, order):
         knots = grid.start + 0.5 * np.arange(-2, grid.size + 2)
         assert_allclose(H, BSpline.design_matrix(times, knots, 3).toarray(), atol=1e-13)
     weights, Y = rng.random(len(times)), rng.normal(size=(len(times), 2))
-    assert_allclose(operator.adjoint(Y), H.T @ Y, atol=1e-11)
+    assert_allclose(operator.transpose @ Y, H.T @ Y, atol=1e-11)
     A, band = H.T @ (weights[:, None] * H), operator.gram(weights)
     for d in range(operator.width):
         assert_allclose(band[: grid.size - d, d], np.diagonal(A, d), atol=1e-10)
@@ -69,6 +72,16 @@ def test_banded_products_equal_dense_ones(kernel, order):
     assert_allclose(
         operator.times_band(band) * operator.rows[0], expected * operator.rows[0], atol=1e-9
     )
+
+
+@pytest.mark.parametrize("kernel", [Gaussian(1.5, 4), DoubleGamma(), BatemanSCR()], ids=repr)
+def test_a_trimmed_operator_is_narrower_and_nearly_the_same(kernel):
+    grid = Grid.covering((0, 40), (min(kernel.support[0], 0), kernel.support[1]), 0.5, 4)
+    clock = Clock(grid, np.sort(np.random.default_rng(6).uniform(0, 40, 50)))
+    whole, trimmed = Operator.of(clock, kernel), Operator.of(clock, kernel, trimmed=True)
+    assert trimmed.width < 0.85 * whole.width
+    H = whole.apply(np.eye(grid.size))
+    assert_allclose(trimmed.apply(np.eye(grid.size)), H, atol=1e-4 * H.max())
 
 
 class Captured(Exception):
@@ -219,3 +232,28 @@ def test_a_penalty_by_feature_divides_the_ridge_by_their_number():
         1, latent_dt=1, loading_ridge=0.04, loading_penalty_scaling="feature"
     )
     assert by_feature.fit(data).objective_ == pytest.approx(by_pair.objective_)
+
+
+@pytest.mark.parametrize("latents", ["shared", "population"])
+def test_iterating_solves_the_dense_system_or_says_that_it_cannot(latents, monkeypatch):
+    held = {"slow": Response(Gamma(3, 0.8, 2), estimate=False)}
+    model = SharedResponseModel(3, latent_dt=1, responses=held, latent_pooling=latents)
+    with monkeypatch.context() as patch:
+        problem, x, _ = problem_of(model.fit, ragged(), regularised, patch)
+    evidence, solver = problem(x).term.evidence["a"], problem.solvers["a"]
+
+    # The unknowns are ordered by latent, node and factor.
+    n, off = solver.n_latents, np.diag(solver.prior[:-1, 1], 1)
+    A = np.kron(np.eye(n), np.diag(solver.prior[:, 0]) + off + off.T)
+    A = np.kron(A - np.kron(np.ones((n, n)) / n, np.diag(solver.pull[:, 0])), np.eye(3))
+    b = np.zeros(len(A))
+    for owner, item in zip(solver.owners, evidence, strict=True):
+        H = hat_operator(item.kernel, solver.grid.times, item.times)
+        H = np.kron(np.eye(n)[owner], np.kron(H, np.eye(3)))
+        A += H.T @ block_diag(*item.full()) @ H
+        b += H.T @ item.score.ravel()
+    assert_allclose(solver.latents.ravel(), np.linalg.solve(A, b), atol=1e-5)
+
+    monkeypatch.setattr(regularised_solver, "TUNING", replace(TUNING, most_steps=1))
+    with pytest.raises(ValueError, match="Raise latent_ridge"):
+        model.fit(ragged())

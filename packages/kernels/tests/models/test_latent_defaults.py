@@ -19,7 +19,7 @@ from neurobasis.kernels import (
     compare_models,
     make_multimodal_data,
 )
-from neurobasis.kernels._math.latent.noise import sample_depths, whitened, whitening_filters
+from neurobasis.kernels._math.latent.groups import sample_depths, whitened, whitening_filters
 
 ANY = {"slow": Response(Gaussian())}
 HELD = {"slow": Response(Gaussian(1.5, 4), estimate=False)}

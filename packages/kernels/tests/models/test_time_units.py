@@ -18,7 +18,7 @@ from neurobasis.kernels import (
     fit_response,
     regressor,
 )
-from neurobasis.kernels._inputs.latent.streams import flatten, require_one_unit
+from neurobasis.kernels._inputs.streams import flatten, require_one_unit
 
 TRUTH = Gaussian(1.5, 4)
 WIDE = Response(Gaussian(), bounds={"width": (0.3, 3), "lag": (-8, 8)})

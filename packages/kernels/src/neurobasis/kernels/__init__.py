@@ -12,15 +12,15 @@ if TYPE_CHECKING:
     from ._families.priors import KernelPrior, Prior
     from ._families.response import FreeForm, Response
     from ._families.series import Estimate, TimeSeries
-    from ._inference.latent import compare_models
+    from ._inference import compare_models
+    from ._models.gp import SharedResponseGP
     from ._models.known.fit_response import fit_response
     from ._models.known.free_form import FreeFormFit
     from ._models.known.group import GroupResponse, group_response
     from ._models.known.maps import ResponseMaps, fit_response_maps
     from ._models.known.result import ResponseFit
-    from ._models.latent.gp import SharedResponseGP
-    from ._models.latent.regularised import SharedResponseModel
     from ._models.regressors import filter_drive, regressor
+    from ._models.regularised import SharedResponseModel
     from ._models.summary import BoundWarning
 else:
     __getattr__, __dir__ = lazy_exports(__name__)

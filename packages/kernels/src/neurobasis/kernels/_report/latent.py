@@ -10,7 +10,7 @@ import pandas as pd
 
 from neurobasis.core.plotting import new_figure
 from neurobasis.core.report import Report
-from neurobasis.kernels._models.latent.gp import SharedResponseGP
+from neurobasis.kernels._models.gp import SharedResponseGP
 from neurobasis.kernels._models.summary import cautions
 from neurobasis.kernels.plotting.latent import plot_loadings
 
@@ -18,7 +18,7 @@ from . import MOST_FIGURES, PEAK_ADVICE
 
 if TYPE_CHECKING:
     from neurobasis.kernels._families.series import Estimate
-    from neurobasis.kernels._models.latent.base import LatentModel
+    from neurobasis.kernels._models.latent import LatentModel
 
 
 def model_report(model: LatentModel) -> Report:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
     from neurobasis.kernels._families.series import Estimate
-    from neurobasis.kernels._models.latent.base import LatentModel
+    from neurobasis.kernels._models.latent import LatentModel
 
 
 def plot_model(model: LatentModel, ax: Axes | None = None) -> Axes:

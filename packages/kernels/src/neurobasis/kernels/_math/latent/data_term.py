@@ -1,22 +1,82 @@
-"""What the two models' objectives share: the data term, its gradient and its preconditioner.
+"""The data term of both models' objectives: its gradient, its preconditioner and the descent.
 
 A group's values X are touched twice in an evaluation: they are projected on the loadings, and
 correlated with the filtered latent. Whitening and residuals are worked out from those products,
 so all else costs as much for thousands of features as for a few. An offset is one more loading,
 on a time course of ones.
+
+There are too many loadings for Newton's method, so the descent is by L-BFGS. Its preconditioner is
+the curvature with the latent held. So the first step is one of alternating least squares, and the
+memory only has to learn how the latent follows.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
+from neurobasis.core.optimize import Minimum, Preconditioned, minimize_lbfgs
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.kernels._families import Kernel
 
 from .groups import Group
 from .slots import Slots
-from .solvers.evidence import Evidence, Moments, Solution
+
+
+class Evidence(NamedTuple):
+    """What a group's features say about its filtered latent y: Σ ½ y′My − b′y over its times.
+
+    Under coloured noise, y is the filtered latent after whitening.
+    """
+
+    #: The group's key, and its times.
+    key: Hashable
+    times: FloatArray
+    kernel: Kernel
+    #: The kernel's parameters whose derivatives are wanted.
+    names: tuple[str, ...]
+    #: M, of shape (times, K, K); or (1, K, K), which `rows` scale.
+    precision: FloatArray
+    #: (times,)
+    rows: FloatArray
+    #: b, of shape (times, K).
+    score: FloatArray
+    #: (1 + derivatives, times, delays): each time's whitening filter; None under white noise.
+    whitening: FloatArray | None
+
+    def full(self) -> FloatArray:
+        """Return M at every time."""
+        return self.precision * self.rows[:, None, None]
+
+    def weigh(self, y: FloatArray) -> FloatArray:
+        """Return M y, for y of shape (..., times, K)."""
+        if len(self.precision) == 1:
+            result: FloatArray = y @ self.precision[0] * self.rows[:, None]
+            return result
+        return (y[..., None, :] @ self.full())[..., 0, :]
+
+
+class Moments(NamedTuple):
+    """A group's filtered latent, given all the evidence of its run."""
+
+    #: (1 + derivatives, times, K): the mean, and with the latent held, its derivatives by the
+    #: parameters of the kernel and then of the noise.
+    means: FloatArray
+    #: The covariance at each time, or its sum where the precision has one entry; None if the
+    #: latent is minimised over rather than integrated out.
+    spread: FloatArray | None = None
+    #: What the uncertainty of the latent adds to the gradient by those parameters.
+    gradient: FloatArray | float = 0.0
+
+
+class Solution(NamedTuple):
+    """The latent of one run, eliminated."""
+
+    #: The objective, apart from half the weighted squares of the residuals at the means.
+    value: float
+    moments: list[Moments]
+    #: The derivative by the logarithm of the length scale.
+    by_length: float = 0.0
 
 
 class Noise(NamedTuple):
@@ -294,3 +354,51 @@ class Preconditioner:
             theta[free] = np.linalg.solve(self.curvature[free][:, free], reduced)
             step -= (theta @ self.scaling)[self.slot_of, None] * W
         return np.concatenate([step.ravel(), theta])
+
+
+P = TypeVar("P", bound=Preconditioned)
+Q = TypeVar("Q", bound=Preconditioned, covariant=True)
+
+
+class Objective(Protocol[Q]):
+    """An objective within a box. It raises ``ValueError`` where it is undefined."""
+
+    lower: FloatArray
+    upper: FloatArray
+
+    def __call__(self, x: FloatArray) -> Q: ...
+
+
+class _Undefined:
+    """An objective's value where it has none. The descent asks nothing else of it."""
+
+    value = np.inf
+
+
+def descend(
+    objective: Objective[P],
+    start: FloatArray,
+    tolerance: Callable[[P], float],
+    max_iter: int,
+    *,
+    held: Sequence[int] = (),
+    after_step: Callable[[], object] = lambda: None,
+) -> Minimum[P]:
+    """Descend from a start, where the `held` coordinates stay."""
+    start = np.clip(start, objective.lower, objective.upper)
+    lower = objective.lower.copy()
+    upper = objective.upper.copy()
+    for at in held:
+        lower[at] = upper[at] = start[at]
+
+    def evaluate(x: FloatArray) -> P:
+        try:
+            return objective(x)
+        except ValueError:
+            if np.array_equal(x, start):
+                raise  # There is no shorter step to try, and the cause is the user's to know.
+            return cast(P, _Undefined())
+
+    return minimize_lbfgs(
+        evaluate, start, lower, upper, tolerance=tolerance, max_iter=max_iter, after_step=after_step
+    )

@@ -13,11 +13,10 @@ import numpy as np
 from scipy.special import ndtr, stdtrit
 
 from neurobasis.core.threads import single_threaded
-from neurobasis.core.typing import FloatArray
+from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 
-from .descent import descend
+from .data_term import descend
 from .gp import GPFit, Peak
-from .laplace import inverse_hessian_columns
 from .slots import Slot, Slots
 from .tuning import TUNING
 
@@ -120,7 +119,7 @@ def _laplace(peak: Peak) -> tuple[FloatArray, FloatArray]:
         free[lags[0]] = False
     wanted = np.flatnonzero(free[theta])
     columns = np.zeros((slots.size, len(peak.x)))
-    columns[wanted] = inverse_hessian_columns(objective, peak, free, theta.start + wanted)
+    columns[wanted] = _inverse_hessian_columns(peak, free, theta.start + wanted)
     centring = np.array([_centred(slots, unit) for unit in np.eye(slots.size)])
     centring = centring.reshape(slots.size, slots.size)
 
@@ -223,3 +222,60 @@ def _in_units(slots: Slots, slot: Slot, i: int, profile: FloatArray) -> FloatArr
         roots = np.where(inside == values, roots, np.interp(inside, values, roots))
         values = inside
     return np.array([np.exp(values) if space.logged[i] else values, roots])
+
+
+def _inverse_hessian_columns(at: Peak, free: BoolArray, wanted: IntArray) -> FloatArray:
+    """Return the `wanted` columns of the inverse Hessian of the free parameters, as rows.
+
+    The whole Hessian would take one gradient per loading. Instead a subspace grows by the
+    preconditioned residuals of the wanted columns, as in block conjugate gradients, until their
+    variances settle. The answer is NaN if the Hessian is not positive definite there.
+    """
+    count = len(wanted)
+    point = at.point
+    units = np.zeros((count, len(at.x)))
+    units[np.arange(count), wanted] = 1
+    # The basis is orthonormal under the Hessian, and `images` holds the Hessian times the basis.
+    basis, images = units[:0], units[:0]
+    residuals = units
+    covariance = np.zeros((count, count))
+    unsettled = np.ones(count, bool)
+    calm = np.zeros(count, int)
+    while unsettled.any() and len(basis) < free.sum():
+        for residual in residuals[unsettled]:
+            # Make a new direction, conjugate to the basis. The second pass removes rounding.
+            direction = point.precondition(residual, free)
+            size = residual @ direction
+            if size <= 0:
+                continue
+            direction = direction / np.sqrt(size)
+            for _ in range(2):
+                direction = direction - (images @ direction) @ basis
+            # About a thousandth of a standard deviation, and never far in a wanted parameter.
+            h = 1e-3 / max(1.0, 10 * float(np.abs(direction[wanted]).max()))
+            image = _hessian_times(at, direction, h) * free
+            curvature = direction @ image
+            if curvature < -1e-5:
+                return np.full(units.shape, np.nan)
+            if curvature > 1e-9:
+                basis = np.vstack([basis, direction / np.sqrt(curvature)])
+                images = np.vstack([images, image / np.sqrt(curvature)])
+
+        # A variance has settled when it has hardly grown for three rounds.
+        parts = basis[:, wanted]
+        before = covariance.diagonal()
+        covariance = parts.T @ parts
+        residuals = units - parts.T @ images
+        growth = covariance.diagonal() - before
+        calm = np.where(growth <= 1e-3 * covariance.diagonal(), calm + 1, 0)
+        unsettled = calm < 3
+    return basis[:, wanted].T @ basis
+
+
+def _hessian_times(at: Peak, direction: FloatArray, h: float) -> FloatArray:
+    """Return the Hessian times a direction, from the side on which the objective is defined."""
+    evaluate = at.point.problem
+    try:
+        return (evaluate(at.x + h * direction).gradient() - at.point.gradient()) / h
+    except ValueError:
+        return (at.point.gradient() - evaluate(at.x - h * direction).gradient()) / h

@@ -13,12 +13,10 @@ from neurobasis.kernels._families.matern import Matern32
 from neurobasis.kernels._families.priors import Prior
 
 from .data_term import DataTerm, Noise, Preconditioner
-from .groups import Group, Pair, pair_numbers
-from .noise import whitening_filters
+from .gp_solvers import Banded, Grouped
+from .groups import Group, Pair, pair_numbers, whitening_filters
 from .scan import Scan
 from .slots import Slots
-from .solvers.banded import Banded
-from .solvers.grouped import Grouped
 from .tuning import TUNING
 
 

@@ -15,8 +15,7 @@ from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray, RandomStateLike
 from neurobasis.kernels._families import Kernel
 
-from .data_term import DataTerm, Preconditioner, Projection
-from .descent import descend
+from .data_term import DataTerm, Evidence, Preconditioner, Projection, descend
 from .groups import (
     Group,
     Observations,
@@ -28,12 +27,10 @@ from .groups import (
     make_groups,
     pair_numbers,
 )
+from .regularised_solver import Penalties, RegularisedSolver
 from .scan import Scan
 from .slots import Slots
-from .solvers.evidence import Evidence
-from .solvers.regularised import Penalties, RegularisedSolver
-from .solvers.system import Operators, System, require_system, solve
-from .splines import Clock, Grid, Operator
+from .splines import Clock, Grid, Operator, Operators, System, require_system, solve
 
 
 @dataclass(frozen=True)
@@ -160,14 +157,9 @@ class RunInference:
         parts = [Projection(g, self._kernels[g.slot], (), self.loadings) for g in groups]
         return groups, [part.evidence for part in parts]
 
-    def _added_up(self, evidence: list[Evidence]) -> System:
-        operators = Operators(self.latents.grid)
-        K = self.loadings.shape[1]
-        return System.of(operators.grid, K, [operators.of(item) for item in evidence], evidence)
-
     @cached_property
     def _total(self) -> System:
-        return self._added_up(self._evidence)
+        return Operators(self.latents.grid).add_up(self._evidence)
 
     @single_threaded()
     def without(self, observations: Observations) -> Latents:
@@ -175,7 +167,7 @@ class RunInference:
         # The participant's weights sum to 1 alone, and to 1/n among all n. Those of the others
         # must sum to 1 again, which is the same as shrinking the prior.
         n = self._count
-        own = self._added_up(self._weighed(observations)[1])
+        own = Operators(self.latents.grid).add_up(self._weighed(observations)[1])
         left = self._total.without(System(own.bands / n, own.rhs / n))
         factor = BandedCholesky(left.with_prior(self._prior * (n - 1) / n))
         return self.latents._replace(values=solve(factor, left.rhs)[None])

@@ -85,14 +85,9 @@ class Tuning:
 
     # Conjugate gradients for the regularised latents.
     #: The squared error that is accepted, as a share of the solution's squared size.
-    iteration_error: float = 1e-15
-    #: The steps that a solve usually takes, and those after which a factorisation takes over.
-    usual_steps: int = 10
-    most_steps: int = 200
-    #: A preconditioner from earlier loadings and responses is renewed after this many steps.
-    most_stale_steps: int = 14
-    #: LAPACK factorises about this many times faster, per operation, than sparse products run.
-    lapack_gain: float = 25
+    iteration_error: float = 1e-18
+    #: A solve takes about 10 steps, and hundreds where different features are hidden for long.
+    most_steps: int = 10_000
     #: The prior stiffens with frequency. The basis suits it where it has this share of its mean.
     prior_share: float = 0.03
 

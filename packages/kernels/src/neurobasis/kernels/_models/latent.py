@@ -1,11 +1,12 @@
-"""What the two estimators share: their responses, held-out prediction, tables and figures."""
+"""What the two latent estimators share: their responses, held-out prediction and tables."""
 
 from __future__ import annotations
 
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -19,10 +20,11 @@ from neurobasis.core.typing import BoolArray, FloatArray, PathLike
 from neurobasis.kernels._families import Kernel
 from neurobasis.kernels._families.response import Response, within
 from neurobasis.kernels._families.series import Estimate, finite_vector
-from neurobasis.kernels._inputs.latent.streams import (
+from neurobasis.kernels._inputs.streams import (
     Data,
     by_run,
     check_features,
+    domains,
     flatten,
     nest,
     observations_to_condition_on,
@@ -40,9 +42,8 @@ from neurobasis.kernels._math.latent.groups import (
 )
 from neurobasis.kernels._math.latent.slots import Slots, advanced
 from neurobasis.kernels._math.latent.tuning import TUNING
-from neurobasis.kernels._models.summary import parameter_table
 
-from .prediction import Donors, Posterior, Separable, held_out_folds, query, squares_about_mean
+from .summary import parameter_table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -210,8 +211,8 @@ class LatentModel(Saveable, BaseEstimator, ABC):  # type: ignore[misc]
             means, seen = filtered[key], series.mask[kept]
             rows = observations.rows[stream.pair]
             fitted = self._observe(stream.pair, means, None, noise=False)[0]
-            total[rows] += squares_about_mean(series.values[kept], seen)
-            left[rows] += squares_about_mean(series.values[kept] - fitted, seen)
+            total[rows] += _squares_about_mean(series.values[kept], seen)
+            left[rows] += _squares_about_mean(series.values[kept] - fitted, seen)
             units = np.eye(1 + self.n_factors_, self.n_factors_, -1)
             level, *moved = self._observe(stream.pair, units, None, noise=False)[0]
             alone[rows] += (moved - level).T ** 2 * np.outer(seen.sum(axis=0), means.var(axis=0))
@@ -312,7 +313,7 @@ class LatentModel(Saveable, BaseEstimator, ABC):  # type: ignore[misc]
         """Predict some pairs in every run, from the streams of the other pairs."""
         hidden = set(pairs)
         for run, own in by_run(streams).items():
-            donors = Donors(self, {s: x for s, x in own.items() if s.pair not in hidden}, source)
+            donors = _Donors(self, {s: x for s, x in own.items() if s.pair not in hidden}, source)
             for participant, modality in pairs:
                 target = Stream(participant, run, modality)
                 posterior, domain = donors.posterior(target)
@@ -357,13 +358,13 @@ class LatentModel(Saveable, BaseEstimator, ABC):  # type: ignore[misc]
         left = np.zeros(len(self._loadings))
         total = np.zeros(len(self._loadings))
         for own in by_run(self._known(data)).values():
-            for fold in held_out_folds([stream.pair for stream in own]):
+            for fold in _held_out_folds([stream.pair for stream in own]):
                 found = self._predictions(own, fold, "both", None, noise=False, variances=False)
                 for stream, estimate in found:
                     series, rows = own[stream], self._rows[stream.pair]
                     seen = series.mask & estimate.valid[:, None]
-                    total[rows] += squares_about_mean(series.values, seen)
-                    left[rows] += squares_about_mean(series.values - estimate.values, seen)
+                    total[rows] += _squares_about_mean(series.values, seen)
+                    left[rows] += _squares_about_mean(series.values - estimate.values, seen)
 
         by_modality: dict[Hashable, list[float]] = {}
         for (_, modality), rows in self._rows.items():
@@ -452,3 +453,117 @@ class LatentModel(Saveable, BaseEstimator, ABC):  # type: ignore[misc]
 
         check_is_fitted(self, "kernels_")
         model_report(self).save(path)
+
+
+class Posterior(Protocol):
+    """The latents of one run, given some of its streams."""
+
+    def filtered(
+        self, owner: Hashable, kernel: Kernel, times: FloatArray, *, variances: bool
+    ) -> tuple[FloatArray, FloatArray | None]:
+        """Return a participant's latent behind a kernel, and any covariances, at sorted times."""
+
+
+class Separable(Posterior, Protocol):
+    """A posterior from which a participant's streams can be taken out again."""
+
+    def without(self, observations: Observations) -> Posterior:
+        """Return the posterior given the other streams."""
+
+
+def query(
+    posterior: Posterior,
+    participant: Hashable,
+    kernel: Kernel,
+    times: FloatArray,
+    valid: BoolArray,
+    *,
+    variances: bool,
+) -> tuple[FloatArray, FloatArray | None]:
+    """Evaluate a posterior at the valid times, in any order, and give the others NaN."""
+    if not valid.any():
+        raise ValueError(
+            "None of the times asked for is valid: they lie outside the run, or within a "
+            "response's reach of its ends with edges='drop'."
+        )
+    distinct, index = np.unique(times[valid], return_inverse=True)
+
+    def expand(values: FloatArray) -> FloatArray:
+        full = np.full((len(times), *values.shape[1:]), np.nan)
+        full[valid] = values[index]
+        return full
+
+    means, spread = posterior.filtered(participant, kernel, distinct, variances=variances)
+    return expand(means), None if spread is None else expand(spread)
+
+
+def _squares_about_mean(values: FloatArray, seen: BoolArray) -> FloatArray:
+    """Return each column's sum of squares about its mean, over the entries that were seen."""
+    # Counting from a seen value first leaves a constant column exactly 0.
+    first = values[seen.argmax(axis=0), np.arange(values.shape[1])]
+    values = np.where(seen, values - first, 0)
+    squares: FloatArray = np.einsum("tf,tf->f", values, values)
+    squares -= values.sum(axis=0) ** 2 / np.maximum(seen.sum(axis=0), 1)
+    return squares
+
+
+def _held_out_folds(pairs: list[Pair]) -> list[list[Pair]]:
+    """Split a run's pairs by modality, or if it has only one, into up to five folds."""
+    modalities = list(dict.fromkeys(modality for _, modality in pairs))
+    if len(modalities) > 1:
+        return [[pair for pair in pairs if pair[1] == modality] for modality in modalities]
+    count = min(len(pairs), 5)
+    return [pairs[first::count] for first in range(count) if count > 1]
+
+
+class _Donors:
+    """The streams of one run from which targets are predicted, and the posteriors they give."""
+
+    def __init__(self, model: LatentModel, streams: Streams, source: str) -> None:
+        self.model = model
+        self.streams = streams
+        self.source = source
+        self.by_participant: dict[Hashable, Streams] = {}
+        for stream, series in streams.items():
+            self.by_participant.setdefault(stream.participant, {})[stream] = series
+        self._last: tuple[Hashable, Posterior, Span] | None = None
+
+    @cached_property
+    def _all(self) -> Separable:
+        return self.model._posterior(self.streams)
+
+    def posterior(self, target: Stream) -> tuple[Posterior, Span]:
+        """Condition on a target's donors, and return the times that they span."""
+        participant = target.participant
+        if self._last is None or self._last[0] != participant:
+            self._last = participant, *self._condition(target)
+        return self._last[1:]
+
+    def _condition(self, target: Stream) -> tuple[Posterior, Span]:
+        own = self.by_participant.get(target.participant, {})
+        chosen = self.streams
+        if self.source == "within":
+            chosen = own
+        elif self.source == "across":
+            chosen = {stream: x for stream, x in self.streams.items() if stream not in own}
+        if not chosen:
+            raise ValueError(
+                f"No stream is left from which to predict {target} with source={self.source!r}. "
+                "Choose another source, or fewer targets."
+            )
+        spans = domains(chosen)
+        domain = spans[target.run]
+        if len(chosen) == len(self.streams):
+            return self._all, domain
+
+        # Taking one participant out of the posterior of all is quicker than adding up the others.
+        many = len(self.by_participant) > 2
+        if self.source == "across" and many and self.model._separable() and spans == self._spans:
+            left_out = self.model._admit(own, spans)
+            if any(kept.any() for kept in left_out.valid.values()):
+                return self._all.without(left_out), domain
+        return self.model._posterior(chosen), domain
+
+    @cached_property
+    def _spans(self) -> dict[Hashable, Span]:
+        return domains(self.streams)

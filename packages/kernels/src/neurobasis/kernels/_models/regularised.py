@@ -15,9 +15,12 @@ from neurobasis.core.typing import FloatArray, RandomStateLike
 from neurobasis.kernels._families import Identity
 from neurobasis.kernels._families.response import Response, within
 from neurobasis.kernels._families.series import Estimate
-from neurobasis.kernels._inputs.latent.gp import most_factors
-from neurobasis.kernels._inputs.latent.regularised import calibration_slots, check_modality_weights
-from neurobasis.kernels._inputs.latent.streams import (
+from neurobasis.kernels._inputs.latent import (
+    calibration_slots,
+    check_modality_weights,
+    most_factors,
+)
+from neurobasis.kernels._inputs.streams import (
     Data,
     by_run,
     constant_features,
@@ -44,10 +47,9 @@ from neurobasis.kernels._math.latent.regularised import (
 )
 from neurobasis.kernels._math.latent.slots import Slots
 from neurobasis.kernels._math.latent.tuning import TUNING
-from neurobasis.kernels._models.summary import announce
 
-from .base import SHARED_STATE, LatentModel, Times, upgrade_shared
-from .prediction import query
+from .latent import SHARED_STATE, LatentModel, Times, query, upgrade_shared
+from .summary import announce
 
 
 class SharedResponseModel(LatentModel):

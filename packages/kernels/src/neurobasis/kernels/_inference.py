@@ -9,9 +9,9 @@ from joblib import Parallel, delayed
 from sklearn.base import clone
 
 from neurobasis.core.parallel import progress_bar
-from neurobasis.kernels._inputs.latent.streams import Data, by_run, flatten, nest
+from neurobasis.kernels._inputs.streams import Data, by_run, flatten, nest
 from neurobasis.kernels._math.latent.groups import Streams
-from neurobasis.kernels._models.latent.base import LatentModel
+from neurobasis.kernels._models.latent import LatentModel
 
 
 def compare_models(

@@ -18,7 +18,7 @@ from neurobasis.kernels._families import Identity, Kernel
 from neurobasis.kernels._families.priors import Prior
 from neurobasis.kernels._families.response import Response, within
 from neurobasis.kernels._families.series import Estimate
-from neurobasis.kernels._inputs.latent.gp import (
+from neurobasis.kernels._inputs.latent import (
     anchor_rows,
     check_response_priors,
     check_solver,
@@ -26,7 +26,7 @@ from neurobasis.kernels._inputs.latent.gp import (
     require_plausible_scale,
     resolve_priors,
 )
-from neurobasis.kernels._inputs.latent.streams import (
+from neurobasis.kernels._inputs.streams import (
     Data,
     by_run,
     constant_features,
@@ -48,6 +48,11 @@ from neurobasis.kernels._math.latent.gp import (
     fit_gp,
     rotated,
 )
+from neurobasis.kernels._math.latent.gp_solvers import (
+    BandedPosterior,
+    GPParameters,
+    LatentPosterior,
+)
 from neurobasis.kernels._math.latent.groups import Pair, Streams, feature_moments
 from neurobasis.kernels._math.latent.intervals import (
     Label,
@@ -56,14 +61,11 @@ from neurobasis.kernels._math.latent.intervals import (
     interval,
     response_uncertainty,
 )
-from neurobasis.kernels._math.latent.posterior import GPParameters, LatentPosterior
 from neurobasis.kernels._math.latent.slots import Slots
-from neurobasis.kernels._math.latent.solvers.banded import BandedPosterior
 from neurobasis.kernels._math.latent.tuning import TUNING
-from neurobasis.kernels._models.summary import announce, parameter_table
 
-from .base import SHARED_STATE, LatentModel, Times, upgrade_shared
-from .prediction import query
+from .latent import SHARED_STATE, LatentModel, Times, query, upgrade_shared
+from .summary import announce, parameter_table
 
 
 def _add_coloured_noise(state: dict[str, Any]) -> None:

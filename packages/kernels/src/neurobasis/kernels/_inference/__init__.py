@@ -1,1 +1,0 @@
-"""Comparisons and tests of fitted responses."""

@@ -1,1 +1,0 @@
-"""The recordings and the settings of the latent models."""

@@ -1,1 +1,0 @@
-"""Ways to eliminate the latent signal of one run."""

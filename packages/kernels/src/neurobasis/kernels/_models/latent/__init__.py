@@ -1,1 +1,0 @@
-"""The two models of a latent signal that several modalities share."""
