@@ -26,7 +26,7 @@ def study(seed, n_subjects, n_measures):
 
 def ours(stopwatch, values, treated, age, test):
     table = pd.DataFrame({"treated": treated, "age": age})
-    model = {"mean": ("1",), "arm": ("treated + age", "treated")}[test]
+    model = {"mean": ("1", "1"), "arm": ("treated + age", "treated")}[test]
     with stopwatch:
         found = group_test(values, table, *model).table
     return {"t": found["t"], "p_corrected": found["p_corrected"]}

@@ -256,3 +256,22 @@ def test_real_cifti(name, fmri, tmp_path):
     assert back.header.get_axis(1) == original.header.get_axis(1)
     assert back.nifti_header["intent_code"] == 3006
     assert_array_equal(back.get_fdata(), original.get_fdata())
+
+
+@pytest.mark.parametrize("stored", [np.float32, np.float64, np.int16])
+def test_one_cifti_run_is_an_array_of_its_own(stored, tmp_path, values):
+    cortex = cifti2.BrainModelAxis.from_mask(np.ones(N_COLUMNS), "CortexLeft")
+    values[:, 3] = 0
+    path = tmp_path / "a.dtseries.nii"
+    image = cifti2.Cifti2Image(values, (cifti2.SeriesAxis(0, 1, len(values)), cortex))
+    image.to_filename(path, dtype=stored)  # Integers are stored with a scale.
+    expected = nibabel.load(path, mmap=False).get_fdata().astype(np.float32)
+    expected = expected[:, expected.any(axis=0)]
+
+    found = [read_images(given).data for given in (path, nibabel.load(path), path)]
+    found.pop()[:] = 1
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    for data in found:
+        assert data.dtype == np.float32
+        assert_array_equal(data, expected)

@@ -36,12 +36,12 @@ __all__ = [
 StopReason = Literal["converged", "precision", "max_iter"]
 
 
-_LEAST_DAMPING = 1e-10
-_MOST_REJECTIONS = 8
+_LEAST_DAMPING = 1e-10  # Above 0, so that multiplying can raise it again.
+_MOST_REJECTIONS = 8  # By then the damping has grown by a factor of 10¹³.
 
 
 _MEMORY = 25  # Steps remembered.
-_MOST_BACKTRACKS = 12
+_MOST_BACKTRACKS = 12  # Each about halves the step, or more.
 _SUFFICIENT_DECREASE = 1e-4  # Armijo's usual constant.
 # Where rounding hides any further gain, one within this factor of the tolerance is convergence.
 _HIDDEN_GAIN = 1e3

@@ -6,7 +6,7 @@ import base64
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from numbers import Integral, Real
 from pathlib import Path
@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Report", "format_value", "latex_table", "markdown_table"]
 
-_DPI = 144
+# Pixels to the inch: of a picture, and of its place on the page. The excess keeps it sharp.
+_DPI, _PAGE_DPI = 144, 110
 _MOST_COLUMNS = 60
 
 _MOST_ITEMS = 12
@@ -57,6 +58,70 @@ _LATEX = str.maketrans(
     | {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {mark: f"{{{mark}}}" for mark in "[]*"}
 )
+
+
+@dataclass(frozen=True)
+class Text:
+    """Paragraphs, or one that stands out as a warning."""
+
+    paragraphs: list[str]
+    is_warning: bool = False
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Names, each with its value as text."""
+
+    pairs: list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table's cells as text. `whole` takes its place in Markdown and LaTeX."""
+
+    names: list[str]
+    numeric: list[bool]
+    rows: list[tuple[str, ...]]
+    caption: str
+    whole: Table | None = None
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A figure as a PNG file in base 64, with its width on the page in pixels."""
+
+    png: str
+    width: int
+    caption: str
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """A figure that has not been drawn yet, with its height in inches."""
+
+    draw: Callable[..., Any]
+    height: float
+    caption: str
+
+
+@dataclass(frozen=True)
+class Frame:
+    """An HTML page within the page, with its height in pixels."""
+
+    page: str
+    height: int
+    caption: str
+
+
+Block = Text | Facts | Table | Picture | Drawing | Frame
+
+
+@dataclass
+class Section:
+    """A heading and its content. The first section of a report has no heading."""
+
+    title: str | None
+    blocks: list[Block] = field(default_factory=list)
 
 
 class Report:
@@ -113,7 +178,7 @@ class Report:
         Report
             This report.
         """
-        return self._add("text", paragraphs=text.split("\n\n"))
+        return self._add(Text(text.split("\n\n")))
 
     def warning(self, text: str) -> Self:
         """Add text that stands out.
@@ -128,7 +193,7 @@ class Report:
         Report
             This report.
         """
-        return self._add("warning", text=text)
+        return self._add(Text([text], is_warning=True))
 
     def facts(self, facts: Mapping[str, object]) -> Self:
         """Add names with their values, such as settings or measures of fit.
@@ -143,7 +208,7 @@ class Report:
         Report
             This report.
         """
-        return self._add("facts", facts=[(name, format_value(v)) for name, v in facts.items()])
+        return self._add(Facts([(name, format_value(value)) for name, value in facts.items()]))
 
     def table(
         self,
@@ -178,11 +243,10 @@ class Report:
         for unit, kept, total in zip(("rows", "columns"), shown.shape, table.shape, strict=True):
             if kept < total:
                 notes.append(f"The first {kept} of {total} {unit} are shown.")
-        on_page = _table_content(shown, " ".join(notes))
-        in_text = on_page
+        block = _spelled(shown, " ".join(notes))
         if whole_in_text and shown.shape != table.shape:
-            in_text = _table_content(table, caption)
-        return self._add("table", **on_page, in_text=in_text)
+            block = replace(block, whole=_spelled(table, caption))
+        return self._add(block)
 
     def figure(self, figure: Figure, caption: str = "") -> Self:
         """Add a matplotlib figure as it is now, best one from ``plotting.new_figure``.
@@ -199,7 +263,7 @@ class Report:
         Report
             This report.
         """
-        return self._add("figure", **_figure_content(figure, caption))
+        return self._add(_picture(figure, caption))
 
     def drawing(self, draw: Callable[..., Any], caption: str = "", *, height: float = 4.0) -> Self:
         """Add a figure that is drawn only if the report is written as HTML.
@@ -218,7 +282,7 @@ class Report:
         Report
             This report.
         """
-        return self._add("drawing", draw=draw, caption=caption, height=height)
+        return self._add(Drawing(draw, height, caption))
 
     def embed(self, page: str, caption: str = "", *, height: int = 480) -> Self:
         """Add an interactive HTML page, such as nilearn's ``view_img(...).get_standalone()``.
@@ -240,7 +304,7 @@ class Report:
         Report
             This report.
         """
-        return self._add("embed", page=page, caption=caption, height=int(height))
+        return self._add(Frame(page, int(height), caption))
 
     def html(self) -> str:
         """Return the HTML page.
@@ -252,7 +316,12 @@ class Report:
         """
         for section in self._sections:
             section.blocks = [_drawn(block) for block in section.blocks]
-        return as_html(self.title, self.subtitle, self._sections)
+        return _page_template().render(
+            title=self.title,
+            subtitle=self.subtitle,
+            sections=self._sections,
+            versions=software_versions(),
+        )
 
     def markdown(self) -> str:
         """Return the text and tables as Markdown.
@@ -287,44 +356,35 @@ class Report:
         with atomic_file(path) as temporary:
             temporary.write_text(render(), encoding="utf-8", errors="replace")
 
-    def _add(self, kind: str, **content: object) -> Self:
-        self._sections[-1].blocks.append({"kind": kind, **content})
+    def _add(self, block: Block) -> Self:
+        self._sections[-1].blocks.append(block)
         return self
 
 
-def _table_content(table: pd.DataFrame, caption: str) -> dict[str, Any]:
+def _spelled(table: pd.DataFrame, caption: str) -> Table:
     columns = [(name, list(values)) for name, values in table.items()]
     index = table.index
     if index.name is not None or not pd.api.types.is_integer_dtype(index.dtype):
         levels = [index.get_level_values(level) for level in range(index.nlevels)]
         columns[:0] = [("" if each.name is None else each.name, list(each)) for each in levels]
-    return {
-        "names": [format_value(name) for name, _ in columns],
-        "numeric": [any(is_number(v) and v == v for v in values) for _, values in columns],
-        "rows": list(zip(*(map(format_value, values) for _, values in columns), strict=True)),
-        "caption": caption,
-    }
+    return Table(
+        names=[format_value(name) for name, _ in columns],
+        numeric=[any(is_number(v) and v == v for v in values) for _, values in columns],
+        rows=list(zip(*(map(format_value, values) for _, values in columns), strict=True)),
+        caption=caption,
+    )
 
 
-def _figure_content(figure: Figure, caption: str) -> dict[str, Any]:
-    return {
-        "png": base64.b64encode(_png(figure)).decode("ascii"),
-        "width": round(figure.get_figwidth() * 110),
-        "caption": caption,
-    }
-
-
-def _drawn(block: dict[str, Any]) -> dict[str, Any]:
-    """Turn a drawing into a figure, and leave any other block as it is."""
-    if block["kind"] != "drawing":
+def _drawn(block: Block) -> Block:
+    """Turn a drawing into a picture, and leave any other block as it is."""
+    if not isinstance(block, Drawing):
         return block
-    figure = new_figure(8, block["height"])
-    plot = block["draw"](ax=figure.add_subplot())
-    caption = block["caption"] or getattr(plot, "caption", "")
-    return {"kind": "figure", **_figure_content(figure, caption)}
+    figure = new_figure(8, block.height)
+    plot = block.draw(ax=figure.add_subplot())
+    return _picture(figure, block.caption or getattr(plot, "caption", ""))
 
 
-def _png(figure: Figure) -> bytes:
+def _picture(figure: Figure, caption: str) -> Picture:
     """Draw a figure once, where ``savefig`` would go through it a second time for its layout."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
@@ -336,7 +396,8 @@ def _png(figure: Figure) -> bytes:
     finally:
         figure.set_dpi(own_dpi)
         figure.set_canvas(own_canvas)
-    return png.getvalue()
+    encoded = base64.b64encode(png.getvalue()).decode("ascii")
+    return Picture(encoded, round(figure.get_figwidth() * _PAGE_DPI), caption)
 
 
 def is_number(value: object) -> bool:
@@ -388,21 +449,6 @@ def _listing(items: list[str], total: int) -> str:
     return ", ".join(items[:_MOST_ITEMS] + more)
 
 
-@dataclass
-class Section:
-    """A heading, and blocks of content, each a dict with its ``kind``."""
-
-    title: str | None
-    blocks: list[dict[str, Any]] = field(default_factory=list)
-
-
-def as_html(title: str, subtitle: str | None, sections: list[Section]) -> str:
-    """Return a page that holds everything it shows."""
-    return _page_template().render(
-        title=title, subtitle=subtitle, sections=sections, versions=software_versions()
-    )
-
-
 @cache
 def _page_template() -> Template:
     import jinja2
@@ -414,6 +460,7 @@ def _page_template() -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["kind"] = lambda block: type(block).__name__
     return environment.get_template("report.html")
 
 
@@ -470,18 +517,18 @@ def _paragraphs(
         if section.title is not None:
             yield heading.format(escape(section.title))
         for block in section.blocks:
-            match block["kind"]:
-                case "text":
-                    yield from map(escape, block["paragraphs"])
-                case "warning":
-                    yield bold.format(escape(block["text"]))
-                case "facts":
-                    for name, value in block["facts"]:
+            match block:
+                case Text(is_warning=True):
+                    yield bold.format(escape(block.paragraphs[0]))
+                case Text():
+                    yield from map(escape, block.paragraphs)
+                case Facts():
+                    for name, value in block.pairs:
                         yield f"{bold.format(escape(name))}: {escape(value)}"
-                case "table":
-                    content = block["in_text"]
-                    yield table(content["names"], content["rows"]).rstrip()
-                    yield escape(content["caption"])
+                case Table():
+                    whole = block.whole or block
+                    yield table(whole.names, whole.rows).rstrip()
+                    yield escape(whole.caption)
     versions = ", ".join(f"{name} {version}" for name, version in software_versions().items())
     yield escape(f"Made with {versions}.")
 

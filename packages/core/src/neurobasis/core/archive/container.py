@@ -21,7 +21,7 @@ FORMAT_VERSION = 2
 MAX_JSON_BYTES = 256 * 2**20
 MAX_ARRAYS = 1_000_000
 _MANIFEST, _CONTENT = "manifest.json", "content.json"
-_SMALL_ARRAY_BYTES = 2**12
+_SMALL_ARRAY_BYTES = 2**12  # Below this, a header or a compressor costs more than the values.
 _HEADER_BYTES = 128  # NumPy pads the header of an array without named fields to this length.
 _LARGEST_EXPANSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 

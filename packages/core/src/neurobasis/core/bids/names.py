@@ -6,6 +6,7 @@ An *entity* is a pair such as ``run-2`` in a name, and the *suffix* is the name'
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from neurobasis.core.images.files import ACQUISITION
@@ -129,7 +130,7 @@ class Listings:
                 if other.extension == extension and other.applies_to(name)
             ]
             found.sort(key=lambda other: len(other.entities))
-            for general, specific in zip(found, found[1:], strict=False):  # noqa: RUF007
+            for general, specific in pairwise(found):
                 if general.entities == specific.entities or not general.applies_to(specific):
                     raise ValueError(
                         f"Both {general.path} and {specific.text} apply to {name.text}, and "

@@ -98,7 +98,7 @@ class Run:
     def subject(self) -> str | None:
         """Its subject, such as ``"sub-01"``, or None if its name does not say."""
         label = self._name.entities.get("sub")
-        return label and f"sub-{label}"
+        return f"sub-{label}" if label else None
 
     @cached_property
     def headers(self) -> ImageHeaders:

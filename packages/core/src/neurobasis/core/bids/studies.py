@@ -261,15 +261,17 @@ def parse_selection(select: str | None, entities: Mapping[str, Any]) -> Selectio
         key, _, value = word.partition("-")
         if not value:
             raise ValueError(f"--select has {word!r}. Give entities, such as task-rest,res-2.")
-        pairs.append((value, _ABSENT) if key == "no" else (key, value))
+        if key == "no":  # no-res is res-none.
+            key, value = value, _ABSENT
+        pairs.append((key, value))
     for key, given in entities.items():
-        if given is not None:
-            values = (
-                given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-            )
-            if not (values := list(values)):
-                raise ValueError(f"{key} is empty. Give at least one value, or None for all.")
-            pairs += [(key, str(value)) for value in values]
+        if given is None:
+            continue
+        several = isinstance(given, Iterable) and not isinstance(given, str)
+        values = list(given) if several else [given]
+        if not values:
+            raise ValueError(f"{key} is empty. Give at least one value, or None for all.")
+        pairs += [(key, str(value)) for value in values]
 
     selection: Selection = {}
     for key, value in pairs:

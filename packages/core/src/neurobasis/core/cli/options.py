@@ -14,7 +14,6 @@ Jobs = Annotated[
         "-j",
         metavar="N",
         help="Number of workers; -1 uses every core. Default: one, or a whole Dask cluster.",
-        show_default=False,
     ),
 ]
 Scheduler = Annotated[
@@ -23,7 +22,6 @@ Scheduler = Annotated[
         "--scheduler",
         metavar="ADDRESS",
         help="Address of a running Dask scheduler, whose workers then do the work.",
-        show_default=False,
     ),
 ]
 Select = Annotated[
@@ -33,7 +31,6 @@ Select = Annotated[
         metavar="ENTITIES",
         help="Which runs of an fMRIPrep folder, such as sub-01,task-rest,space-T1w. Repeat an "
         "entity to allow several values; res-none chooses files without that entity.",
-        show_default=False,
     ),
 ]
 RawFolder = Annotated[
@@ -42,7 +39,6 @@ RawFolder = Annotated[
         "--raw",
         metavar="FOLDER",
         help="The BIDS folder with the events. Default: the one above derivatives/.",
-        show_default=False,
     ),
 ]
 ConfoundStrategy = Annotated[
@@ -51,7 +47,6 @@ ConfoundStrategy = Annotated[
         "--confound-strategy",
         metavar="NAME",
         help="Choose among fMRIPrep's confounds as nilearn does: simple, scrubbing or compcor.",
-        show_default=False,
     ),
 ]
 RepetitionTime = Annotated[
@@ -60,7 +55,6 @@ RepetitionTime = Annotated[
         "--tr",
         metavar="SECONDS",
         help="The repetition time. Default: the sidecar's, or else the header's.",
-        show_default=False,
     ),
 ]
 StartTime = Annotated[
@@ -70,7 +64,6 @@ StartTime = Annotated[
         metavar="SECONDS",
         help="The time of each run's first sample on the clock of the events. Default: the "
         "sidecar's StartTime, or else 0.",
-        show_default=False,
     ),
 ]
 

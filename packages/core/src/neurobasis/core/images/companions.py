@@ -5,7 +5,10 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from .files import ACQUISITION, PathLike, expand_paths, join_images, natural_key
+from neurobasis.core.checks import listing
+from neurobasis.core.typing import PathLike
+
+from .files import ACQUISITION, expand_paths, join_images, natural_key
 
 _TABLES = (".tsv", ".csv", ".txt", ".par", ".1d", ".xlsx", ".tsv.gz")
 _ENTITY = re.compile(rf"(?<![a-z0-9])({'|'.join(ACQUISITION)})-0*([a-z0-9]+)")
@@ -82,8 +85,7 @@ def companion_tables(
     if len(paired) < len(recordings):
         return files
     if unused := [file.name for file in files if values[file] not in places]:
-        more = f" and {len(unused) - 1:,} more" if len(unused) > 1 else ""
-        warnings.warn(f"{name}: no run goes with {unused[0]}{more}.", stacklevel=2)
+        warnings.warn(f"{name}: no run goes with {listing(unused, 1)}.", stacklevel=2)
     return [paired[place] for place in range(len(recordings))]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from neurobasis.core.extras import import_extra
+from neurobasis.core.typing import PathLike
 
 IMAGE_SUFFIXES = (
     *(".nii", ".nii.gz", ".nii.bz2", ".img", ".img.gz", ".mgz", ".mgh", ".mnc", ".head"),
@@ -23,8 +24,6 @@ _HEMISPHERE_NAMES = (
     re.compile(r"(?<![a-z0-9])[lr]h(?![a-z])", re.IGNORECASE),
     re.compile(r"(?<![^._])(l|r|left|right)(?![^._])", re.IGNORECASE),
 )
-
-PathLike = str | os.PathLike[str]
 
 
 def is_path(value: object) -> bool:

@@ -11,7 +11,7 @@ from neurobasis.core.memory import require_memory
 
 from .masks import mask_space
 from .screening import check_finite, check_no_blank_volume
-from .sources import Source
+from .sources import Source, total_samples
 from .space import ImageSpace
 
 _STEPS = (
@@ -84,7 +84,7 @@ def read_through_masker(
         nuisance = np.column_stack([nuisance, np.arange(len(nuisance))])  # The linear trend.
     start = 0
     for run in files:
-        rows = slice(start, start + sum(source.n_samples for source in run))
+        rows = slice(start, start + total_samples(run))
         start = rows.stop
         confounds = nuisance[rows] if nuisance is not None and nuisance.size else None
         if masker is None:
@@ -110,7 +110,7 @@ def _smoothed_voxels(space: ImageSpace, run: list[Source], *, keep_nonfinite: bo
     """Smooth and mask a run a few volumes at a time. nilearn takes non-finite values as 0."""
     fwhm = (space.settings or {}).get("smoothing_fwhm")
     index = space.flat_index()
-    data = np.empty((sum(source.n_samples for source in run), len(index)), np.float32)
+    data = np.empty((total_samples(run), len(index)), np.float32)
     start = 0
     for block in (block for source in run for block in source.blocks()):
         rows = data[start : start + len(block)]
@@ -160,7 +160,7 @@ def _transform_run(
 
 def _load_run(run: list[Source]) -> NDArray[np.float32]:
     """Load a run whole, with the samples last. Our reader gives the errors for damaged files."""
-    shape = (*run[0].grid.shape, sum(source.n_samples for source in run))
+    shape = (*run[0].grid.shape, total_samples(run))
     require_memory(
         12 * np.prod(shape, dtype=float),
         f"Reading {run[0].label} through a masker",

@@ -13,6 +13,7 @@ from neurobasis.core.extras import import_extra
 
 from .files import is_path
 from .opening import is_image, open_runs
+from .sources import total_samples
 from .space import ImageSpace
 
 _BRAIN_LEVEL = 0.2  # Of the brightest voxel, as in nilearn.datasets.load_mni152_brain_mask.
@@ -71,7 +72,7 @@ def mask_space(mask: Any) -> ImageSpace:
         )
     sources = [source for run in open_runs(mask, "mask") for source in run]
     source = sources[0]
-    n_volumes = sum(each.n_samples for each in sources)
+    n_volumes = total_samples(sources)
     if n_volumes > 1:
         label = source.label if len(sources) == 1 else "mask"
         raise ValueError(f"{label} has {n_volumes} volumes; give a single volume.")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import replace
+from importlib import import_module
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -246,9 +247,7 @@ def _open_volume(image: Any, name: str, side: str | None) -> Source:
     steps = list(image.header.get_zooms())
     time_axis = -1
     if file_format == "MINC" and len(shape) > 3:
-        # MINC names its axes, and time usually comes first. nibabel has no public way to ask.
-        axes = image.dataobj.minc_file._dim_names
-        time_axis = next(i for i, axis in enumerate(axes) if not axis.endswith("space"))
+        time_axis = _minc_time_axis(image, name)
         shape.append(shape.pop(time_axis))
         steps[3] = image.dataobj.minc_file.get_zooms()[time_axis]
     if len(shape) < 2 or 0 in shape or any(length > 1 for length in shape[3:-1]):
@@ -269,6 +268,24 @@ def _open_volume(image: Any, name: str, side: str | None) -> Source:
 
     t_r = _seconds(steps[3], _time_unit(image.header, file_format))
     return VolumeSource(image, name, grid, shape[-1], t_r, file_format, time_axis)
+
+
+def _minc_time_axis(image: Any, name: str) -> int:
+    """Find time among the named axes of a MINC file. It usually comes first, but need not."""
+    from scipy.io import netcdf_file
+
+    nibabel = import_extra("nibabel", "images")
+    file = file_of(image)
+    if file is None:  # nibabel does not pass the names on.
+        raise ValueError(f"{name} is a MINC series whose time axis is not known. Give its file.")
+    with readable(name):
+        if isinstance(image, nibabel.Minc2Image):
+            with import_module("h5py").File(file) as content:
+                axes = content["minc-2.0/image/0/image"].attrs["dimorder"].decode().split(",")
+        else:
+            with nibabel.openers.ImageOpener(file) as stream:
+                axes = netcdf_file(stream.fobj, mmap=False).variables["image"].dimensions
+    return next(i for i, axis in enumerate(axes) if not axis.endswith("space"))
 
 
 def _open_gifti(image: Any, header: GiftiHeader, name: str, side: str | None) -> Source:

@@ -24,7 +24,7 @@ from .screening import (
     mean_image,
     screen_columns,
 )
-from .sources import Source
+from .sources import Source, stack_into, total_samples
 from .space import ImageSpace
 
 
@@ -99,9 +99,10 @@ def read_images(
     ValueError
         If a file is damaged, grids differ, or a volume is all zero. The message names the file.
     """
+    # Open the headers, and settle each sample's run and confounds.
     files = open_runs(images, name)
     sources = [source for run in files for source in run]
-    lengths = [sum(source.n_samples for source in run) for run in files]
+    lengths = [total_samples(run) for run in files]
     file_codes = np.repeat(np.arange(len(files)), lengths)
     if space is not None:
         mask = space
@@ -110,6 +111,7 @@ def read_images(
     codes = file_codes if runs is None else run_codes(runs, len(file_codes))
     nuisance = None if confounds is None else confound_matrix(confounds, codes)
 
+    # Read the columns inside the mask, and refuse values that cannot be right.
     if is_automatic(mask):
         data, space = _read_with_default_mask(files, dtype, name)
     else:
@@ -128,6 +130,7 @@ def read_images(
     if space.settings is None:  # Else this was checked before the masker could hide it.
         check_no_blank_volume(data, sources)
 
+    # Remove the confounds, and keep a mean image to draw maps over.
     if nuisance is not None and not cleans_in_time(space):
         remaining = nuisance if space.settings is None else None  # A masker has removed them.
         clean_runs(data, codes, confounds=remaining, detrend=True, out=data)
@@ -145,24 +148,30 @@ def _read_with_default_mask(
         # Most of a volume is background, so the mask is found before room is made for the data.
         survey = Survey(files, dtype, name)
         data = _allocate(sources, survey.space, dtype, name)
-        start = 0
-        for block in survey.blocks():
-            data[start : start + len(block)] = block
-            start += len(block)
+        stack_into(data, survey.blocks())
         return data, survey.space
 
     # Most of a surface holds data, so all is read and the rest is dropped afterwards.
-    data = _allocate(sources, grid, dtype, name)
-    _read_into(data, sources, grid)
+    data = _read_all_columns(sources, dtype, name)
     usable = np.ones(grid.n_voxels, dtype=bool)
     anywhere = np.zeros(grid.n_voxels, dtype=bool)
-    ends = np.cumsum([sum(source.n_samples for source in run) for run in files])
+    ends = np.cumsum([total_samples(run) for run in files])
     for run_data in np.split(data, ends[:-1]):
         filled, finite = screen_columns(run_data)
         usable &= filled & finite
         anywhere |= filled
     check_usable(usable, anywhere, len(files), dtype, name)
     return keep_columns(data, grid, usable)
+
+
+def _read_all_columns(sources: list[Source], dtype: DTypeLike, name: str) -> NDArray[Any]:
+    first = sources[0]
+    _require_room(sources, first.grid, dtype, name)
+    if len(sources) == 1 and (stored := first.as_stored(dtype)) is not None:
+        return stored
+    data = _allocate(sources, first.grid, dtype, name)
+    _read_into(data, sources, first.grid)
+    return data
 
 
 def _given_space(mask: Any, files: list[list[Source]]) -> ImageSpace:
@@ -190,13 +199,17 @@ def _given_space(mask: Any, files: list[list[Source]]) -> ImageSpace:
 def _allocate(
     sources: list[Source], space: ImageSpace, dtype: DTypeLike, name: str
 ) -> NDArray[Any]:
-    n_samples = sum(source.n_samples for source in sources)
+    _require_room(sources, space, dtype, name)
+    return np.empty((total_samples(sources), space.n_voxels), dtype, order=sources[0].order)
+
+
+def _require_room(sources: list[Source], space: ImageSpace, dtype: DTypeLike, name: str) -> None:
+    n_samples = total_samples(sources)
     require_memory(
         n_samples * space.n_voxels * np.dtype(dtype).itemsize,
         f"Reading {name} ({n_samples:,} samples of {space.n_voxels:,} {space.unit})",
         "Use a smaller mask, larger voxels or fewer runs.",
     )
-    return np.empty((n_samples, space.n_voxels), dtype, order=sources[0].order)
 
 
 def _read_into(data: NDArray[Any], sources: list[Source], space: ImageSpace) -> None:
@@ -271,7 +284,7 @@ def inspect_images(images: Any, *, mask: Any = None, name: str = "images") -> Im
     first = runs[0][0]
     if not is_automatic(mask) and not is_masker(mask):
         mask_on_grid(mask, first.grid)
-    lengths = tuple(sum(source.n_samples for source in run) for run in runs)
+    lengths = tuple(total_samples(run) for run in runs)
     run_t_rs = tuple(_shared(source.t_r for source in run) for run in runs)
     t_r = _shared(run_t_rs)
     t_r_source = None if t_r is None else f"the {first.format} header"

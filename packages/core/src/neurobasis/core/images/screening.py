@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .sources import Source
+from .sources import Source, total_samples
 from .space import ImageSpace
 
-_KEPT_BYTES = 2**27
-_AVERAGED_VOLUMES = 4
+_KEPT_BYTES = 2**27  # Up to this much is kept from the first pass, which saves a third of the time.
+_AVERAGED_VOLUMES = 4  # Enough for a picture, and to tell a baseline from its fluctuations.
 
-_BLOCK_VALUES = 2**19
-_PROBED_COLUMNS = 64
+_BLOCK_VALUES = 2**19  # Values copied at a time, to look at them closely.
+_PROBED_COLUMNS = 64  # A sample that is not 0 in one of these is not blank.
 
 
 class Survey:
@@ -34,6 +34,8 @@ class Survey:
         inside = np.ones(grid.mask.size, dtype=bool)
         anywhere = np.zeros(grid.mask.size, dtype=bool)
         means, variances = np.zeros((2, grid.mask.size))
+
+        # Keep the voxels that hold finite data in every run.
         for run in runs:
             filled, finite, mean, variance = self._scan(run, grid)
             inside &= filled & finite
@@ -41,6 +43,8 @@ class Survey:
             means += mean / len(runs)
             variances += variance / len(runs)
         check_usable(inside, anywhere, len(runs), dtype, name)
+
+        # From raw series, drop the air around the head too.
         inside[inside] = _above_noise(means[inside], np.sqrt(variances[inside]))
         mask = np.ascontiguousarray(inside.reshape(grid.shape, order="F"))
         self.space = replace(grid, mask=mask)
@@ -82,7 +86,7 @@ class Survey:
                 else:
                     self._kept.clear()
         finite = np.isfinite(squares)
-        n = sum(source.n_samples for source in run)
+        n = total_samples(run)
         mean = np.where(finite, sums, 0) / n
         variance = np.maximum(np.where(finite, squares, 0) / n - mean**2, 0)
         return filled, finite, mean, variance

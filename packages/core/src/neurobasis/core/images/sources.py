@@ -2,7 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -17,7 +17,7 @@ from neurobasis.core.extras import import_extra
 from .files import is_path
 from .space import ImageSpace
 
-_BLOCK_VALUES = 2**21
+_BLOCK_VALUES = 2**21  # 8 MB at a time: several volumes, and little beside the result.
 _CIFTI_BLOCK_VALUES = 2**17  # A block is copied once, and should still be in the cache by then.
 _LEAST_SERIES_STEP = 16  # Values in float32 that the processor fetches at once.
 
@@ -44,10 +44,11 @@ class Source(ABC):
 
     def read_into(self, out: NDArray[Any], index: Index = None) -> None:
         """Fill a (samples, voxels) array with the voxels at `index`, or with all."""
-        start = 0
-        for block in self.blocks(index, out.dtype):
-            out[start : start + len(block)] = block
-            start += len(block)
+        stack_into(out, self.blocks(index, out.dtype))
+
+    def as_stored(self, dtype: DTypeLike) -> NDArray[Any] | None:
+        """Read all values in one piece, if the file holds just the (samples, voxels) array."""
+        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +88,7 @@ class VolumeSource(Source):
         """Yield something to slice, with time last, and the scaling that it still needs."""
         nibabel = import_extra("nibabel", "images")
         proxy = self.image.dataobj
-        if type(proxy) is not nibabel.arrayproxy.ArrayProxy or not is_path(proxy.file_like):
+        if not _is_in_file(proxy):
             yield np.moveaxis(np.asanyarray(proxy), self.time_axis, -1), 1, 0
             return
         # The image's own proxy would decompress from the start of the file for every block.
@@ -156,6 +157,14 @@ class CiftiSource(WholeSource):
 
     order = "F"
 
+    def as_stored(self, dtype: DTypeLike) -> NDArray[Any] | None:
+        proxy = self.image.dataobj
+        if not _is_in_file(proxy) or proxy.dtype != dtype or (proxy.slope, proxy.inter) != (1, 0):
+            return None
+        layout = (proxy.shape, proxy.dtype, proxy.offset)
+        with readable(self.label):  # A memory map would follow later changes to the file.
+            return np.asarray(type(proxy)(proxy.file_like, layout, mmap=False))
+
     def read_into(self, out: NDArray[Any], index: Index = None) -> None:
         if index is None:
             index = np.arange(self.grid.mask.size)
@@ -170,6 +179,25 @@ class CiftiSource(WholeSource):
                 block = block[:, index[first:last] - start]
             with np.errstate(over="ignore"):
                 out[:, first:last] = block
+
+
+def stack_into(out: NDArray[Any], blocks: Iterable[NDArray[Any]]) -> None:
+    """Fill the rows of an array with one block after the other."""
+    start = 0
+    for block in blocks:
+        out[start : start + len(block)] = block
+        start += len(block)
+
+
+def total_samples(sources: list[Source]) -> int:
+    """Count the samples of several images, such as those of one run."""
+    return sum(source.n_samples for source in sources)
+
+
+def _is_in_file(proxy: Any) -> bool:
+    """Whether an image's values are still in a named file, as one plain array."""
+    plain = import_extra("nibabel.arrayproxy", "images").ArrayProxy
+    return type(proxy) is plain and is_path(proxy.file_like)
 
 
 def _cast(values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:

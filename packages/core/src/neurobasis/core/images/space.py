@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from neurobasis.core.archive import StoredState
 from neurobasis.core.extras import import_extra
 from neurobasis.core.outputs import atomic_file
+from neurobasis.core.typing import PathLike
 
-from .files import PathLike
 from .gifti import GIFTI_SUFFIXES, gifti_image
 
 if TYPE_CHECKING:

@@ -1,15 +1,18 @@
 """From a formula and a table to the hypothesis that a group test examines."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from formulaic import Formula, SimpleFormula
-from formulaic.errors import FormulaicError
 from scipy import sparse
 
 from neurobasis.core.typing import FloatArray, IntArray
+
+if TYPE_CHECKING:
+    from formulaic import SimpleFormula
 
 INTERCEPT = "1"
 # What is left of a column counts as nothing below this share of its length.
@@ -202,6 +205,8 @@ def formula_variables(formula: str) -> list[str]:
 
 def _evaluate(terms: Any, variables: pd.DataFrame, formula: str) -> Any:
     """Return the model matrix of a parsed formula, or of an earlier matrix's specification."""
+    from formulaic.errors import FormulaicError
+
     try:
         matrix = terms.get_model_matrix(variables, na_action="raise", context={})
     except (FormulaicError, ValueError) as error:
@@ -290,6 +295,9 @@ def _basis(columns: FloatArray) -> FloatArray:
 
 
 def _parse(formula: str) -> SimpleFormula:
+    from formulaic import Formula, SimpleFormula
+    from formulaic.errors import FormulaicError
+
     if not isinstance(formula, str):
         raise TypeError(f"formula must be text such as 'arm + age'; found {formula!r}.")
     try:

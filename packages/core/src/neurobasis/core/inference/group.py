@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from neurobasis.core.archive import Saveable, StoredState
+from neurobasis.core.archive import Saveable
 from neurobasis.core.checks import (
     check_choice,
     check_integer,
     check_number,
     label_codes,
+    listing,
     real_array,
 )
 from neurobasis.core.plotting import get_axes, new_figure
@@ -23,7 +24,7 @@ from neurobasis.core.tables.reading import is_frame, to_pandas
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import FloatArray, IntArray, PathLike, RandomStateLike
 
-from .design import build_design, build_hypothesis
+from .design import INTERCEPT, build_design, build_hypothesis
 from .freedman_lane import freedman_lane
 from .p_values import fdr_p_values
 
@@ -69,6 +70,7 @@ def group_test(
     term : str, optional
         The term to test; needed if the formula has several. It is adjusted for the other terms,
         and averaged over its interactions. ``"1"`` is the mean at the covariates' averages.
+        A table of predictors that the formula does not use at all is refused without it.
     within : str or array of shape (rows,), optional
         The column, or the labels, that say which rows come from one subject. A term that changes
         within subjects is tested on those changes, and any other on the subjects' means. Rows of
@@ -119,6 +121,8 @@ def group_test(
     subjects = _subjects(within, predictors)
 
     design = build_design(predictors, formula, term)
+    if term is None and design.term == INTERCEPT:
+        _refuse_unused_predictors(predictors, within, subjects)
     hypothesis = build_hypothesis(design, subjects)
     if len(design.effects) > 1 and alternative != "two-sided":
         raise ValueError(
@@ -222,6 +226,22 @@ def _subjects(within: str | ArrayLike | None, table: pd.DataFrame) -> IntArray:
     return label_codes("within", within, len(table))[0]
 
 
+def _refuse_unused_predictors(table: pd.DataFrame, within: Any, subjects: IntArray) -> None:
+    """Refuse to test the mean by default, if the table does more than name the subjects."""
+    within_column = within if isinstance(within, str) else getattr(within, "name", None)
+    unused = []
+    for name, column in table.items():
+        is_text = not pd.api.types.is_numeric_dtype(column)
+        one_each = np.array_equal(pd.factorize(column)[0], pd.factorize(subjects)[0])
+        if name != within_column and not (is_text and one_each):
+            unused.append(repr(name))
+    if unused:
+        raise ValueError(
+            f"The table has the columns {listing(unused, 4)}, but the formula uses none. Give a "
+            f"formula such as {unused[0]}, or the term '1' to test the mean alone."
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class GroupTestResult(Saveable):
     """What :func:`group_test` found.
@@ -262,9 +282,7 @@ class GroupTestResult(Saveable):
     permuted: bool
     df: int
     null_maxima: FloatArray
-    rotated: bool = False
-
-    _stored_state = StoredState(upgrades=[lambda state: state.update(rotated=False)])
+    rotated: bool
 
     def threshold(self, alpha: float = 0.05) -> float:
         """Return the size of t or F beyond which the corrected p-value is at most `alpha`.

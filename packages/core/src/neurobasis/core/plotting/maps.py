@@ -107,6 +107,7 @@ def plot_map(
         except UnknownMeshError as error:
             unknown = str(error)
 
+    # Vertices and parcels go on the cortex, or without a mesh into a plain chart.
     ax = slice_ax = get_axes(ax, figsize=_SIZE)
     if cortex is not None:
         cortex.draw(ax, shown, cmap=colors.cmap, norm=colors.norm)
@@ -118,6 +119,7 @@ def plot_map(
         _draw_without_mesh(list_ax, shown, space, parts, colors, label)
         ax.set_title(textwrap.fill(unknown or "", 110), fontsize=8, color="0.35")
 
+    # Voxels go on slices.
     if parts.voxels is not None:
         scene = Scene(parts.voxels.coords, parts.voxels, background=background)
         n_axial = _SUBCORTICAL_SLICES if parts.vertices else _AXIAL_SLICES
@@ -129,6 +131,8 @@ def plot_map(
         if cortex is not None:  # The cortex lies to the left of the slices, on the same axes.
             ax.set_xlim(left=beside[0])
             ax.set_ylim(bottom=min(beside[1], ax.get_ylim()[0]))
+
+    # The colour bar is grey where the threshold hides the values.
     if colorbar:
         bar = color_bar(ax, colors, label)
         if threshold and colors.norm.vmin < threshold:

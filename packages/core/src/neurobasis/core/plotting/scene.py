@@ -75,6 +75,7 @@ class Scene:
         mni: bool | None = None,
         background: Any = None,
     ) -> None:
+        # Turn the points into the scene's frame. Flat data get only their own plane.
         self._rotation = _frame(coords, space)
         self.points = self.place(coords)
         first, last = self.points.min(axis=0), self.points.max(axis=0)
@@ -83,6 +84,8 @@ class Scene:
         self.views = [View(1, 2, 0), View(0, 2, 1), View(0, 1, 2)]
         if flat.any():
             self.views = [self.views[np.flatnonzero(flat)[-1]]]
+
+        # Choose the pixels: the lattice's own cells, or finer ones for scattered points.
         steps = np.array([_lattice_step(axis) for axis in self.points.T[~flat]])
         volume = space is not None and space.is_volume
         self._pixel = np.ones(3)
@@ -95,14 +98,18 @@ class Scene:
             self._pixel[~flat] = steps
             self._cell, self._reach = self._pixel, 0.5
         else:
-            known = volume and space is not None and space.voxel_size.max()
-            self._cell = np.full(3, known or _spacing(self.points))
+            if space is not None and volume:
+                self._cell = np.full(3, space.voxel_size.max())
+            else:
+                self._cell = np.full(3, _spacing(self.points))
             self._pixel[:] = max(self._cell[0] / 3, extent.max() / _MOST_PIXELS)
             self._reach = 0.87 if volume else 1.5
         self._first = first
         self._shape = np.rint(extent / self._pixel).astype(int) + 1
         self.low = first - self._pixel / 2
         self.high = self.low + self._shape * self._pixel
+
+        # Tell whether the axes are anatomical, and whether they are MNI's.
         upright = np.array_equal(self._rotation, np.eye(3))
         has_origin = (first < 0).any() or (space is not None and space.affine[:3, 3].any())
         self.is_brain = space is not None and upright and bool(has_origin)

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from neurobasis.core.checks import listing
+
 from . import cells
 from .cells import parse_times
 
@@ -47,9 +49,8 @@ def find_column(table: pd.DataFrame, name: Hashable) -> Any:
         raise ValueError(
             f"{source} has several columns that match {name!r}: {matches}. Rename one."
         )
-    names = ", ".join(repr(each) for each in table.columns[:_MOST_NAMES])
-    more = f" and {table.shape[1] - _MOST_NAMES} more" if table.shape[1] > _MOST_NAMES else ""
-    raise ValueError(f"{source} has no column {name!r}. Its columns are {names}{more}.")
+    names = listing([repr(each) for each in table.columns], _MOST_NAMES)
+    raise ValueError(f"{source} has no column {name!r}. Its columns are {names}.")
 
 
 def numeric_column(
@@ -111,8 +112,13 @@ def numeric_columns(
     ValueError
         If a cell is no finite number. The message names its column, line and value.
     """
-    chosen = list(table.columns) if names is None else [names] if isinstance(names, str) else names
-    found = [find_column(table, name) for name in chosen]
+    if names is None:
+        names = table.columns
+    elif isinstance(names, str):
+        names = [names]
+    found = [find_column(table, name) for name in names]
+
+    # Plain numbers are converted at once. Anything else goes by column, to name a wrong cell.
     if table.columns.is_unique:
         block = table[found]
         if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in block.dtypes):

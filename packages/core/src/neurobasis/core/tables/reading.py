@@ -16,6 +16,8 @@ import charset_normalizer
 import numpy as np
 import pandas as pd
 
+from neurobasis.core.checks import listing
+
 from . import cells
 from .layout import Layout, find_layout, keep_quotes_among_tabs
 from .workbooks import sheet_as_csv
@@ -131,9 +133,7 @@ def describe_table(table: pd.DataFrame) -> str:
         text = f"{Path(table.attrs['source']).name}: {text}"
     if skipped := list(table.attrs.get("skipped", ())):
         text += f"; skipped as titles or comments: line{'' if len(skipped) == 1 else 's'} "
-        text += ", ".join(map(str, skipped[:_MOST_LINES_NAMED]))
-        if len(skipped) > _MOST_LINES_NAMED:
-            text += f" and {len(skipped) - _MOST_LINES_NAMED} more"
+        text += listing([str(line) for line in skipped], _MOST_LINES_NAMED)
     return text
 
 

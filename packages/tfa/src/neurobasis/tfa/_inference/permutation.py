@@ -215,6 +215,8 @@ def _activation(fit: TFA) -> FloatArray:
 def rehearse(design: Design, term: str | None) -> GroupTestResult:
     """Test a term on no data, which says what the test will do, or why it cannot be done."""
     nothing = np.zeros(len(design.table))
+    if term is None and design.formula.strip() == "1":
+        term = "1"
     return group_test(nothing, design.table, design.formula, term, design.within, n_permutations=1)
 
 
@@ -257,7 +259,7 @@ def effect_test(
         np.hstack(values),
         design.table,
         design.formula,
-        term,
+        plan.term,
         design.within,
         n_permutations,
         random_state,

@@ -106,7 +106,7 @@ def test_repeated_measures_give_the_classical_statistics():
         return group_test(values, table, formula, term, "subject").table["t"]
 
     assert_allclose(t("session", None), stats.ttest_rel(second, first).statistic)
-    assert_allclose(t("1", None), stats.ttest_1samp(first + second, 0).statistic)
+    assert_allclose(t("1", "1"), stats.ttest_1samp(first + second, 0).statistic)
     for term, score in [("arm", first + second), ("session:arm", second - first)]:
         assert_allclose(t("arm * session", term), stats.ttest_ind(score[drug], score[~drug])[0])
 
@@ -176,6 +176,19 @@ def test_a_mistyped_factor_is_refused(levels, message):
         group_test(noise(18, 2), pd.DataFrame({"x": levels * 6}), "x")
 
 
+def test_the_mean_is_tested_beside_a_table_only_if_asked_for_or_nothing_is_ignored():
+    values, pairs = noise(18, 2), np.arange(18) // 2
+    mean = group_test(values).table
+    pd.testing.assert_frame_equal(group_test(values, people(), term="1").table, mean)
+    names = pd.DataFrame({"participant_id": [f"sub-{i}" for i in range(18)]})
+    pd.testing.assert_frame_equal(group_test(values, names).table, mean)
+
+    expected = group_test(values, within=pairs).table
+    table = pd.DataFrame({"subject": pairs, "name": [f"sub-{i}" for i in pairs]})
+    for within in ("subject", table["subject"]):
+        pd.testing.assert_frame_equal(group_test(values, table, within=within).table, expected)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -189,6 +202,8 @@ def test_a_mistyped_factor_is_refused(levels, message):
         ({"formula": "C(age)"}, "too few"),
         ({"formula": "site", "alternative": "less"}, "no direction"),
         ({"within": "person"}, "not a column"),
+        ({}, "'arm', .*but the formula uses none"),
+        ({"within": np.arange(18) // 2}, "the formula uses none"),
     ],
 )
 def test_what_cannot_be_tested_is_refused(arguments, message):
