@@ -81,7 +81,7 @@ def test_the_source_leaves_out_place_layout_and_use(edit, tmp_path):
     assert (
         source_hash(used)
         == source_hash(loaded(SOURCE, tmp_path / "a.py"))
-        == "541eeedbe19dccef365f044d574f3abe"
+        == "b42d01fc3a9212b5282c952068ca910b"
     )
 
 
@@ -396,3 +396,43 @@ def test_a_job_stops_when_a_later_one_replaces_its_method(tmp_path):
     with pytest.raises(ValueError, match="a later job has changed the method 'm'"):
         toy({"m": overtaken}, [5]).run(5, 0, store=tmp_path)
     assert_same(read_store(tmp_path), later.run(5, 0))
+
+
+SETTINGS = """
+from dataclasses import dataclass
+BASE = 0.05
+LEVELS = {"alpha": BASE}
+LEVELS["power"] = 0.8
+LIMIT = 3
+@dataclass
+class Options:
+    shift: float = 0.25
+OPTIONS = Options()
+UNUSED = [1]
+"""
+USES = "x * LEVELS['alpha'] * LEVELS['power'] + OPTIONS.shift < LIMIT"
+LAYOUTS = {
+    "same file": f"{{settings}}\nf = lambda x: {USES}",
+    "names": f"from settings import LEVELS, OPTIONS, LIMIT\nf = lambda x: {USES}",
+    "module": "import settings as s\nf = lambda x: "
+    + USES.replace("LEV", "s.LEV").replace("OPT", "s.OPT").replace("LIM", "s.LIM"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_edited_setting_counts_though_a_boolean_would_hide_it(layout, tmp_path, monkeypatch):
+    def hashed(old, new):
+        folder = tmp_path / f"{old}-{new}"
+        folder.mkdir()
+        text = SETTINGS.replace(old, new)
+        (folder / "settings.py").write_text(text)
+        monkeypatch.syspath_prepend(folder)
+        try:
+            return source_hash(loaded(LAYOUTS[layout].format(settings=text), folder / "study.py"))
+        finally:
+            sys.modules.pop("settings", None)
+
+    first = hashed("0.05", "0.05")
+    assert hashed("[1]", "[2]") == first
+    for edit in [("0.05", "0.01"), ("0.8", "0.9"), ("0.25", "0.5"), ("= 3", "= 4")]:
+        assert hashed(*edit) != first

@@ -100,3 +100,12 @@ def test_the_analysis_of_variance_is_that_of_nested_regressions(n_dropped):
     if not n_dropped:
         assert found.loc[list(expected), "df"].tolist() == [2, 2, 6]
         assert found["share"].sum() == pytest.approx(1)
+
+
+def test_noise_that_methods_share_is_not_taken_for_an_effect_of_the_design():
+    # No cell has a bias, and four equal methods repeat each cell's error.
+    methods = dict.fromkeys("abcd", batched(lambda x: {"b": x}))
+    study = Study(lambda rng, cell: rng.normal(), methods, {"cell": range(60)}, truth={"b": 0.0})
+    found = factor_effects(study.run(30, 0).performance()).set_index("term").loc["cell"]
+    assert found["share"] == pytest.approx(1)
+    assert found["noise_share"] == pytest.approx(1, rel=0.4)

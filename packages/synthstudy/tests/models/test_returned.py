@@ -210,7 +210,7 @@ def test_an_interval_in_one_output_gives_the_limits(name, truth):
     assert results.array(name, "m").shape == (5, 2)
 
 
-def test_a_table_of_intervals_is_matched_by_label_and_a_bare_square_is_not_guessed():
+def test_a_table_of_intervals_is_matched_by_label_and_a_bare_square_by_position():
     widths = pd.Series({"slope": 1.0, "intercept": 2.0})
     methods = {
         "table": lambda b: {"b": b, "ci": pd.concat([b, b + widths], axis=1).iloc[::-1]},
@@ -219,7 +219,7 @@ def test_a_table_of_intervals_is_matched_by_label_and_a_bare_square_is_not_guess
     summary = Study(terms, methods, truth={"b": TRUTH}).run(5, 0).performance()
     found = values(summary, "interval_width", ["method", "element"])
     assert found["table"].to_dict() == pytest.approx(widths.to_dict())
-    assert found["square"].isna().all()
+    assert found["square"].tolist() == pytest.approx([5, 5])
 
 
 def test_a_scipy_test_may_be_returned_whole():
@@ -228,3 +228,41 @@ def test_a_scipy_test_may_be_returned_whole():
     rate = (results.table["pvalue"] < 0.05).mean()
     assert 0 < rate < 1
     assert values(results.performance(), "rejection")["t"] == rate
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("gap", [0.0, 2.0, 50.0])
+def test_a_bare_square_of_limits_is_read_the_way_that_surrounds_the_estimates(transposed, gap):
+    def method(x):
+        limits = np.array([x - 1.5, x + 2.5])
+        return {"b": x, "se": np.ones(2), "ci": limits.T if transposed else limits}
+
+    results = Study(lambda rng: rng.normal([0, gap]), {"m": method}).run(20, 0)
+    np.testing.assert_allclose(results.array("ci_lower", "m"), results.array("b", "m") - 1.5)
+    assert results.estimates()["upper"] == "ci_upper"
+
+
+def test_polars_tables_and_the_headers_of_statsmodels_are_understood():
+    polars = pytest.importorskip("polars")
+
+    def method(x):
+        limits = {"[0.025": x - 2, "0.975]": x + 2}
+        return polars.DataFrame(
+            {"term": ["p", "q"], "Coef.": x, "Std.Err.": [1.0, 1], "P>|t|": [0.0, 1]} | limits
+        )
+
+    truth = {"Coef.": pd.Series({"q": 9.0, "p": 0.0})}
+    design = polars.DataFrame({"gap": [9]})
+    study = Study(lambda rng, gap: rng.normal([0, gap]), {"m": method}, design, truth=truth)
+    results = study.run(50, 0)
+    found = results.estimates()
+    assert [found[role] for role in ("se", "lower", "p_value")] == ["Std.Err.", "[0.025", "P>|t|"]
+    assert results.performance().query("measure == 'bias'")["value"].abs().max() < 0.5
+
+
+def test_a_truth_or_an_output_that_is_not_used_is_named(caplog, tmp_path):
+    method = {"m": lambda x: {"b": x, "c": x, "se": 1.0}}
+    results = Study(lambda rng: rng.normal(), method, truth={"b": 0, "c": 0, "beta": 0}).run(5, 0)
+    assert "No method returns beta" in caplog.text
+    results.report(tmp_path / "report.md")
+    assert "not summarised here: se" in (tmp_path / "report.md").read_text(encoding="utf-8")

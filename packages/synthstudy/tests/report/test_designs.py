@@ -134,6 +134,8 @@ def test_run_and_status(tmp_path, monkeypatch):
     command("run", file)
     assert "20 of 20 rows" in command("status", store)
     assert len(load(tmp_path / "paper-results" / "results.zip").table) == 20
+    summary = pd.read_csv(tmp_path / "paper-results" / "performance.tsv", sep="\t")
+    assert {"estimand", "measure", "value", "mcse"} <= set(summary)
     file.write_text(STUDY.replace("- 2", "+ 2"))
     command("run", file)
     assert re.search(r"method m changed.*20 of 20 rows\n", command("status", store), re.DOTALL)

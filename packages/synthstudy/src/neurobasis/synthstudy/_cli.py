@@ -96,6 +96,7 @@ def run(
     from neurobasis.core.tables import write_table
 
     from ._engine.store import Store
+    from ._report.results import performance_table
 
     if shard and out:
         raise ValueError("A --range writes to the store alone. Give --out to a run without one.")
@@ -133,14 +134,14 @@ def run(
         print(results(), "When all ranges are done, run again without --range.", sep="\n")
         return
     out = out or file.with_name(f"{stem}-results")
-    with fit_folder(
-        out, writes=["report.html", "results.zip", "table.tsv"], inputs=[file]
-    ) as stage:
+    outputs = ["report.html", "results.zip", "table.tsv", "performance.tsv"]
+    with fit_folder(out, writes=outputs, inputs=[file]) as stage:
         found = results()
         found.report(stage / "report.html")
         found.save(stage / "results.zip")
         write_table(found.table, stage / "table.tsv")
-    print(found, f"Open {out / 'report.html'}; the table and results are beside it.", sep="\n")
+        write_table(performance_table(found), stage / "performance.tsv")
+    print(found, f"Open {out / 'report.html'}; the tables and results are beside it.", sep="\n")
 
 
 def _range(text: str) -> range:
@@ -255,7 +256,14 @@ def summarize(
     outputs = ["report.html", "report.md", "report.tex", "performance.tsv"]
     with fit_folder(out, writes=outputs, inputs=[table]) as stage:
         methods = [name for name in method or ["method"] if name.lower() != "none"]
-        rows = read_estimates(table, [*methods, replicate], by)
+        pairing = [] if replicate.lower() == "none" else [replicate]
+        try:
+            rows = read_estimates(table, [*methods, *pairing], by)
+        except ValueError as error:
+            if "has no column" not in str(error):
+                raise
+            remedy = "Name yours with --method, --replicate and --by; the first two may be none."
+            raise ValueError(f"{error} {remedy}") from error
         given = {"estimate": estimate, "se": se, "lower": lower, "upper": upper, "df": df}
         given |= {"p_value": p_value, "reject": reject, "converged": converged}
         given |= {"truth": truth, "replicate": replicate}

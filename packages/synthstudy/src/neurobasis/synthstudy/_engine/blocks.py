@@ -67,6 +67,10 @@ def _named(answer: Any, *, batch: bool) -> Any:
         raise TypeError("it returned None, and a dict of numbers or arrays is needed")
     if hasattr(answer, "_asdict"):  # SciPy's results also list their private attributes.
         return {name: each for name, each in answer._asdict().items() if not name.startswith("_")}
+    if hasattr(type(answer), "columns") and not hasattr(answer, "items"):  # As from polars.
+        from neurobasis.core.tables import read_table
+
+        answer = read_table(answer)
     if not hasattr(answer, "items"):
         return {"estimate": answer}
     if isinstance(answer, Mapping):

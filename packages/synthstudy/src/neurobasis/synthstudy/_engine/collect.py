@@ -187,12 +187,29 @@ def _limits(
 
         # A table has its limits in columns. A bare 2 x 2 array could have them either way.
         axes = [axis for axis in range(1, values.ndim) if values.shape[axis] == 2]
-        if not axes or (len(axes) > 1 and key not in labels):
+        if len(axes) > 1 and key not in labels:
+            own = [each for other, each in arrays.items() if other[:2] == (cell, method)]
+            axes = _axis_around_estimates(values, axes, own)
+        if not axes:
             continue
         axis = axes[-1]
         rest = [each for place, each in enumerate(labels.get(key, []), 1) if place != axis]
         yield (cell, method, names[0]), values.min(axis), rest
         yield (cell, method, names[1]), values.max(axis), rest
+
+
+def _axis_around_estimates(
+    limits: FloatArray, axes: list[int], outputs: list[FloatArray]
+) -> list[int]:
+    """Keep the axis along which the limits' midpoints come nearest to another output, if any."""
+    distances = [
+        (np.nansum(np.abs(limits.mean(axis) - output)), axis)
+        for axis in axes
+        for output in outputs
+        if output.shape == limits.mean(axis).shape and np.isfinite(output).any()
+    ]
+    distance, axis = min(distances, default=(np.inf, 0))
+    return [axis] if np.isfinite(distance) else []
 
 
 def _match_labels(arrays: dict[Key, FloatArray], labels: dict[Key, Labels]) -> None:

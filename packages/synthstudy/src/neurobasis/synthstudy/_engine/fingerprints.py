@@ -52,10 +52,12 @@ _MOST_NESTING = 8
 
 
 def source_hash(function: Any) -> str:
-    """Hash the source of a function and of the user's own helpers, with the constants they name.
+    """Hash the source of a function and of the user's own helpers, with the settings they name.
 
-    Comments, layout, docstrings, the function's name, its module and the version of Python do not
-    count. A function of an installed library counts by its name.
+    A number or text counts by its value. Anything else, such as a dict, counts by the statements
+    that assign it, since a cache or a counter changes its value in every run. Comments, layout,
+    docstrings, the function's name, its module and the version of Python do not count. A function
+    of an installed library counts by its name.
     """
     core = _unwrapped(function)
     if isinstance(core, FunctionType) and _is_own(core):
@@ -200,8 +202,69 @@ def _inputs(function: FunctionType) -> dict[str, Any]:
 
 
 def _description(function: FunctionType) -> str:
-    """Hash one function's syntax and constants, without its helpers."""
-    return digest([_syntax(function), _constants(_inputs(function))])
+    """Hash one function's syntax and settings, without its helpers."""
+    inputs = _inputs(function)
+    code = function.__code__
+    of_file = {name for name in inputs if name not in (*code.co_varnames, *code.co_freevars)}
+    statements = _assignments(code, of_file)
+
+    # A module of the user's own may hold settings too, as in ``config.ALPHA``.
+    attributes = {name for each in _nested(code) for name in each.co_names}
+    for value in inputs.values():
+        if isinstance(value, ModuleType) and _is_own(value):
+            statements |= _assignments(value, attributes)
+    return digest([_syntax(function), _constants(inputs), sorted(statements)])
+
+
+def _assignments(within: CodeType | ModuleType, names: set[str]) -> set[str]:
+    """Hash a file's top-level statements that assign these names, or the names that they use."""
+    found = set()
+    queue: list[tuple[Any, str]] = [(within, name) for name in names]
+    for place, name in queue:  # The queue grows as it is read.
+        for node in _settings(_file_text(place)).get(name, ()):
+            if isinstance(node, ast.ImportFrom):
+                module = sys.modules.get(node.module or "")
+                original = [each.name for each in node.names if (each.asname or each.name) == name]
+                further = [(module, original[0])] if module and _is_own(module) else []
+            else:
+                found.add(digest(_canonical(node)))
+                local = {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
+                local |= _names(node, ast.Store)
+                further = [(place, each) for each in _names(node, ast.Load) - local]
+            queue += [each for each in further if each not in queue]
+    return found
+
+
+@lru_cache(maxsize=16)
+def _settings(source: str) -> dict[str, list[ast.stmt]]:
+    """Index a file's top-level assignments and imports by name; a class's under its own name."""
+    found: dict[str, list[ast.stmt]] = defaultdict(list)
+    assignments = ast.Assign | ast.AnnAssign | ast.AugAssign
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.ClassDef):
+            found[node.name] += [each for each in node.body if isinstance(each, assignments)]
+        elif isinstance(node, ast.ImportFrom):
+            for each in node.names:
+                found[each.asname or each.name].append(node)
+        elif isinstance(node, assignments):
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                for name in _names(target, ast.expr_context):
+                    found[name].append(node)
+    return found
+
+
+def _names(node: ast.AST, use: type[ast.expr_context]) -> set[str]:
+    return {e.id for e in ast.walk(node) if isinstance(e, ast.Name) and isinstance(e.ctx, use)}
+
+
+def _file_text(within: CodeType | ModuleType) -> str:
+    """Return the text of the file that holds some code, or nothing if there is none to parse."""
+    try:
+        source = "".join(inspect.findsource(within)[0])
+        _definitions(source)
+    except (OSError, TypeError, SyntaxError):
+        return ""
+    return source
 
 
 def _constants(values: dict[Any, Any]) -> dict[Any, str]:
@@ -217,11 +280,7 @@ def _constants(values: dict[Any, Any]) -> dict[Any, str]:
 def _syntax(function: FunctionType) -> Any:
     """Return a function's syntax tree as nested lists, or None if its source cannot be found."""
     code = function.__code__
-    try:
-        lines, _ = inspect.findsource(code)
-        candidates = _definitions("".join(lines)).get((code.co_name, code.co_firstlineno), [])
-    except (OSError, SyntaxError):
-        return None
+    candidates = _definitions(_file_text(code)).get((code.co_name, code.co_firstlineno), [])
     if len(candidates) > 1:  # Lambdas on one line: take the innermost that holds all the code.
         spans = [
             ((line, column), (last_line, last_column))

@@ -33,9 +33,9 @@ def factor_effects(summary: pd.DataFrame, measure: str = "bias") -> pd.DataFrame
     DataFrame
         One row for each ``term``, the largest first, and then the remainder. ``df`` and
         ``sum_of_squares`` are as usual, and ``share`` is the part of the total (η²).
-        ``noise_share`` is what Monte-Carlo error alone would give if all values were independent.
-        Where methods or cells share data sets, it is too high for their terms and too low for the
-        others.
+        ``noise_share`` is what Monte-Carlo error alone gives on average. Methods share their data
+        sets, so it errs on the high side: their errors are taken to be equal for the terms without
+        the method, and independent for those with it.
 
     Examples
     --------
@@ -56,15 +56,19 @@ def factor_effects(summary: pd.DataFrame, measure: str = "bias") -> pd.DataFrame
 
     sums = sums_of_squares(values, codes)
     terms = sorted(sums, key=lambda term: (not term, -sums[term][1]))
+    terms = [term for term in terms if sums[term][0]]
+    names = [" × ".join(own_name(columns[k]) for k in term) for term in terms]
     rows = [
-        (" × ".join(own_name(columns[k]) for k in term) or "other interactions", *sums[term])
-        for term in terms
-        if sums[term][0]
+        (name or "other interactions", *sums[term]) for name, term in zip(names, terms, strict=True)
     ]
     table = pd.DataFrame(rows, columns=["term", "df", "sum_of_squares"])
     total = len(values) * values.var()
     table["share"] = table["sum_of_squares"] / total
-    table["noise_share"] = table["df"] * (data["mcse"] ** 2).mean() / total
+
+    # An error that a cell's methods share enters a term of the design once for each of them.
+    of_design = [bool(term) and "method" not in (columns[k] for k in term) for term in terms]
+    repeats = np.where(of_design, data["method"].nunique(), 1)
+    table["noise_share"] = repeats * table["df"] * (data["mcse"] ** 2).mean() / total
     return table
 
 

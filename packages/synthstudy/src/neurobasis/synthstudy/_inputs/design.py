@@ -75,8 +75,10 @@ def as_cells(design: Any) -> list[Cell]:
     """Check a design: None, levels by factor, a list of cells, or a DataFrame of cells."""
     if design is None or isinstance(design, Mapping):
         design = factorial(design or {})
-    elif hasattr(design, "to_dict"):
-        design = design.to_dict("records")
+    elif hasattr(type(design), "columns"):
+        from neurobasis.core.tables import read_table
+
+        design = read_table(design).to_dict("records")
     given = list(design) if isinstance(design, Iterable) else [design]
     if not all(isinstance(cell, Mapping) for cell in given):
         raise TypeError("design must be a dict of levels by factor, or a list of dicts.")

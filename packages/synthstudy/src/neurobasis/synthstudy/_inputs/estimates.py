@@ -34,8 +34,8 @@ _FLAGS = {
 #: Each argument of `performance`, with its usual names. A bare "p" may be a proportion or a size.
 NAMES = {
     "se": "se std_err stderr std_error standard_error bse",
-    "lower": "lower ci_lower ci_low ci_lo lower_ci conf_low lcl lower_limit lower_bound",
-    "upper": "upper ci_upper ci_high ci_hi upper_ci conf_high ucl upper_limit upper_bound",
+    "lower": "lower ci_lower ci_low ci_lo lower_ci conf_low lcl lower_limit lower_bound 0_025",
+    "upper": "upper ci_upper ci_high ci_hi upper_ci conf_high ucl upper_limit upper_bound 0_975",
     "df": "df dof",
     "p_value": "p_value pvalue p_val pval p_values pvalues",
     "reject": "reject rejected significant",
@@ -325,4 +325,6 @@ def role_in_test(name: str) -> str | None:
 
 
 def _key(name: object) -> str:
-    return re.sub(r"\W+", "_", str(name).strip().lower())
+    """Spell a name plainly, also a header of statsmodels or R such as ``[0.025`` or ``P>|t|``."""
+    text = re.sub(r"pr?\(?>\|[tz]\|\)?", "p_value", str(name).lower())
+    return re.sub(r"\W+", "_", text).strip("_")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -236,7 +236,7 @@ def _estimate_measures(
         "empirical_se": empirical_se,
     }
 
-    if rows.truth is None:
+    if rows.truth is None or (found["mean"].n and np.isnan(rows.truth).all()):
         found |= dict.fromkeys(["bias", "relative_bias", "mse", "rmse"], _NO_TRUTH)
     else:
         error = rows.estimate - rows.truth
@@ -384,7 +384,14 @@ class MeasureFormulas:
 
     def share(self, hits: BoolArray) -> Measure:
         """Estimate a probability, with Wilson's interval."""
-        return _share(int(np.count_nonzero(hits)), len(hits), self.level)
+        n = len(hits)
+        if not n:
+            return Measure(note=_needs(0, 1))
+        found = wilson_interval(int(np.count_nonzero(hits)), n, self.level)
+        note = ""
+        if found.degenerate:
+            note = f"at a bound: Wilson {found.lower:.4g} to {found.upper:.4g}"
+        return Measure(found.value, found.mcse, n, found.lower, found.upper, "wilson", note)
 
     def rate(self, flags: FloatArray) -> Measure:
         """Estimate how often a flag is set, among the rows that have one."""
@@ -416,7 +423,7 @@ class MeasureFormulas:
         return self._percentile(value, draws, len(x))
 
     def _t(self, value: float, mcse: float, n: int) -> Measure:
-        half = _critical_t(n, self.level) * mcse
+        half = float(stdtrit(n - 1, (1 + self.level) / 2)) * mcse
         return Measure(value, mcse, n, value - half, value + half, "t", "" if mcse else _NO_SPREAD)
 
     def _percentile(self, value: float, draws: FloatArray, n: int) -> Measure:
@@ -434,20 +441,6 @@ def is_wild(values: FloatArray) -> BoolArray:
     if len(x) < 10 or not (spread := x[3 * len(x) // 4] - x[len(x) // 4]):
         return np.zeros(len(values), dtype=bool)
     return np.asarray(np.abs(values - x[len(x) // 2]) > WILD_RANGES * spread)
-
-
-@lru_cache(maxsize=4096)
-def _share(count: int, n: int, level: float) -> Measure:
-    if not n:
-        return Measure(note=_needs(0, 1))
-    found = wilson_interval(count, n, level)
-    note = f"at a bound: Wilson {found.lower:.4g} to {found.upper:.4g}" if found.degenerate else ""
-    return Measure(found.value, found.mcse, n, found.lower, found.upper, "wilson", note)
-
-
-@lru_cache(maxsize=4096)
-def _critical_t(n: int, level: float) -> float:
-    return float(stdtrit(n - 1, (1 + level) / 2))
 
 
 # A table may have thousands of short groups, on which np.mean and np.std are mostly overhead.

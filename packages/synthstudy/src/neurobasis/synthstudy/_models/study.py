@@ -450,7 +450,7 @@ class Study:
 
 
 def _with_warning(results: Results) -> Results:
-    """Log a warning if any row failed."""
+    """Log a warning if any row failed, or a truth belongs to no output."""
     errors = results.table["error"]
     if failed := np.flatnonzero(errors != "").tolist():
         _log.warning(
@@ -458,6 +458,12 @@ def _with_warning(results: Results) -> Results:
             len(failed),
             len(errors),
             errors.iloc[failed[0]],
+        )
+    elif strays := [name.removeprefix(TRUE) for name in results.outputs if name.startswith(TRUE)]:
+        _log.warning(
+            "No method returns %s, for which there is a truth. Name each truth after its output, "
+            "as in truth={'b': ...}.",
+            ", ".join(strays),
         )
     return results
 

@@ -153,10 +153,8 @@ def _add_reasons(report: Report, missing: pd.DataFrame) -> None:
 
 def _add_replicates_needed(report: Report, summary: pd.DataFrame) -> None:
     """List each measure's largest need for replicates."""
-    ranked = summary.dropna(subset="n_needed").sort_values(
-        "n_needed", ascending=False, kind="stable"
-    )
-    worst = ranked.drop_duplicates("measure").sort_index()
+    known = summary.dropna(subset="n_needed")
+    worst = known.loc[known.groupby("measure", sort=False)["n_needed"].idxmax()]
     if worst.empty:
         return
     columns = {
@@ -212,11 +210,12 @@ def _add_effects(report: Report, summary: pd.DataFrame, measure: str) -> None:
         "term": effects["term"],
         "df": effects["df"],
         "share of variance": effects["share"].map("{:.1%}".format),
-        "from noise alone": effects["noise_share"].map("{:.1%}".format),
+        "from noise alone, up to": effects["noise_share"].clip(upper=1).map("{:.1%}".format),
     }
     caption = (
         f"Which factors matter for: {MEASURES[measure]}. The largest terms of an analysis of "
-        "variance over cells and methods, beside what independent Monte-Carlo errors give."
+        "variance over cells and methods, beside what Monte-Carlo error gives on average. A term "
+        "matters only if its share is several times that."
     )
     add_table(report, pd.DataFrame(columns), caption)
 

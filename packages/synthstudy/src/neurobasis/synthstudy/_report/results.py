@@ -10,7 +10,7 @@ from .._inference.decomposition import BiasVariance
 from .._inference.minimum import Minimum
 from .._inference.performance import performance
 from .._inference.power import PowerSearch
-from .._inputs.estimates import role_in_test
+from .._inputs.estimates import limit_names, role_in_test
 from .._math.performance import MEASURES
 from .._models.results import Results
 from .estimates import add_performance
@@ -69,11 +69,26 @@ def study_report(results: Results) -> Report:
     return report
 
 
+def performance_table(results: Results) -> pd.DataFrame:
+    """Stack the summaries of all estimands that the report lists, under a column ``estimand``."""
+    names = [name for name in results.estimands if _n_elements(results, name) <= _MOST_ELEMENTS]
+    tables = {name: results.performance(name) for name in names}
+    if results._is_tests_only:
+        tables[""] = results.performance()
+    if not tables:
+        return pd.DataFrame(columns=["estimand"])
+    return pd.concat(tables, names=["estimand"]).reset_index("estimand", allow_duplicates=True)
+
+
+def _n_elements(results: Results, name: str) -> int:
+    sizes = [array[0].size for (_, _, output), array in results._arrays.items() if output == name]
+    return max(sizes, default=1)
+
+
 def _add_estimand(report: Report, results: Results, name: str) -> None:
     """Add the performance on one estimand, and the comparisons that the plan declares."""
     plan = results.plan
-    sizes = [array[0].size for (_, _, output), array in results._arrays.items() if output == name]
-    size = max(sizes, default=1)
+    size = _n_elements(results, name)
     if size > _MOST_ELEMENTS:
         report.text(f"It has {size:,} elements, too many to list. Use results.performance.")
     else:
@@ -99,9 +114,14 @@ def _add_other_outputs(report: Report, results: Results) -> None:
     used = set(estimands)
     for name in [None] if results._is_tests_only else estimands:
         used |= set(results._companions(name, plain=len(estimands) < 2).values())
+    unused = []
     for name in results.outputs:
         is_rate = name in results._booleans or role_in_test(name)
-        if is_rate and name in results.table and name not in (*used, *results._texts):
+        if name in (*used, *results._texts) or set(limit_names(name)) & used:
+            continue
+        if not (is_rate and name in results.table):
+            unused.append(name)
+        else:
             settings = results.estimates(name)
             rows = settings["table"]  # A method that never returns the output has not failed.
             settings["table"] = rows[rows["method"].isin(rows.loc[rows[name].notna(), "method"])]
@@ -115,6 +135,11 @@ def _add_other_outputs(report: Report, results: Results) -> None:
         counts = counts.nlargest(_MOST_TEXTS).sort_index(level=0, sort_remaining=False)
         table = counts.rename("number of rows").reset_index()
         add_table(report.section(f"Results: {name}"), table, "The commonest texts, over all cells.")
+    if unused:
+        report.section("Other outputs").text(
+            f"Kept, but not summarised here: {', '.join(unused)}. With several estimands, a "
+            "standard error or limit needs its estimate's name, as in b_se."
+        )
 
 
 def _add_failures(report: Report, results: Results) -> None:

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 _OFF_SCALE = " Triangles mark values that wild estimates have carried off the scale."
 _LINES = ("-", "--", ":", "-.")
+_MARKERS = "os^vD"
 #: With more curves, the legend names only the methods.
 _MOST_NAMED = 16
 
@@ -133,7 +134,9 @@ def nested_loop(
         value, lower, upper = curves = np.full((3, len(cells)), np.nan)
         curves[:, rows["position"]] = rows[["value", "lower", "upper"]].to_numpy().T.clip(*view)
         x, shade = np.repeat(edges, 2)[1:-1], color(code)
-        ax.plot(x, np.repeat(value, 2), color=shade, label=plain(method))
+        # Dashes let a method show through another that has the same values.
+        line = _LINES[code % len(_LINES)]
+        ax.plot(x, np.repeat(value, 2), color=shade, linestyle=line, label=plain(method))
         ax.fill_between(x, np.repeat(lower, 2), np.repeat(upper, 2), color=shade, alpha=0.2, lw=0)
         for edge, marker, off in zip(view, "v^", _beyond(rows, view), strict=True):
             if off.any():
@@ -291,8 +294,8 @@ def power_curve(summary: pd.DataFrame, x: str, *, ax: Axes | None = None) -> Plo
         if len(methods) * len(labels) > _MOST_NAMED:
             shade = color(code)
             label = "" if cell else plain(methods[code])
-        line = _LINES[cell % len(_LINES)]
-        ax.plot(rows[x], rows["value"], marker=".", linestyle=line, color=shade, label=label)
+        style = _MARKERS[cell % len(_MARKERS)] + _LINES[cell % len(_LINES)]
+        ax.plot(rows[x], rows["value"], style, markersize=4, color=shade, label=label)
         ax.fill_between(rows[x], rows["lower"], rows["upper"], color=shade, alpha=0.15, lw=0)
     caption = "Rejection rates with Wilson intervals."
     if "level" in summary.attrs:
