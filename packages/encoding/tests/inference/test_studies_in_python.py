@@ -22,7 +22,7 @@ from neurobasis.encoding import (
     score_repeats,
 )
 from neurobasis.encoding._inference.surrogates import Surrogates
-from neurobasis.encoding._inputs.cleaning import RunCleaning
+from neurobasis.encoding._inputs.runs import RunCleaning
 
 pytestmark = pytest.mark.filterwarnings("ignore::neurobasis.encoding.SelectionWarning")
 

@@ -17,7 +17,7 @@ from neurobasis.encoding import (
     run_banded_ridge,
 )
 from neurobasis.encoding._math import ridge as ridge_math
-from neurobasis.encoding._math import scoring, workspace
+from neurobasis.encoding._math import workspace
 
 pytestmark = pytest.mark.filterwarnings("ignore::neurobasis.encoding.SelectionWarning")
 ALPHAS, THETAS = [0.3, 10, 300], [(0, 1), (0.2, 0.8), (0.5, 0.5), (0.9, 0.1), (1, 0)]
@@ -72,19 +72,10 @@ def test_folds_and_nuisance(case, widths):
 
 
 @pytest.mark.parametrize(("n", "widths"), [(420, (90, 110)), (270, (150, 150))])
-def test_blocked_factors_bounds_and_quadratic_forms(n, widths, monkeypatch):
-    """Sizes at which the recursion, the pruning and the quadratic form all take part."""
-    skipped, losses = [], scoring.Scorer.losses
-
-    def spy(*arguments):
-        found = losses(*arguments)
-        skipped.append(np.isinf(found).mean())
-        return found
-
-    monkeypatch.setattr(scoring.Scorer, "losses", spy)
+def test_blocked_factors_and_quadratic_forms(n, widths):
+    """Sizes at which the recursion and the quadratic form take part."""
     X, Y = dense.simulate(n, widths, 600)
     check_estimator(X, Y, widths, make_folds(3, n), alphas=[0.1, 100, 1e5])
-    assert np.mean(skipped) > 0.1
 
 
 @pytest.mark.parametrize("widths", [(6, 6), (40, 40)])
@@ -180,7 +171,7 @@ def test_other_array_libraries(device, widths, monkeypatch):
             monkeypatch.setattr(
                 module, "namespace_for", lambda d, real=real: place if d else real(d)
             )
-        for module in ("ridge", "algebra", "search", "averaging"):
+        for module in ("ridge", "workspace", "exhaustive", "averaging"):
             monkeypatch.setattr(f"neurobasis.encoding._math.{module}.to_numpy", from_strict)
         device = "cpu"
     X, Y = dense.simulate(60, widths, 130)

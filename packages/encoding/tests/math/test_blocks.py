@@ -17,7 +17,7 @@ from neurobasis.encoding import (
     feature_sets_design,
     run_banded_ridge,
 )
-from neurobasis.encoding._math import planning
+from neurobasis.encoding._math import blocks as blocks_math
 
 pytestmark = pytest.mark.filterwarnings("ignore::neurobasis.encoding.SelectionWarning")
 RUNS = np.arange(80) // 20
@@ -31,7 +31,7 @@ def small_blocks(monkeypatch):
         def blocks(plan, count):
             return [slice(first, min(first + size, count)) for first in range(0, count, size)]
 
-        monkeypatch.setattr(planning.Plan, "blocks", blocks)
+        monkeypatch.setattr(blocks_math.Plan, "blocks", blocks)
 
     return start
 

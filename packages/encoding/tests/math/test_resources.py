@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from neurobasis.encoding import BandedRidgeCV
-from neurobasis.encoding._math import algebra, workspace
+from neurobasis.encoding._math import factors, workspace
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def fail_cholesky(monkeypatch, error):
 
 def test_pytorchs_failed_cholesky_is_recognised(monkeypatch):
     fail_cholesky(monkeypatch, type("_LinAlgError", (RuntimeError,), {})("not positive-definite"))
-    assert algebra.inverse_cholesky(array_api_strict, array_api_strict.eye(3)) is None
+    assert factors.inverse_cholesky(array_api_strict, array_api_strict.eye(3)) is None
 
 
 def test_a_full_gpu_is_refused_and_not_taken_for_a_failed_cholesky(data, monkeypatch):

@@ -8,17 +8,14 @@ if TYPE_CHECKING:
     from . import plotting
     from ._inference.held_out import permutation_test, score_repeats
     from ._inference.out_of_fold import band_test, refit_permutation_test
-    from ._inference.result import PermutationResult
     from ._inference.scores import noise_ceiling, prediction_scores, split_r2
     from ._inputs.design import FeatureSetsDesign, add_delays, feature_sets_design
-    from ._inputs.events import event_features
-    from ._inputs.resampling import resample_features
+    from ._inputs.events import event_features, resample_features
     from ._inputs.responses import zscore_runs
     from ._models.diagnostics import SelectionWarning
     from ._models.estimator import BandedRidgeCV
-    from ._models.nested_model import BandedRidgeModel, banded_ridge_model
-    from ._models.nested_result import BandedRidgeResult, FoldWeights
-    from ._models.nested_run import run_banded_ridge
+    from ._models.nested import BandedRidgeModel, banded_ridge_model, run_banded_ridge
+    from ._models.results import BandedRidgeResult, FoldWeights, PermutationResult
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
 

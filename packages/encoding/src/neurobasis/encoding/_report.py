@@ -11,9 +11,9 @@ from neurobasis.core.plotting import new_figure, report_map
 from neurobasis.core.report import Report
 from neurobasis.encoding import plotting
 from neurobasis.encoding._inference.group import LEVEL, GroupFindings
-from neurobasis.encoding._inference.result import PermutationResult
 from neurobasis.encoding._inputs.design import FeatureSetsDesign
 from neurobasis.encoding._inputs.responses import with_places
+from neurobasis.encoding._models.results import PermutationResult
 
 _SETTINGS = ("search", "metric", "alpha_scope", "theta_scope", "scale", "purge", "seed", "dtype")
 #: The columns that the table of the best responses has room for.

@@ -16,14 +16,12 @@ from neurobasis.encoding._inference.out_of_fold import (
     band_test,
     refit_permutation_test,
 )
-from neurobasis.encoding._inference.result import PermutationResult
 from neurobasis.encoding._inference.surrogates import Surrogates
 from neurobasis.encoding._inputs.design import FeatureSetsDesign
 from neurobasis.encoding._inputs.folds import stretch_folds
 from neurobasis.encoding._models.estimator import BandedRidgeCV
-from neurobasis.encoding._models.nested_model import banded_ridge_model
-from neurobasis.encoding._models.nested_result import BandedRidgeResult
-from neurobasis.encoding._models.nested_run import run_banded_ridge
+from neurobasis.encoding._models.nested import banded_ridge_model, run_banded_ridge
+from neurobasis.encoding._models.results import BandedRidgeResult, PermutationResult
 
 from .study import Images, Study
 

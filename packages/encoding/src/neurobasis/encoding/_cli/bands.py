@@ -21,8 +21,7 @@ from neurobasis.core.checks import finite_array
 from neurobasis.core.images import clean_runs
 from neurobasis.core.tables import name_key, numeric_columns, read_table, select_columns
 from neurobasis.core.typing import FloatArray, IntArray
-from neurobasis.encoding._inputs.events import coverage
-from neurobasis.encoding._inputs.resampling import resampling_weights
+from neurobasis.encoding._inputs.events import coverage, resampling_weights
 
 from .options import Options
 

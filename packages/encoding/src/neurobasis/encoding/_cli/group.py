@@ -21,7 +21,7 @@ from neurobasis.core.typing import IntArray
 from neurobasis.encoding._inference.group import Gains, SubjectScores
 from neurobasis.encoding._inference.held_out import HeldOut
 from neurobasis.encoding._inference.out_of_fold import OutOfFold
-from neurobasis.encoding._inputs.repeats import compared_features, find_stimuli
+from neurobasis.encoding._inputs.runs import compared_features, find_stimuli
 
 from . import analysis
 from .bands import pair_bands

@@ -14,14 +14,12 @@ from neurobasis.core.inference import fdr_p_values
 from neurobasis.core.memory import require_memory
 from neurobasis.core.seeds import as_generator
 from neurobasis.core.typing import FloatArray, RandomStateLike
-from neurobasis.encoding._inputs.cleaning import RunCleaning
-from neurobasis.encoding._inputs.design import repeated_stimuli
-from neurobasis.encoding._inputs.repeats import repeats_of_stimuli
+from neurobasis.encoding._inputs.runs import RunCleaning, repeated_stimuli, repeats_of_stimuli
 from neurobasis.encoding._math.moments import Moments
 from neurobasis.encoding._models.estimator import BandedRidgeCV
+from neurobasis.encoding._models.results import PermutationResult
 
 from .gains import gain_terms, response_tiles
-from .result import PermutationResult
 from .scores import noise_ceiling
 from .surrogates import ComplexArray, Surrogates
 

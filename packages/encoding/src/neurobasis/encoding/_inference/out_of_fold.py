@@ -18,13 +18,12 @@ from neurobasis.core.memory import require_memory
 from neurobasis.core.parallel import progress_bar
 from neurobasis.core.seeds import as_generator
 from neurobasis.core.typing import FloatArray, RandomStateLike
-from neurobasis.encoding._inputs.cleaning import RunCleaning
+from neurobasis.encoding._inputs.runs import RunCleaning
 from neurobasis.encoding._math.settings import Retention
-from neurobasis.encoding._models.nested_model import BandedRidgeModel
-from neurobasis.encoding._models.nested_result import BandedRidgeResult
+from neurobasis.encoding._models.nested import BandedRidgeModel
+from neurobasis.encoding._models.results import BandedRidgeResult, PermutationResult
 
 from .gains import gain_terms, response_tiles
-from .result import PermutationResult
 from .surrogates import ComplexArray, Surrogates
 
 #: The most values in one stack of surrogates.

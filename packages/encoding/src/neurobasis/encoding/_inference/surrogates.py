@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from scipy import fft
 
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
-from neurobasis.encoding._inputs.cleaning import RunCleaning
-from neurobasis.encoding._inputs.repeats import repeats_of_stimuli
+from neurobasis.encoding._inputs.runs import RunCleaning, repeats_of_stimuli
 
 ComplexArray = NDArray[np.complexfloating]
 

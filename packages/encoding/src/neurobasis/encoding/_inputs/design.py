@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neurobasis.core.checks import check_integer, finite_array, label_codes
+from neurobasis.core.checks import check_integer, finite_array
 from neurobasis.core.images import run_codes
 from neurobasis.core.memory import require_memory
 from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.encoding._math.settings import Design
 
-from .cleaning import RunCleaning
-from .repeats import find_stimuli, run_rows
+from .runs import RunCleaning, repeated_stimuli
 
 #: A feature whose mean is this many standard errors from 0 is not padded with zeros.
 _FAR_FROM_ZERO = 3
@@ -169,21 +168,6 @@ def build_design(
         precomputed=precomputed,
         stimuli=repeated_stimuli(list(bands.values()), codes, stimuli),
     )
-
-
-def repeated_stimuli(
-    bands: Sequence[FloatArray], codes: IntArray, labels: ArrayLike | None = None
-) -> IntArray | None:
-    """Number each row's stimulus, by `labels` or else by the features; None if no run repeats."""
-    if labels is None:
-        stimuli = find_stimuli(bands, codes)
-    else:
-        stimuli, _ = label_codes("stimuli", labels, len(codes))
-        if any(np.ptp(stimuli[rows]) for rows in run_rows(codes)):
-            raise ValueError("stimuli changes within a run. Give the runs, and one label to each.")
-    if stimuli.max() == codes.max():
-        return None
-    return stimuli
 
 
 def check_delays(lags: Sequence[int], run_lengths: ArrayLike) -> None:

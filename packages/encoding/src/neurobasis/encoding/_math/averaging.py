@@ -18,11 +18,10 @@ from neurobasis.core.arrays import to_numpy
 from neurobasis.core.folds import Fold
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
-from .algebra import on_host
-from .noise import WHITE, Noise, estimate_noise, time_of_rows
 from .settings import CONSTANTS, Candidate, Fitted
-from .spectra import Series, Spectrum, Theta, Whitened
 from .splits import Split
+from .whitening import WHITE, Noise, Series, Spectrum, Theta, Whitened, estimate_noise, time_of_rows
+from .workspace import on_host
 
 
 class Grid(NamedTuple):
@@ -56,16 +55,15 @@ class Averager:
 
         self.whitened = Whitened(whole, whole.train, self.noise, rotate=True)
         series = self.whitened.series(pilot)
-        self.log_priors = [learn_prior(self._evidence(grid, series)[0]) for grid in self.grids]
+        self.log_priors = [learn_prior(self._evidence(grid, series)) for grid in self.grids]
 
     def fit(self, y: Array, norms: FloatArray, model: int) -> Fitted:
         """Average one model for the (responses, training rows) values `y`, divided by `norms`."""
         space, grid = self.space, self.grids[model]
         left = self.whole.residualise(y)
         series = self.whitened.series(left)
-        evidence, scores = self._evidence(grid, series)
-        posterior = _posterior(evidence + self.log_priors[model])
-        duals, residual, n_parameters = self._mean_duals(grid, series, posterior, scores)
+        posterior = _posterior(self._evidence(grid, series) + self.log_priors[model])
+        duals, residual, n_parameters = self._mean_duals(grid, series, posterior)
         bands = self.whole.problem.bands
         weights = [to_numpy(self.whitened.weights(duals.pop(0), band)) for band in bands]
 
@@ -88,29 +86,19 @@ class Averager:
         self.space.tick()
         return self.whitened.spectrum(theta, grid.penalties[0], keep=True)
 
-    def _evidence(self, grid: Grid, series: Series) -> tuple[FloatArray, dict[Theta, Array]]:
-        """Return the (responses, thetas, alphas) log likelihoods, tempered.
-
-        With them come the scores on the eigenvectors, for as many thetas as there is room for.
-        """
-        problem = self.whole.problem
+    def _evidence(self, grid: Grid, series: Series) -> FloatArray:
+        """Return the (responses, thetas, alphas) log likelihoods, tempered."""
         table = np.empty((len(series.totals), len(grid.thetas), len(grid.alphas)))
-        room = CONSTANTS.share_for_scores * problem.cache_bytes
-        kept = {}
         for position, theta in enumerate(grid.thetas):
             spectrum = self._spectrum(grid, theta)
             scores = series.values @ spectrum.vectors
             table[:, position] = self.whitened.log_likelihoods(
                 spectrum, scores, series.totals, grid.penalties
             )
-            room -= scores.shape[0] * scores.shape[1] * problem.dtype.itemsize
-            if room > 0:
-                kept[theta] = scores
-        table /= self.temperature
-        return table, kept
+        return table / self.temperature
 
     def _mean_duals(
-        self, grid: Grid, series: Series, posterior: FloatArray, kept: dict[Theta, Array]
+        self, grid: Grid, series: Series, posterior: FloatArray
     ) -> tuple[list[Array], FloatArray, FloatArray]:
         """Return posterior means of each band's dual weights and of two measures of the fit.
 
@@ -121,7 +109,6 @@ class Averager:
         explained = np.zeros(len(posterior))
         n_parameters = np.zeros(len(posterior))
         for position, theta in enumerate(grid.thetas):
-            known = kept.pop(theta, None)
             believers = np.flatnonzero(posterior[:, position].any(axis=1))
             if not len(believers):
                 continue
@@ -131,10 +118,7 @@ class Averager:
             n_parameters += posterior[:, position] @ hat.sum(axis=1)
             for rows in space.batches(believers):
                 # Within one theta, the mean over the alphas is a filter on the eigenvectors.
-                if known is None:
-                    scores = space.take(series.values, rows) @ spectrum.vectors
-                else:
-                    scores = space.take(known, rows)
+                scores = space.take(series.values, rows) @ spectrum.vectors
                 beliefs = posterior[rows, position]
                 gains = on_host((scores * scores) @ space.put((hat * (2 - hat)).T))
                 explained[rows] += np.vecdot(beliefs, gains)

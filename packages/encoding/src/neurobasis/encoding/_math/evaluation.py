@@ -10,13 +10,11 @@ from numpy.typing import DTypeLike
 from neurobasis.core.folds import Fold
 from neurobasis.core.typing import FloatArray, IntArray
 
-from .algebra import on_host
-from .blocks import TunedBlock, Work, tune_blocks
-from .folds import without_nuisance
+from .blocks import Plan, TunedBlock, Work, make_plan, tune_blocks
+from .exhaustive import Choices, refit
+from .factors import System
 from .moments import Moments
-from .planning import Plan, make_plan
 from .ridge import band_predictions, standardised_coefficients
-from .search import Choices, refit
 from .settings import (
     Candidate,
     Design,
@@ -26,8 +24,8 @@ from .settings import (
     Settings,
     Tuning,
 )
-from .splits import Split
-from .workspace import Workspace
+from .splits import without_nuisance
+from .workspace import Workspace, on_host
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,7 +191,7 @@ def _dual_weights(
 ) -> tuple[FloatArray, FloatArray]:
     problem = tuned.whole.problem
     if not problem.dual:
-        dual = Split(Workspace(replace(problem, dual=True)), tuned.whole.train)
+        dual = System(Workspace(replace(problem, dual=True)), tuned.whole.train)
         weights = refit(dual, dual.inputs(tuned.y), candidates, chosen)
     return _in_response_units(tuned, weights / problem.unit**2, offset=0.0)
 

@@ -11,12 +11,10 @@ from neurobasis.core.folds import Fold
 from neurobasis.core.memory import require_memory
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
-from .algebra import on_host
-from .blocks import TunedBlock, Work, tune_blocks
-from .planning import make_plan
+from .blocks import TunedBlock, Work, make_plan, tune_blocks
 from .settings import Design, Fitted, OuterFold, ResponseSource, Settings
 from .splits import Split
-from .workspace import Workspace, band_slices
+from .workspace import Workspace, band_slices, on_host
 
 
 @dataclass(frozen=True, eq=False)

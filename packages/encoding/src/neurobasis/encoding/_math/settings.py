@@ -193,17 +193,10 @@ class Constants:
     #: The condition numbers past which a Cholesky factor is not trusted.
     worst_condition_float32: float = 2e4
     worst_condition_float64: float = 1e10
-    #: How far a bound must exceed the best loss, relatively, before it is believed.
-    bound_margin_float32: float = 1e-3
-    bound_margin_float64: float = 1e-6
-    #: How much a fold may magnify a column of the whole, and with it the rounding of a subtraction.
-    most_magnified: float = 4.0
     #: The largest relative rounding error in a fold's block of I - H.
     most_block_error: float = 1e-4
 
     # These affect only time and memory.
-    #: The share of the memory limit in which an average keeps scores between its two passes.
-    share_for_scores: float = 0.1
     #: Responses for each row, above which the dual form's errors are taken as a quadratic form.
     responses_for_form: float = 1.3
     #: Held-out rows for each column, above which they are rotated into fewer directions.

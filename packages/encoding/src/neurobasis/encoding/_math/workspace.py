@@ -2,17 +2,15 @@
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from neurobasis.core.arrays import namespace_for
+from neurobasis.core.arrays import namespace_for, to_numpy
 from neurobasis.core.typing import Array, FloatArray, IntArray
-
-from .algebra import Root
 
 Value = TypeVar("Value")
 #: What an entry of the cache belongs to, and then what it is.
@@ -50,12 +48,6 @@ class Problem:
     @property
     def bands(self) -> list[slice]:
         return band_slices(self.widths)
-
-    @property
-    def keeps_kernels(self) -> bool:
-        """Whether the bands are so few and wide that an average gains by keeping their kernels."""
-        n_samples, n_columns = self.X.shape
-        return 1 < len(self.widths) < 8 * n_columns / min(n_samples, n_columns)
 
 
 def band_slices(widths: tuple[int, ...]) -> list[slice]:
@@ -163,8 +155,27 @@ class Workspace:
             return sum(map(self._size, value))
         if value is None:
             return 0
-        if isinstance(value, Root):
+        if hasattr(value, "panels"):  # A factor.
             return self._size(value.panels)
         if isinstance(value, np.ndarray):
             return value.nbytes
         return int(math.prod(value.shape)) * (8 if value.dtype == self.xp.float64 else 4)
+
+
+def on_host(array: Array) -> FloatArray:
+    """Return an array of any device as NumPy's float64."""
+    return to_numpy(array).astype(np.float64, copy=False)
+
+
+def thin_product(left: Array, right: Array) -> Array:
+    """Return ``left @ right``. With one term, as for an intercept, NumPy's product is slow."""
+    return left * right if left.shape[1] == 1 else left @ right
+
+
+def mix(matrices: list[Array], weights: Sequence[float]) -> Array:
+    """Return a weighted sum of matrices, as a new array."""
+    terms = [(float(w), matrix) for w, matrix in zip(weights, matrices, strict=True) if w]
+    total = terms[0][0] * terms[0][1]
+    for weight, matrix in terms[1:]:
+        total += weight * matrix
+    return total

@@ -18,7 +18,6 @@ from neurobasis.core.folds import FoldsLike
 from neurobasis.core.memory import require_memory
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray, IntArray, PathLike, RandomStateLike
-from neurobasis.encoding._inputs import candidates
 from neurobasis.encoding._inputs.design import (
     FeatureSetsDesign,
     build_design,
@@ -36,7 +35,13 @@ from neurobasis.encoding._inputs.design import (
 )
 from neurobasis.encoding._inputs.folds import tuning_folds
 from neurobasis.encoding._inputs.responses import Responses, read_responses, to_image
-from neurobasis.encoding._inputs.settings import can_average, is_adaptive, make_settings
+from neurobasis.encoding._inputs.settings import (
+    can_average,
+    is_adaptive,
+    make_settings,
+    pair_candidates,
+    theta_rows,
+)
 from neurobasis.encoding._math.moments import Moments
 from neurobasis.encoding._math.ridge import (
     RidgeFit,
@@ -357,7 +362,6 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
 
     def _settings(self, design: FeatureSetsDesign) -> Settings:
         """Check the options, and list the candidates that suit the design."""
-        names = list(design.bands)
         scaled = check_choice("scale", self.scale, [True, False]) and not design.precomputed
         scopes = ["response", "shared"]
         rules = Tuning(
@@ -366,16 +370,8 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
             share_theta=check_choice("theta_scope", self.theta_scope, scopes) == "shared",
         )
         adaptive = is_adaptive(self.search, rules)
-        if self.theta is None:
-            alphas, _, thetas = candidates.default_grid(
-                self.alphas, design._arrays, scaled, fine=adaptive
-            )
-        else:
-            alphas, _ = candidates.alpha_grid(
-                self.alphas, design.X, len(names), scaled, fine=adaptive
-            )
-            thetas = candidates.theta_rows(self.theta, names)
-        grid = candidates.product(alphas, thetas)
+        thetas = None if self.theta is None else theta_rows(self.theta, list(design.bands))
+        grid, _ = pair_candidates(self.alphas, thetas, design._arrays, scaled=scaled, fine=adaptive)
         tuning = replace(rules, models=[grid], averaged=adaptive and can_average(grid))
         return make_settings(
             tuning,

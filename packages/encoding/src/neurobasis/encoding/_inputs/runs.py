@@ -1,10 +1,16 @@
-"""Finding the runs that repeat a stimulus, from their features."""
+"""What runs bring to a design: which of them repeat a stimulus, and what is removed from each."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.sparse.csgraph import connected_components
 
+from neurobasis.core.checks import label_codes
+from neurobasis.core.images import clean_runs, confound_bases
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 
 #: Runs of fewer samples can look alike by chance, and are never taken for repeats.
@@ -72,3 +78,46 @@ def repeats_of_stimuli(codes: IntArray, stimuli: IntArray) -> list[list[IntArray
     for rows in run_rows(codes):
         repeats.setdefault(int(stimuli[rows[0]]), []).append(rows)
     return list(repeats.values())
+
+
+@dataclass(frozen=True, eq=False)
+class RunCleaning:
+    """The removal of each run's mean, and perhaps of its trend and its own confounds."""
+
+    #: Each row's run, from `run_codes`.
+    codes: IntArray
+    #: (samples, confounds), or None.
+    confounds: FloatArray | None = None
+    detrend: bool = False
+
+    def __call__(self, data: FloatArray, **options: Any) -> FloatArray:
+        """Clean the columns of `data`. `options` are those of `clean_runs`."""
+        return clean_runs(
+            data, self.codes, confounds=self.confounds, detrend=self.detrend, **options
+        )
+
+    @cached_property
+    def bases(self) -> Sequence[tuple[IntArray, FloatArray]]:
+        """Each run's rows, and orthonormal columns that span what is removed from them."""
+        return confound_bases(self.codes.astype(np.intp), self.confounds, detrend=self.detrend)
+
+
+def slow_cosines(n_samples: int, tr: float, period: float) -> FloatArray:
+    """Return the (samples, cosines) drifts whose periods are at least `period` seconds."""
+    orders = np.arange(1, int(2 * n_samples * tr / period) + 1)
+    return np.asarray(np.cos(np.pi * np.outer(np.arange(n_samples) + 0.5, orders) / n_samples))
+
+
+def repeated_stimuli(
+    bands: Sequence[FloatArray], codes: IntArray, labels: ArrayLike | None = None
+) -> IntArray | None:
+    """Number each row's stimulus, by `labels` or else by the features; None if no run repeats."""
+    if labels is None:
+        stimuli = find_stimuli(bands, codes)
+    else:
+        stimuli, _ = label_codes("stimuli", labels, len(codes))
+        if any(np.ptp(stimuli[rows]) for rows in run_rows(codes)):
+            raise ValueError("stimuli changes within a run. Give the runs, and one label to each.")
+    if stimuli.max() == codes.max():
+        return None
+    return stimuli

@@ -1,22 +1,23 @@
-"""Inverse Cholesky factors and triangular products, made of matrix products.
+"""Inverse Cholesky factors of a training set's penalised system, for the exhaustive search.
 
 The array API has no triangular routines. Blocks recover most of their saving in any library, and
 on the CPU they keep the large products in NumPy's thread pool.
 """
 
-import functools
 import math
 from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
-from neurobasis.core.arrays import to_numpy
-from neurobasis.core.typing import Array, FloatArray
+from neurobasis.core.typing import Array, FloatArray, IntArray
 
-from .settings import CONSTANTS
+from .settings import CONSTANTS, Candidate
+from .splits import Split
+from .workspace import mix, on_host
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,152 @@ class Root:
         return solved
 
 
-def on_host(array: Array) -> FloatArray:
-    """Return an array of any device as NumPy's float64."""
-    return to_numpy(array).astype(np.float64, copy=False)
+class System(Split):
+    """The penalised equations of a training set, in the primal or the dual form."""
+
+    def grams(self, dtype: Any) -> list[Array]:
+        """Return each band's kernel, or the one Gram matrix of all features."""
+
+        def build() -> list[Array]:
+            self.space.counts["gram_matrices"] += 1
+            design = partial(self.design, self.train, dtype)
+            if dtype == self.space.dtype:
+                S = self.space.spared((self.key, "features"), design, keep=False)
+            else:
+                S = design()
+            if not self.problem.dual:
+                return [S.T @ S]
+            return [S[:, band] @ S[:, band].T for band in self.problem.bands]
+
+        return self.space.cached((self.key, "grams", str(dtype)), build)
+
+    def cross_kernels(self, rows: IntArray, dtype: Any) -> list[Array]:
+        """Return each band's kernel between `rows` and the training rows."""
+
+        def build() -> list[Array]:
+            new, S = self.design(rows, dtype), self.design(self.train, dtype)
+            return [new[:, band] @ S[:, band].T for band in self.problem.bands]
+
+        return self.space.cached(((self.key, rows.tobytes()), "kernels", str(dtype)), build)
+
+    @cached_property
+    def typical(self) -> float:
+        """The mean non-zero eigenvalue under a uniform theta, in the units of `penalty`."""
+        trace = sum(float(self.xp.linalg.trace(gram)) for gram in self.grams(self.space.dtype))
+        rank = min(len(self.train) - 1, self.problem.X.shape[1])
+        return trace / len(self.problem.widths) / max(rank, 1) or 1.0
+
+    def penalty(self, candidate: Candidate) -> float:
+        """Return the candidate's alpha in the units of the standardised design."""
+        return candidate.alpha / self.problem.unit**2
+
+    def inputs(self, y: Array) -> Array:
+        """Return the right-hand sides of the system, for responses on the training rows."""
+        y = self.residualise(y)
+        return y if self.problem.dual else y @ self.features()
+
+    def root(self, candidate: Candidate, *, keep: bool) -> Root:
+        """Factor the penalised system, in higher precision or spectrally where that is needed."""
+
+        def build() -> Root:
+            self.space.count("fits", candidate)
+            if candidate.alpha > 0 and not self.problem.spectral:
+                for dtype in self.space.precisions:
+                    root = self._cholesky_root(candidate, dtype)
+                    if root is not None:
+                        return root
+            return self._spectral_root(candidate)
+
+        return self.space.spared((self.key, candidate), build, keep=keep)
+
+    def _cholesky_root(self, candidate: Candidate, dtype: Any) -> Root | None:
+        """Factor the system with its diagonal scaled to about 1; None if that is not precise."""
+        xp = self.xp
+        alpha = self.penalty(candidate)
+        grams = self.grams(dtype)
+        spans = self.spans(candidate)
+        self.space.count("decompositions", candidate)
+        if self.problem.dual:
+            # The system is sum_g theta_g K_g + alpha I, over its typical size.
+            size = alpha + self.typical
+            matrix = mix(grams, [share / size for share in candidate.theta])
+            # The kernel is null on the unpenalised basis. Filling that in changes no fit.
+            basis = self.space.put(self.basis, dtype)
+            if basis.shape[1] == 1:
+                matrix += self.typical / size / len(self.train)
+            else:
+                matrix += (basis * (self.typical / size)) @ basis.T
+            gain = size**-0.5
+            ridge = alpha / size
+            condition_bound = np.inf
+        else:
+            # The system is S'S + alpha / theta, on the columns whose theta is not 0.
+            shares = np.array(candidate.theta).repeat(self.problem.widths)
+            used = shares > 0
+            sizes = (shares * self._squares + alpha)[used]
+            gain = self.space.put(np.sqrt(shares[used] / sizes), dtype)
+            ridge = self.space.put(alpha / sizes, dtype)
+            matrix = _scaled_gram(xp, grams[0], spans, gain)
+            condition_bound = len(sizes) * float(sizes.max()) / alpha
+        diagonal = slice(None, None, matrix.shape[0] + 1)
+        xp.reshape(matrix, (-1,))[diagonal] += ridge
+        inverse = inverse_cholesky(xp, matrix, condition_bound)
+        if inverse is None:
+            return None
+        return Root.of_lower(xp, inverse, gain, spans)
+
+    def spans(self, candidate: Candidate) -> list[slice] | None:
+        """Return the columns that a primal system needs, or None if it needs all."""
+        if self.problem.dual or all(candidate.theta):
+            return None
+        spans: list[slice] = []
+        for band, share in zip(self.problem.bands, candidate.theta, strict=True):
+            if not share:
+                continue
+            if spans and spans[-1].stop == band.start:
+                spans[-1] = slice(spans[-1].start, band.stop)
+            else:
+                spans.append(band)
+        return spans
+
+    @cached_property
+    def _squares(self) -> FloatArray:
+        return on_host(self.xp.linalg.diagonal(self.grams(self.space.dtype)[0]))
+
+    def _spectral_root(self, candidate: Candidate) -> Root:
+        """Factor by an eigendecomposition or an SVD, which gives the minimum-norm solution."""
+        xp, theta = self.xp, candidate.theta
+
+        def decompose() -> tuple[Array, Array]:
+            self.space.count("decompositions", candidate)
+            size = max(len(self.train), self.problem.X.shape[1])
+            floor = float(np.finfo(self.problem.dtype).eps) ** 2 * 100 * size
+            if self.problem.dual:
+                values, vectors = xp.linalg.eigh(mix(self.grams(xp.float64), theta))
+                vectors = vectors.T
+                floor = max(floor, size * float(np.finfo(np.float64).eps))
+            else:
+                gain = self.space.put(np.repeat(theta, self.problem.widths) ** 0.5, xp.float64)
+                Z = self.design(self.train, xp.float64) * gain
+                _, values, vectors = xp.linalg.svd(Z, full_matrices=False)
+                values = values**2
+                vectors = vectors * gain
+            # An infinite eigenvalue gives its direction no weight.
+            return xp.where(values > floor * xp.max(values), values, xp.inf), vectors
+
+        values, vectors = self.space.cached((self.key, theta), decompose)
+        spans = self.spans(candidate)
+        sizes = xp.sqrt(values + self.penalty(candidate))
+        factor = narrowed(xp, vectors, spans) / sizes[:, None]
+        return Root(xp, [factor], triangular=False, spans=spans)
+
+
+def _scaled_gram(xp: ModuleType, gram: Array, spans: list[slice] | None, gain: Array) -> Array:
+    if spans:
+        gram = xp.concat([narrowed(xp, gram[span, :], spans) for span in spans], axis=0)
+    scaled = gram * gain
+    scaled *= gain[:, None]
+    return scaled
 
 
 def narrowed(xp: ModuleType, rows: Array, spans: list[slice] | None) -> Array:
@@ -101,11 +245,6 @@ def times_lower(xp: ModuleType, rows: Array, lower: Array) -> Array:
 def times_upper(xp: ModuleType, rows: Array, lower: Array) -> Array:
     """Return ``rows @ lower.T`` for a lower triangular matrix."""
     return _joined(xp, [rows[:, :b] @ lower[a:b, :b].T for a, b in _panels(lower)])
-
-
-def thin_product(left: Array, right: Array) -> Array:
-    """Return ``left @ right``. With one term, as for an intercept, NumPy's product is slow."""
-    return left * right if left.shape[1] == 1 else left @ right
 
 
 def lower_gram(xp: ModuleType, lower: Array) -> Array:
@@ -203,7 +342,7 @@ def _invert_leaf(xp: ModuleType, matrix: Array) -> Array:
         raise np.linalg.LinAlgError from error
 
 
-@functools.lru_cache(maxsize=32)
+@lru_cache(maxsize=32)
 def _probe(size: int) -> FloatArray:
     return np.random.default_rng(0).standard_normal(size)
 

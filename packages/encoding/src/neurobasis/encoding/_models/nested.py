@@ -1,30 +1,51 @@
-"""The specification of a nested evaluation. Everything that can be refused is refused here."""
+"""Nested cross-validation: its checked specification, and its run into a result."""
 
 import numbers
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from neurobasis.core.checks import check_choice, check_integer
 from neurobasis.core.folds import Fold
 from neurobasis.core.images import run_codes
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray, IntArray, RandomStateLike
-from neurobasis.encoding._inputs import candidates as grid
-from neurobasis.encoding._inputs.design import FeatureSetsDesign, repeated_stimuli
+from neurobasis.encoding._inputs.design import FeatureSetsDesign, delay_major
 from neurobasis.encoding._inputs.folds import nested_folds
 from neurobasis.encoding._inputs.responses import Responses, read_responses, region_codes
+from neurobasis.encoding._inputs.runs import repeated_stimuli
 from neurobasis.encoding._inputs.settings import (
     can_average,
+    fix_parameter,
     is_adaptive,
     limit_retention,
     make_settings,
+    make_thetas,
+    pair_candidates,
+    read_candidates,
     retained_bytes,
+    with_reduced_models,
 )
-from neurobasis.encoding._math.evaluation import Evaluation, evaluate_ridge, plan_evaluation
-from neurobasis.encoding._math.planning import Plan
-from neurobasis.encoding._math.settings import MIB, OuterFold, Retention, Tuning
+from neurobasis.encoding._math.blocks import Plan, Work
+from neurobasis.encoding._math.evaluation import (
+    Evaluation,
+    ModelScores,
+    evaluate_ridge,
+    plan_evaluation,
+)
+from neurobasis.encoding._math.settings import (
+    MIB,
+    Candidate,
+    OuterFold,
+    Retention,
+    Tuning,
+    candidate_values,
+)
+
+from .diagnostics import summarise_selection, warn_of_selection
+from .results import BandedRidgeResult, FoldWeights
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -244,27 +265,23 @@ def banded_ridge_model(
     adaptive = is_adaptive(search, rules) and weight_retention != "dual" and alpha_scope != "fixed"
 
     # List the candidates of the full model, and of each reduced one.
-    if not names_thetas:
-        alpha_grid, anchor, thetas = grid.default_grid(
-            alphas, design._arrays, scaled, fine=adaptive
-        )
-        full = grid.product(alpha_grid, thetas)
-    elif candidates is None:
-        alpha_grid, anchor = grid.alpha_grid(alphas, design.X, len(bands), scaled, fine=adaptive)
-        points = 3 if theta_grid_points is None else theta_grid_points
-        thetas = grid.make_thetas(
-            theta_method, theta, bands, grid_points=points, n_random=n_theta, seed=seed
-        )
-        full = grid.product(alpha_grid, thetas)
+    if candidates is None:
+        thetas = None
+        if names_thetas:
+            points = 3 if theta_grid_points is None else theta_grid_points
+            thetas = make_thetas(
+                theta_method, theta, bands, grid_points=points, n_random=n_theta, seed=seed
+            )
+        full, anchor = pair_candidates(alphas, thetas, design._arrays, scaled=scaled, fine=adaptive)
     elif theta is not None or not isinstance(alphas, str):
         raise ValueError("candidates replaces alphas and theta. Give one or the other.")
     else:
-        full = grid.read_candidates(candidates, bands)
-        alpha_grid = np.unique([candidate.alpha for candidate in full])
+        full = read_candidates(candidates, bands)
         anchor = None
-    full = grid.fix_parameter(full, bands, "alpha", alpha_scope, fixed_alpha)
-    full = grid.fix_parameter(full, bands, "theta", theta_scope, fixed_theta)
-    models = grid.with_reduced_models(full, bands, delta_sets)
+    alpha_grid = np.unique([candidate.alpha for candidate in full])
+    full = fix_parameter(full, bands, "alpha", alpha_scope, fixed_alpha)
+    full = fix_parameter(full, bands, "theta", theta_scope, fixed_theta)
+    models = with_reduced_models(full, bands, delta_sets)
 
     tuning = replace(rules, models=list(models.values()), averaged=adaptive and can_average(full))
     if regions is not None and not tuning.shared:
@@ -357,3 +374,155 @@ def _with_runs_of(responses: Responses, design: FeatureSetsDesign) -> FeatureSet
     if responses.zscore and not run_codes(design.runs, len(design.X)).any():
         raise ValueError("zscore_runs needs several runs. Give feature_sets_design the runs.")
     return design
+
+
+def run_banded_ridge(
+    model: BandedRidgeModel, *, n_jobs: int | None = None, progress: bool = True
+) -> BandedRidgeResult:
+    """Tune, fit and predict in every outer fold, and score the pooled predictions.
+
+    Parameters
+    ----------
+    model : BandedRidgeModel
+        The evaluation, from :func:`banded_ridge_model`.
+    n_jobs : int, optional
+        Workers that share the responses: None is one, and -1 all cores.
+        ``joblib.parallel_config`` can send them to Dask.
+    progress : bool, default True
+        Whether to show a progress bar on a terminal or in a notebook.
+
+    Returns
+    -------
+    BandedRidgeResult
+        The out-of-fold scores, the selections and whatever else the model asks to keep.
+
+    Warns
+    -----
+    SelectionWarning
+        If the selected alphas pile up at the ends of their grid, or the median R² is below -0.05.
+    """
+    found = model._evaluate(n_jobs=n_jobs, progress=progress)
+    bands, metric = list(model.design.bands), model.tuning.metric
+    index = pd.Index(model.responses.names or range(model.responses.n_responses), name="response")
+    scores = dict(zip(model.model_names, found.models, strict=True))
+
+    is_wide = model.tuning.averaged and model.provenance["alpha_origin"] == "auto"
+
+    # What every model has, by its name.
+    metrics, candidates, inner_scores, summaries = {}, {}, {}, {}
+    predictions, diagnostics = {}, {}
+    for (name, own), listed in zip(scores.items(), model.tuning.models, strict=True):
+        metrics[name] = pd.DataFrame(
+            {
+                "n_obs": len(model.design.X),
+                "mse": own.mse,
+                "correlation": own.correlation,
+                "r2": own.r2,
+                "pooled_correlation": own.pooled_correlation,
+            },
+            index=index,
+        )
+        candidates[name] = _candidate_table(listed, bands)
+        inner_scores[name] = np.where(own.chosen >= 0, _as_scores(own.losses, metric), np.nan)
+        selected_alphas, _ = candidate_values(listed, own.chosen)
+        grid = np.unique(candidates[name]["alpha"])
+        summaries[name] = summarise_selection(grid, selected_alphas, own.r2, is_wide=is_wide)
+        if own.predictions is not None:
+            predictions[name] = own.predictions
+        if own.candidate_losses:
+            diagnostics[name] = _diagnostics(own, metric)
+
+    # What is lost without each band.
+    full = scores["full"]
+    deltas = {
+        f"delta_cv_r2_{name.removeprefix('without_')}": full.r2 - scores[name].r2
+        for name in model.model_names[1:]
+    }
+
+    provenance = model.provenance | {
+        "weight_retention": model.retention.weights,
+        **_describe_work(found.work, model),
+        "notices": model.provenance["notices"] + warn_of_selection(summaries),
+    }
+    return BandedRidgeResult(
+        metrics=metrics.pop("full"),
+        split_r2=pd.DataFrame(found.split_r2, index=index, columns=bands),
+        leave_one_band_out=pd.DataFrame(deltas, index=index) if deltas else None,
+        reduced_metrics=metrics,
+        selection_diagnostics=pd.DataFrame(
+            [{"model": name, **summary} for name, summary in summaries.items()]
+        ),
+        candidates=candidates,
+        chosen={name: own.chosen for name, own in scores.items()},
+        inner_scores=inner_scores,
+        predictions=predictions.pop("full", None),
+        reduced_predictions=predictions,
+        weights=_fold_weights(found, model),
+        diagnostics=diagnostics or None,
+        outer_folds=model.outer_folds,
+        inner_folds=model.inner_folds,
+        delays=model.design.delays,
+        n_skipped=int(np.isnan(full.mse).sum()),
+        space=model.responses.space,
+        provenance=provenance,
+    )
+
+
+def _candidate_table(candidates: list[Candidate], bands: list[str]) -> pd.DataFrame:
+    alphas, thetas = candidate_values(candidates, np.arange(len(candidates)))
+    table = pd.DataFrame(thetas, columns=[f"theta_{band}" for band in bands])
+    table.insert(0, "alpha", alphas)
+    return table.rename_axis("candidate")
+
+
+def _as_scores(losses: FloatArray, metric: str) -> FloatArray:
+    """Turn losses, which are minimised, into values of the metric."""
+    if metric == "r2":
+        return 1 - losses
+    if metric == "correlation":
+        return -losses
+    return losses
+
+
+def _diagnostics(scores: ModelScores, metric: str) -> dict[str, Any]:
+    losses = np.stack(scores.candidate_losses)
+    return {
+        "candidate_scores": np.where(np.isfinite(losses), _as_scores(losses, metric), np.nan),
+        "fold_mse": scores.fold_errors,
+    }
+
+
+def _fold_weights(found: Evaluation, model: BandedRidgeModel) -> list[FoldWeights] | None:
+    if model.retention.weights == "none":
+        return None
+    order = delay_major(model.design.widths, len(model.design.delays))
+    folds = []
+    for fold, weights, intercept in zip(
+        model.outer_folds, found.weights, found.intercepts, strict=True
+    ):
+        if model.retention.weights == "primal":
+            weights[:] = weights[order]
+        folds.append(FoldWeights(fold.train, weights, intercept))
+    return folds
+
+
+def _describe_work(work: Work, model: BandedRidgeModel) -> dict[str, Any]:
+    def by_model(kind: str) -> dict[str, int]:
+        counts = {}
+        for name, candidates in zip(model.model_names, model.tuning.models, strict=True):
+            # An average works on thetas, each of which serves all alphas.
+            subjects = {*candidates, *(candidate.theta for candidate in candidates)}
+            counts[name] = sum(work.counts[kind, subject] for subject in subjects)
+        return counts
+
+    return {
+        "n_blocks": work.counts["blocks"],
+        "n_fits": work.counts["fits"],
+        "n_decompositions": work.counts["decompositions"],
+        "n_fits_by_model": by_model("fits"),
+        "n_decompositions_by_model": by_model("decompositions"),
+        "n_gram_matrices": work.counts["gram_matrices"],
+        "solver_cache_hits": work.counts["cache_hits"],
+        "solver_cache_evictions": work.counts["cache_evictions"],
+        "solver_cache_peak_mb": work.peak_bytes / MIB,
+    }

@@ -1,25 +1,120 @@
-"""A whitened design, and the eigendecomposition of its kernel under each theta.
+"""Whitening: autoregressive noise, its filter, and the spectra of the filtered design.
 
-One decomposition gives the likelihood and the fit of every alpha, for any number of responses.
+One eigendecomposition for each theta gives the likelihood and the fit of every alpha, for any
+number of responses.
 """
 
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.linalg import eigh
 
 from neurobasis.core.typing import Array, FloatArray, IntArray
 
-from .algebra import on_host, thin_product
-from .noise import Filter, Noise
-from .splits import Split, mix
+from .settings import CONSTANTS
+from .splits import Split
+from .workspace import Workspace, mix, on_host, thin_product
 
+#: The noise's autocorrelation at the lags 1, 2, ..., up to the order of its model.
+Noise = tuple[float, ...]
+WHITE: Noise = ()
 Theta = tuple[float, ...]
 
 #: Values that are whitened at once: on a processor few enough for its cache, and on a GPU.
 _TILE_VALUES = 2**16
 _TILE_VALUES_GPU = 2**24
+
+
+def time_of_rows(rows: IntArray, runs: IntArray | None) -> IntArray:
+    """Place rows on one clock, on which runs lie far apart even if their rows are interleaved."""
+    if runs is None:
+        return rows
+    ranks = np.argsort(np.argsort(runs, kind="stable"))
+    return np.asarray(ranks[rows] + runs[rows] * len(runs))
+
+
+def in_time(rows: IntArray, runs: IntArray | None) -> tuple[IntArray, IntArray]:
+    """Return the order of `rows` in time, and then how many precede each without a gap."""
+    times = time_of_rows(rows, runs)
+    order = np.argsort(times)
+    follows = np.r_[False, np.diff(times[order]) == 1]
+    positions = np.arange(len(rows))
+    return order, positions - np.maximum.accumulate(np.where(follows, 0, positions))
+
+
+def estimate_noise(space: Workspace, residuals: Array, rows: IntArray) -> Noise:
+    """Pool the autocorrelation of (responses, rows) residuals, each of which counts equally.
+
+    The order of the model minimises the Bayesian information criterion.
+    """
+    xp = space.xp
+    order, before = in_time(rows, space.problem.runs)
+    residuals = space.take(residuals, order, axis=1)
+    norms = xp.linalg.vector_norm(residuals, axis=1, keepdims=True)
+    unit = residuals / xp.where(norms > 0, norms, xp.ones_like(norms))
+
+    # Sums over the pairs within a stretch give a sequence that is positive semi-definite.
+    correlations = []
+    for lag in range(1, min(CONSTANTS.noise_order, int(before.max())) + 1):
+        products = on_host(xp.mean(unit[:, lag:] * unit[:, :-lag], axis=0))
+        correlations.append(float(products[before[lag:] >= lag].sum()))
+
+    n_values = residuals.shape[0] * len(rows)
+    _, variances = _predictors(tuple(correlations))
+    criterion = n_values * np.log(variances) + np.arange(len(variances)) * np.log(n_values)
+    return tuple(correlations[: int(criterion.argmin())])
+
+
+@dataclass(frozen=True)
+class Filter:
+    """The banded matrix W that turns autoregressive noise into white noise."""
+
+    #: Its diagonals, as (1 + order, rows): the weight of row t - lag in whitened row t.
+    taps: Array
+    #: The rows in order of time, which is that of the whitened rows.
+    order: IntArray
+    space: Workspace
+
+    @classmethod
+    def of(cls, space: Workspace, noise: Noise, rows: IntArray) -> Self:
+        """Predict each row from those before it, of which a run's first rows have fewer."""
+        predictors, variances = _predictors(noise)
+        by_order = np.column_stack([np.ones(len(variances)), -predictors])
+        by_order /= np.sqrt(variances)[:, None]
+        order, before = in_time(rows, space.problem.runs)
+        n_lags = np.minimum(before, len(noise))
+        return cls(space.put(by_order[n_lags, : n_lags.max() + 1].T), order, space)
+
+    def whiten(self, series: Array) -> Array:
+        """Return ``series @ W'``."""
+        series = self.space.take(series, self.order, axis=1)
+        whitened = series * self.taps[0, :]
+        for lag in range(1, self.taps.shape[0]):
+            whitened[:, lag:] += series[:, :-lag] * self.taps[lag, lag:]
+        return whitened
+
+    def adjoint(self, series: Array) -> Array:
+        """Return ``series @ W``."""
+        spread = series * self.taps[0, :]
+        for lag in range(1, self.taps.shape[0]):
+            spread[:, :-lag] += series[:, lag:] * self.taps[lag, lag:]
+        return self.space.take(spread, np.argsort(self.order), axis=1)
+
+
+def _predictors(noise: Noise) -> tuple[FloatArray, FloatArray]:
+    """Return the best linear predictor of each order and its error variance (Levinson, Durbin)."""
+    correlations = np.array(noise)
+    predictors = np.zeros((len(noise) + 1, len(noise)))
+    variances = np.ones(len(noise) + 1)
+    for order in range(len(noise)):
+        last = predictors[order, :order]
+        partial = (correlations[order] - last @ correlations[:order][::-1]) / variances[order]
+        predictors[order + 1, :order] = last - partial * last[::-1]
+        predictors[order + 1, order] = partial
+        variances[order + 1] = variances[order] * (1 - partial**2)
+    return predictors, variances
 
 
 class Series(NamedTuple):
@@ -107,7 +202,7 @@ class Whitened:
 
         # Decompose the smaller of the kernel and the Gram matrix of the features in use.
         is_narrow = len(used) < self.design.shape[1]
-        if is_narrow or dtype != space.dtype or not self.whole.problem.keeps_kernels:
+        if is_narrow or dtype != space.dtype or not self._keeps_kernels:
             Z = xp.astype(space.take(self.design, used), dtype, copy=False)
             Z = Z * space.put(np.sqrt(shares[used, None]), dtype)
             matrix = Z @ Z.T if is_narrow else Z.T @ Z
@@ -128,6 +223,12 @@ class Whitened:
             vectors = Z.T @ (vectors / space.put(np.sqrt(values), dtype))
         spectrum = Spectrum(values, xp.astype(vectors, space.dtype, copy=False))
         return spectrum, is_full_rank or rounding < penalty
+
+    @property
+    def _keeps_kernels(self) -> bool:
+        """Whether the bands are so few and wide that their kernels are worth the memory."""
+        n_columns, n_directions = self.design.shape
+        return bool(1 < len(self.whole.problem.widths) < 8 * n_columns / n_directions)
 
     @cached_property
     def _kernels(self) -> list[Array]:
