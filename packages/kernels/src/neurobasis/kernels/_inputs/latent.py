@@ -11,7 +11,7 @@ from neurobasis.kernels._families import Kernel
 from neurobasis.kernels._families.priors import Prior
 from neurobasis.kernels._families.response import Response
 from neurobasis.kernels._math.coordinates import Coordinates
-from neurobasis.kernels._math.latent.groups import Pair
+from neurobasis.kernels._math.latent.groups import Observations, Pair
 from neurobasis.kernels._math.latent.log_posterior import Priors
 from neurobasis.kernels._math.latent.slots import Slots, advanced
 from neurobasis.kernels._math.latent.tuning import TUNING
@@ -136,14 +136,12 @@ def anchor_rows(
     return found
 
 
-def require_plausible_scale(
-    rows: dict[Pair, slice], moments: tuple[FloatArray, FloatArray], priors: Priors
-) -> None:
+def require_plausible_scale(observations: Observations, priors: Priors) -> None:
     """Refuse data in units that the priors which were given rule out."""
     offset_sd = priors.offset_sd or math.inf
     loading_sd = priors.loading_sd or math.inf
-    means, deviations = moments
-    for pair, part in rows.items():
+    means, deviations = observations.moments
+    for pair, part in observations.rows.items():
         offset = np.abs(means[part]).max()
         spread = deviations[part].max()
         if offset > 10 * offset_sd + 3 * spread or spread > 30 * loading_sd:

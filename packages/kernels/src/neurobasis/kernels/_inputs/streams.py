@@ -18,7 +18,6 @@ from neurobasis.kernels._math.latent.groups import (
     Span,
     Stream,
     Streams,
-    feature_moments,
 )
 
 #: participant → modality → TimeSeries, or participant → run → modality → TimeSeries.
@@ -90,9 +89,10 @@ def search_spaces(
     return widened
 
 
-def constant_features(streams: Streams, rows: dict[Pair, slice]) -> dict[Pair, list[int]]:
+def constant_features(observations: Observations) -> dict[Pair, list[int]]:
     """List the features that never change. Refuse a modality that has no others."""
-    varying = feature_moments(streams, rows)[1] > 0
+    rows = observations.rows
+    varying = observations.moments[1] > 0
     informative = {modality for (_, modality), part in rows.items() if varying[part].any()}
     for _, modality in rows:
         if modality not in informative:

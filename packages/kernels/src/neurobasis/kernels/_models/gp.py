@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -34,7 +33,6 @@ from neurobasis.kernels._inputs.streams import (
     flatten,
     nest,
     observations_to_fit,
-    reach_of,
     require_one_unit,
     require_overlap,
     resolve_responses,
@@ -53,7 +51,7 @@ from neurobasis.kernels._math.latent.gp_solvers import (
     GPParameters,
     LatentPosterior,
 )
-from neurobasis.kernels._math.latent.groups import Pair, Streams, feature_moments
+from neurobasis.kernels._math.latent.groups import Pair, Streams
 from neurobasis.kernels._math.latent.intervals import (
     Label,
     Uncertainty,
@@ -242,16 +240,14 @@ class SharedResponseGP(LatentModel):
         responses = resolve_responses(self.responses, streams)
         observations = observations_to_fit(streams, responses, self.edges)
         require_overlap(streams, responses)
-        constant = constant_features(streams, observations.rows)
+        constant = constant_features(observations)
         anchors = anchor_rows(self.factor_anchors, observations.rows, self.n_factors)
         slots, settings = self._settings(responses, streams, observations.rows)
-        moments = feature_moments(streams, observations.rows)
-        require_plausible_scale(observations.rows, moments, settings.priors)
+        require_plausible_scale(observations, settings.priors)
         length = settings.priors.length
         require_one_unit(streams, responses, length if isinstance(length, float) else 0.0)
 
-        reach = reach_of({slot.modality: slot.space.response for slot in slots})
-        fit = fit_gp(replace(observations, reach=reach), slots, settings)
+        fit = fit_gp(observations, slots, settings)
         uncertainty = response_uncertainty(fit, settings.max_iter)
 
         # One factor gets its sign from the first feature by name, unless it has an anchor.
@@ -298,6 +294,7 @@ class SharedResponseGP(LatentModel):
             noise_order=check_integer("noise_order", self.noise_order, minimum=0, maximum=8),
             own_latents=False,
             exact=check_solver(self.solver) == "grouped",
+            responses_only=False,
             max_iter=check_integer("max_iter", self.max_iter, minimum=1),
             tol=check_number("tol", self.tol, above=0),
             random_state=self.random_state,

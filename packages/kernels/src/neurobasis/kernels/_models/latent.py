@@ -38,7 +38,6 @@ from neurobasis.kernels._math.latent.groups import (
     Span,
     Stream,
     Streams,
-    feature_moments,
 )
 from neurobasis.kernels._math.latent.slots import Slots, advanced
 from neurobasis.kernels._math.latent.tuning import TUNING
@@ -216,7 +215,7 @@ class LatentModel(Saveable, BaseEstimator, ABC):  # type: ignore[misc]
             units = np.eye(1 + self.n_factors_, self.n_factors_, -1)
             level, *moved = self._observe(stream.pair, units, None, noise=False)[0]
             alone[rows] += (moved - level).T ** 2 * np.outer(seen.sum(axis=0), means.var(axis=0))
-        total[feature_moments(observations.streams, observations.rows)[1] == 0] = np.nan
+        total[observations.moments[1] == 0] = np.nan
         total[total == 0] = np.nan
         return 1 - left / total, alone / total[:, None]
 

@@ -201,7 +201,7 @@ class SharedResponseModel(LatentModel):
         require_one_unit(streams, responses, self.latent_dt or 0.0)
         observations = observations_to_fit(streams, responses, self.edges)
         require_overlap(streams, responses)
-        constant = constant_features(streams, observations.rows)
+        constant = constant_features(observations)
         searched = search_spaces(responses, streams)
         slots = Slots(observations.rows, {m: Coordinates(each) for m, each in searched.items()})
 
@@ -209,7 +209,7 @@ class SharedResponseModel(LatentModel):
         theta = slots.start
         search = None
         if slots.size or self.n_factors is None or self.latent_dt is None:
-            search = self._search(replace(observations, reach=reach_of(searched)), slots, settings)
+            search = self._search(observations, slots, settings)
             point = search.peaks[0].point
             theta = point.theta
             settings = replace(
@@ -254,6 +254,7 @@ class SharedResponseModel(LatentModel):
             noise_order=TUNING.noise_order,
             own_latents=own_latents,
             exact=False,
+            responses_only=True,
             max_iter=settings.max_iter,
             tol=TUNING.response_gain,
             random_state=settings.random_state,

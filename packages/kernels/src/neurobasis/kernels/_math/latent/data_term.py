@@ -382,9 +382,10 @@ def descend(
     max_iter: int,
     *,
     held: Sequence[int] = (),
+    first: P | None = None,
     after_step: Callable[[], object] = lambda: None,
 ) -> Minimum[P]:
-    """Descend from a start, where the `held` coordinates stay."""
+    """Descend from a start, where the `held` coordinates stay. `first` is the value there."""
     start = np.clip(start, objective.lower, objective.upper)
     lower = objective.lower.copy()
     upper = objective.upper.copy()
@@ -392,6 +393,8 @@ def descend(
         lower[at] = upper[at] = start[at]
 
     def evaluate(x: FloatArray) -> P:
+        if first is not None and np.array_equal(x, start):
+            return first
         try:
             return objective(x)
         except ValueError:

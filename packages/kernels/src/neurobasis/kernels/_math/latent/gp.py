@@ -18,7 +18,7 @@ from neurobasis.kernels._families.response import box_width
 
 from .data_term import descend
 from .gp_solvers import Banded, Grouped, cubic_grid, refined_step, require_exact
-from .groups import Group, Observations, Stream, feature_moments, make_groups
+from .groups import Group, Observations, Stream, make_groups
 from .log_posterior import LogPosterior, PosteriorValue, Priors
 from .scan import Scan
 from .slots import Slots
@@ -44,6 +44,8 @@ class GPSettings:
     own_latents: bool
     #: Whether to use the exact solver.
     exact: bool
+    #: Whether only the responses are wanted, which need fewer nodes than the latents.
+    responses_only: bool
     max_iter: int
     tol: float
     random_state: RandomStateLike
@@ -60,7 +62,7 @@ class GPFit(NamedTuple):
     log_evidence: dict[int, float]
     #: Each feature's mean, from which the offsets are counted.
     means: FloatArray
-    #: The spacing of the latent's nodes, and the solver's error in standard deviations of noise.
+    #: The spacing of the latent's nodes, and the solver's error in deviations of noise, or NaN.
     step: float
     solver_error: float
     #: The modalities whose lag means nothing, as they share no signal with the others.
@@ -81,21 +83,30 @@ def fit_gp(observations: Observations, slots: Slots, settings: GPSettings) -> GP
     model = _Model(observations, slots, settings)
     scan = model.scan()
     with progress_bar(description="Fitting responses", progress=settings.progress) as bar:
-        peaks, log_evidence = _choose_factors(model, scan, bar.update)
+        # Find the number of factors and the peaks, on coarse nodes.
+        length = model.first_length(scan)
+        step = length / TUNING.first_nodes_per_length
+        peaks, log_evidence = _choose_factors(model, scan, length, step, bar.update)
 
-        # Finish the fit on nodes that suit its length scale and noise, and check them again.
-        K = peaks[0].point.W.shape[1]
-        finer, _ = model.refined(peaks[0].point, peaks[0].point.length / TUNING.nodes_per_length)
-        while True:
-            step = finer
-            objective = model.objective(K, step)
-            starts = [peak.x for peak in peaks]
-            peaks = _plausible_peaks(
-                objective, starts, lambda _: settings.tol, settings.max_iter, bar.update
-            )
-            finer, error = model.refined(peaks[0].point, step)
-            if finer == step:
-                break
+        def finished(starts: list[PosteriorValue]) -> list[Peak]:
+            return _plausible_peaks(starts, lambda _: settings.tol, settings.max_iter, bar.update)
+
+        # Finish the fit there if that is enough. Else take nodes that suit its length scale and
+        # noise, and check them again afterwards.
+        point = peaks[0].point
+        K = point.W.shape[1]
+        error = math.nan
+        if settings.responses_only and _resolves_responses(point, step):
+            peaks = finished([peak.point for peak in peaks])
+        else:
+            finer, _ = model.refined(point, point.length / TUNING.nodes_per_length)
+            while True:
+                step = finer
+                objective = model.objective(K, step)
+                peaks = finished([objective(peak.x) for peak in peaks])
+                finer, error = model.refined(peaks[0].point, step)
+                if finer == step:
+                    break
 
         final = peaks[0]
         if settings.least_factors > K:
@@ -105,39 +116,56 @@ def fit_gp(observations: Observations, slots: Slots, settings: GPSettings) -> GP
 
 
 def _choose_factors(
-    model: "_Model", scan: Scan, after_step: Callable[[], object]
+    model: "_Model", scan: Scan, length: float, step: float, after_step: Callable[[], object]
 ) -> tuple[list[Peak], dict[int, float]]:
-    """Add factors while the evidence grows. Return the chosen fit, and the evidence for each."""
+    """Climb the evidence from the scan's guess. Return the chosen fit, and each one's evidence."""
     thetas = scan.thetas()
-    length = model.first_length(scan)
     max_iter = min(model.settings.max_iter, TUNING.rough_steps)
+    # By number of factors: the fit so far, and its log evidence.
+    fits: dict[int, list[Peak]] = {}
+    log_evidence: dict[int, float] = {}
 
-    def fit(objective: LogPosterior, starts: list[FloatArray], rival: float) -> list[Peak]:
+    def fit(K: int, rival: float | None) -> None:
         """Fit only as closely as it takes to compare with a rival's log evidence."""
+        if K in fits:
+            starts = [peak.point for peak in fits[K]]
+        else:
+            objective = model.objective(K, step)
+            starts = [objective(objective.start(scan, theta, length)) for theta in thetas]
+        reference = starts[0].log_evidence if rival is None else rival
 
         def tolerance(point: PosteriorValue) -> float:
-            return max(model.rough_gain, TUNING.share_of_gap * abs(point.log_evidence - rival))
+            gap = abs(point.log_evidence - reference)
+            return max(model.rough_gain, TUNING.share_of_gap * gap)
 
-        return _plausible_peaks(objective, starts, tolerance, max_iter, after_step)
+        fits[K] = _plausible_peaks(starts, tolerance, max_iter, after_step)
+        log_evidence[K] = fits[K][0].point.log_evidence
 
-    chosen: list[Peak] = []
-    log_evidence: dict[int, float] = {}
-    for K in range(1, model.settings.most_factors + 1):
-        # Fit this number of factors from every start of the scan.
-        objective = model.objective(K, length / TUNING.first_nodes_per_length)
-        starts = [objective.start(scan, theta, length) for theta in thetas]
-        rival = log_evidence[K - 1] if chosen else objective(starts[0]).log_evidence
-        peaks = fit(objective, starts, rival)
-        log_evidence[K] = peaks[0].point.log_evidence
+    def prefers(other: int, K: int) -> bool:
+        """Tell whether another number of factors wins, once K has had its chance to catch up."""
+        if not 1 <= other <= model.settings.most_factors:
+            return False
+        fit(other, log_evidence[K])
+        fit(K, log_evidence[other])
+        return log_evidence[other] - log_evidence[K] > TUNING.least_evidence * (other - K)
 
-        # Let the fit with one factor fewer catch up, before it is beaten.
-        if chosen:
-            chosen = fit(chosen[0].point.problem, [peak.x for peak in chosen], log_evidence[K])
-            log_evidence[K - 1] = chosen[0].point.log_evidence
-            if log_evidence[K] < log_evidence[K - 1] + TUNING.least_evidence:
-                break
-        chosen = peaks
-    return chosen, log_evidence
+    # Add factors while they pay. If none does, take away those that do not.
+    guess = scan.n_factors()
+    fit(guess, None)
+    K = guess
+    while prefers(K + 1, K):
+        K += 1
+    if guess == K:
+        while prefers(K - 1, K):
+            K -= 1
+    return fits[K], dict(sorted(log_evidence.items()))
+
+
+def _resolves_responses(point: PosteriorValue, step: float) -> bool:
+    """Tell whether nodes this far apart resolve the latents and every response that is fitted."""
+    kernels = zip(point.problem.slots, point.term.kernels, strict=True)
+    widths = [box_width(kernel) for slot, kernel in kernels if slot.space.names]
+    return step * TUNING.nodes_for_responses <= min([point.length, *widths])
 
 
 def _with_surplus(
@@ -162,16 +190,18 @@ def _with_surplus(
 
 
 def _plausible_peaks(
-    objective: LogPosterior,
-    starts: list[FloatArray],
+    starts: list[PosteriorValue],
     tolerance: Callable[[PosteriorValue], float],
     max_iter: int,
     after_step: Callable[[], object],
 ) -> list[Peak]:
     """Descend from every start, and keep the distinct ends that are nearly as good as the best."""
-    ends = [descend(objective, x, tolerance, max_iter, after_step=after_step) for x in starts]
+    ends = [
+        descend(start.problem, start.x, tolerance, max_iter, first=start, after_step=after_step)
+        for start in starts
+    ]
     ends.sort(key=lambda end: end.point.value)
-    slots = objective.slots
+    slots = starts[0].problem.slots
     lags = list(slots.lags.values())
     widths = np.array([box_width(ends[0].point.term.kernels[slot]) for slot in slots.lags])
 
@@ -197,7 +227,7 @@ class _Model:
         self.observations = observations
         self.slots = slots
         self.settings = settings
-        self.moments = feature_moments(observations.streams, observations.rows)
+        self.moments = observations.moments
         #: The evidence for a factor, and the gain from chasing noise, grow with the features.
         self.rough_gain = max(TUNING.rough_gain, TUNING.gain_per_feature * len(self.moments[0]))
 
@@ -247,6 +277,8 @@ class _Model:
         """Return the objective for a number of factors, on nodes that are `step` apart."""
         observations, slots = self.observations, self.slots
         support = max(np.ptp(kernel.support) for kernel in slots.kernels(slots.start))
+        envelopes = [slot.space.response.support_envelope() for slot in slots]
+        reach = min(np.min(envelopes), 0.0), max(np.max(envelopes), 0.0)
         solvers: dict[Hashable, Banded | Grouped] = {}
         for latent, own in self.by_latent.items():
             if self.settings.exact:
@@ -254,7 +286,7 @@ class _Model:
                 solvers[latent] = Grouped()
             else:
                 span = observations.spans[own[0].run]
-                grid = cubic_grid(span, observations.reach, step, n_factors, support)
+                grid = cubic_grid(span, reach, step, n_factors, support)
                 solvers[latent] = Banded(grid)
         return LogPosterior(
             self.by_latent,

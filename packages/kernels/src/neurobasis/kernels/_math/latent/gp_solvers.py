@@ -89,7 +89,7 @@ class LatentPosterior:
         if offsets is None:
             offsets = np.zeros(F)
             for stream, series in observations.streams.items():
-                offsets[observations.rows[stream.pair]] = seen_means(series)
+                offsets[observations.rows[stream.pair]] = seen_means(series.values, series.mask)
         ((run, groups),) = make_groups(
             observations,
             lambda stream: (self._slot_of[stream.pair], 0),

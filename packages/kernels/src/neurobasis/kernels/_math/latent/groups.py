@@ -57,6 +57,23 @@ class Observations:
     #: The lags that any of the model's responses can reach.
     reach: Span
 
+    @cached_property
+    def moments(self) -> tuple[FloatArray, FloatArray]:
+        """Each feature's mean and standard deviation over all that was seen."""
+        means, deviations = [], []
+        for pair in self.rows:
+            own = [series for stream, series in self.streams.items() if stream.pair == pair]
+            values = np.vstack([s.values for s in own])
+            seen = np.vstack([s.mask for s in own])
+            hidden = np.flatnonzero(~seen.any(axis=0))
+            if len(hidden):
+                raise ValueError(f"Feature {hidden[0]} of {pair} is hidden at all times. Drop it.")
+            mean = values.mean(axis=0, where=seen)
+            deviation = values.std(axis=0, where=seen)
+            means.append(mean)
+            deviations.append(np.where(deviation > 1e-13 * np.abs(mean), deviation, 0))
+        return np.concatenate(means), np.concatenate(deviations)
+
 
 @dataclass(frozen=True)
 class Group:
@@ -214,29 +231,10 @@ def pair_numbers(rows: dict[Pair, slice]) -> IntArray:
     return np.repeat(np.arange(len(rows)), [part.stop - part.start for part in rows.values()])
 
 
-def seen_means(series: TimeSeries) -> FloatArray:
+def seen_means(values: FloatArray, seen: BoolArray) -> FloatArray:
     """Return each feature's mean over its seen values, or 0 if it has none."""
-    sums = series.values.sum(axis=0, where=series.mask)
-    means: FloatArray = sums / np.maximum(series.mask.sum(axis=0), 1)
+    means: FloatArray = values.sum(axis=0, where=seen) / np.maximum(seen.sum(axis=0), 1)
     return means
-
-
-def feature_moments(streams: Streams, rows: dict[Pair, slice]) -> tuple[FloatArray, FloatArray]:
-    """Return each feature's mean and standard deviation over all that was seen."""
-    means, deviations = [], []
-    for pair in rows:
-        own = [series for stream, series in streams.items() if stream.pair == pair]
-        values = np.vstack([s.values for s in own])
-        seen = np.vstack([s.mask for s in own])
-        if not seen.any(axis=0).all():
-            raise ValueError(
-                f"Feature {seen.any(axis=0).argmin()} of {pair} is hidden at all times. Drop it."
-            )
-        mean = values.mean(axis=0, where=seen)
-        deviation = values.std(axis=0, where=seen)
-        means.append(mean)
-        deviations.append(np.where(deviation > 1e-13 * np.abs(mean), deviation, 0))
-    return np.concatenate(means), np.concatenate(deviations)
 
 
 def sample_depths(times: FloatArray, seen: BoolArray, order: int) -> IntArray:

@@ -152,7 +152,7 @@ class LogPosterior:
         x[self.parts.theta] = theta
         x[self.parts.log_noise] = np.log(np.where(noise > 0, noise, self.variances))
         x[self.parts.log_length] = math.log(length)
-        return x
+        return np.clip(x, self.lower, self.upper)
 
     def __call__(self, x: FloatArray) -> "PosteriorValue":
         return PosteriorValue(self, x)

@@ -22,8 +22,6 @@ from .groups import (
     Pair,
     Span,
     Stream,
-    Streams,
-    feature_moments,
     make_groups,
     pair_numbers,
 )
@@ -104,7 +102,7 @@ def fit_regularised(
     narrower one would let Z fit more noise, so they come from `fit_gp`, which integrates Z out.
     """
     # Standardise the features, and merge the streams that share times and a response.
-    standard = _standardisation(observations.streams, observations.rows)
+    standard = _standardisation(observations)
     owners = _owners(observations, settings)
     groups = _weighted_groups(observations, slots.of, standard, settings)
 
@@ -185,7 +183,7 @@ def calibrate_regularised(
 
     `centres` holds the group's θ for each partially pooled modality.
     """
-    standard = _standardisation(observations.streams, observations.rows)
+    standard = _standardisation(observations)
     owners = _owners(observations, settings)
     groups = _weighted_groups(observations, slots.of, standard, settings)
 
@@ -205,9 +203,9 @@ def calibrate_regularised(
     return _result(minimum, observations, standard, settings)
 
 
-def _standardisation(streams: Streams, rows: dict[Pair, slice]) -> FloatArray:
+def _standardisation(observations: Observations) -> FloatArray:
     """Return each feature's mean and scale as two rows; a constant has scale 1."""
-    means, deviations = feature_moments(streams, rows)
+    means, deviations = observations.moments
     return np.array([means, np.where(deviations > 0, deviations, 1)])
 
 

@@ -7,23 +7,18 @@ with the ones placed before; one FFT gives that for every lag.
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from scipy import fft, sparse
 
-from neurobasis.core.typing import BoolArray, FloatArray
+from neurobasis.core.typing import FloatArray
 from neurobasis.kernels._families import Kernel
+from neurobasis.kernels._families.base import ComplexArray
 from neurobasis.kernels._math.coordinates import best_peaks
 
-from .groups import Group
+from .groups import Group, seen_means
 from .slots import Slots
 from .tuning import TUNING
-
-
-def _seen_means(values: FloatArray, seen: BoolArray) -> FloatArray:
-    means: FloatArray = np.sum(values * seen, axis=0) / np.maximum(seen.sum(axis=0), 1)
-    return means
 
 
 class Scan:
@@ -51,7 +46,7 @@ class Scan:
         self.values = []
         for g in self.groups:
             values = g.values / scales[g.features]
-            values -= values.mean(axis=0) if g.seen is None else _seen_means(values, g.seen > 0)
+            values -= values.mean(axis=0) if g.seen is None else seen_means(values, g.seen > 0)
             self.values.append(values if g.seen is None else values * (g.seen > 0))
 
         # Lay the runs on one axis, too far apart for any response to reach the next.
@@ -74,13 +69,14 @@ class Scan:
                 near &= axis <= max(g.times[-1] for g in own) + room / 2 + step
                 for k, column in enumerate(latents[run][1].T):
                     self.known[near, k] = np.interp(axis[near], latents[run][0], column)
-        self.spectra = [self._reduced(i) for i in range(len(slots))]
+        #: By slot: the spectra of the leading time courses, and the variances of a few more.
+        self.spectra, self.variances = zip(*map(self._reduced, range(len(slots))), strict=True)
 
     def _place(self, group: Group) -> FloatArray:
         result: FloatArray = (group.times - self.origins[group.run]) / self.step
         return result
 
-    def _resampler(self, group: Group) -> Any:
+    def _resampler(self, group: Group) -> sparse.csc_array:
         """Return the sparse map that averages or interpolates a group's rows onto the axis."""
         place = self._place(group)
         reach = max(1.0, float(np.median(np.diff(place)))) if len(place) > 1 else 1.0
@@ -91,8 +87,8 @@ class Scan:
         pointers = np.arange(len(place) + 1) * nodes.shape[1]
         return sparse.csc_array((weights, index, pointers), (self.size, len(place)))
 
-    def _reduced(self, slot: int) -> Any:
-        """Return the spectra of a slot's leading time courses, by subspace iteration."""
+    def _reduced(self, slot: int) -> tuple[ComplexArray, FloatArray]:
+        """Return a slot's leading spectra and principal variances, by subspace iteration."""
         pairs = zip(self.groups, self.values, strict=True)
         own = [(g.features, self._resampler(g), x) for g, x in pairs if g.slot == slot]
         weights = self.rng.standard_normal((len(self.scale), self.K + 5))
@@ -103,17 +99,35 @@ class Scan:
                 weights[features] += x.T @ (T.T @ courses)
         values, vectors = np.linalg.eigh(weights.T @ weights)
         leading = courses @ (vectors * np.sqrt(np.maximum(values, 0)))[:, ::-1][:, : self.K]
-        return fft.rfft(leading / (np.linalg.norm(leading) or 1), axis=0)
+        return fft.rfft(leading / (np.linalg.norm(leading) or 1), axis=0), values[::-1]
 
-    def _aligned(self, slot: int, kernel: Kernel) -> Any:
+    def _aligned(self, slot: int, kernel: Kernel) -> ComplexArray:
         """Undo the phase of a response, at the frequencies that it lets through."""
         gain = kernel.transfer(self.omega)[0]
         phase = gain.conj() / (np.abs(gain) + 0.05 * np.abs(gain).max())
-        return self.spectra[slot] * phase[:, None]
+        aligned: ComplexArray = self.spectra[slot] * phase[:, None]
+        return aligned
 
-    def _leading(self, spectra: Sequence[Any]) -> Any:
+    def _leading(self, spectra: Sequence[ComplexArray]) -> ComplexArray:
         joined = np.hstack(spectra)
-        return joined @ np.linalg.eigh((joined.conj().T @ joined).real)[1][:, ::-1][:, : self.K]
+        vectors = np.linalg.eigh((joined.conj().T @ joined).real)[1]
+        leading: ComplexArray = joined @ vectors[:, ::-1][:, : self.K]
+        return leading
+
+    def n_factors(self) -> int:
+        """Guess the number of factors: where a slot's principal variances fall most steeply.
+
+        This is the eigenvalue ratio of Ahn and Horenstein (2013).
+        """
+        steepest, guess = TUNING.least_fall, 1
+        for variances in self.variances:
+            variances = variances[variances > 1e-9 * variances[0]]
+            for k in range(1, len(variances)):
+                fall = variances[k - 1] / variances[k]
+                # A fall among the lesser variances tells only of unequal noise.
+                if fall > steepest and variances[k - 1] > variances.mean() / 2:
+                    steepest, guess = fall, k
+        return min(guess, self.K)
 
     def time_scale(self) -> float:
         """Guess the latent's length scale: the delay at which the briskest slot half forgets."""

@@ -16,13 +16,15 @@ class Tuning:
     # The number of factors.
     #: The evidence chooses at most this many, as the cost is cubic in their number.
     most_factors: int = 10
+    #: The search starts from one factor, unless the principal variances fall by this ratio.
+    least_fall: float = 2.0
     #: One more must raise the log evidence by this: odds of 20 to 1.
     least_evidence: float = 3.0
     #: Candidates are fitted to this gain in log posterior, in at most this many steps.
     rough_gain: float = 0.02
     rough_steps: int = 60
     #: It is enough that the gain still promised is this share of the gap between two candidates.
-    share_of_gap: float = 0.005
+    share_of_gap: float = 0.05
     #: With many features that gain is this much for each: a surplus factor costs about 0.1 each.
     gain_per_feature: float = 0.002
 
@@ -48,7 +50,7 @@ class Tuning:
     # Noise and baselines.
     #: The regularised model's responses are fitted with noise of this order, and to this gain.
     noise_order: int = 2
-    response_gain: float = 1e-4
+    response_gain: float = 0.01
     #: The noise starts afresh after an interval this many times the usual one.
     longest_interval: float = 1.5
     #: The largest partial autocorrelation, short of a unit root.
@@ -73,7 +75,9 @@ class Tuning:
     banded_error: float = 0.05
     #: Factors and peaks are sought with this many nodes in a length scale.
     first_nodes_per_length: int = 3
-    #: The fit is finished with this many, which are doubled as needed.
+    #: Responses alone need this many in the length scale and in their own width, to be right to 2%.
+    nodes_for_responses: int = 2
+    #: Otherwise the fit is finished with this many, which are doubled as needed.
     nodes_per_length: int = 6
     #: It stops doubling at this many, or at this many operations for each node, to bound the time.
     most_nodes_per_length: int = 200
