@@ -20,6 +20,7 @@ from neurobasis.kernels import (
     make_multimodal_data,
 )
 from neurobasis.kernels._math.latent.groups import sample_depths, whitened, whitening_filters
+from neurobasis.kernels._math.latent.scan import Scan
 
 ANY = {"slow": Response(Gaussian())}
 HELD = {"slow": Response(Gaussian(1.5, 4), estimate=False)}
@@ -60,6 +61,28 @@ def test_the_simplest_call_is_right_in_any_units(kind, n_factors):
     model = kind(responses=ANY).fit(data)
     assert model.n_factors_ == n_factors == max(model.log_evidence_, key=model.log_evidence_.get)
     assert_allclose(list(model.kernels_["slow"].parameters.values()), [1.5, 5], atol=0.15)
+
+
+@pytest.mark.parametrize("n_features", [1, 2])
+def test_participants_with_fewer_features_than_factors_add_no_factors(n_features):
+    data = simulate(n_factors=3, n_features=n_features, n_participants=8 // n_features)
+    assert SharedResponseModel(responses=ANY).fit(data).n_factors_ == 3
+
+
+@pytest.mark.parametrize("guess", [1, 2, 5])
+def test_the_number_of_factors_does_not_depend_on_the_first_guess(guess, monkeypatch):
+    monkeypatch.setattr(Scan, "n_factors", lambda _: guess)
+    model = SharedResponseModel(responses=ANY).fit(simulate(n_factors=2, n_features=8))
+    assert model.n_factors_ == 2
+    assert {1, 2, 3, guess} <= set(model.log_evidence_)
+
+
+@pytest.mark.parametrize("width", [0.5, 1.5])
+def test_coarse_nodes_give_the_response_of_fine_ones(width):
+    data = make_multimodal_data({"slow": Gaussian(width, 4)}, n_features=30, random_state=1)
+    coarse = SharedResponseModel(1, responses=ANY).fit(data).kernels_["slow"]
+    fine = SharedResponseGP(1, responses=ANY).fit(data).kernels_["slow"]
+    assert (coarse.width, coarse.lag) == pytest.approx((fine.width, fine.lag), rel=0.01)
 
 
 @BOTH

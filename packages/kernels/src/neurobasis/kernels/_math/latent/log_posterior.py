@@ -265,13 +265,21 @@ class PosteriorValue:
         """
         problem, term = self.problem, self.term
         K = self.W.shape[1]
-        cost = 0.0
-        for pair, second in enumerate(term.second):
-            own = (problem.pair_of == pair) & problem.varying
-            if own.any():
-                sizes = self.W[own].T @ (self.W[own] * self.precisions[own, None]) / own.sum()
-                c = np.maximum(np.linalg.eigvals(sizes @ second).real, 0)
-                cost += 0.5 * own.sum() * float(np.sum(np.log1p(c) + c / (1 + c)))
+
+        # Sum the squares of the loadings, in units of the noise, by pair and by modality.
+        first = np.searchsorted(problem.pair_of, np.arange(len(term.second)))
+        scaled = np.split(self.W * np.sqrt(self.precisions)[:, None], first[1:])
+        squares = np.array([own.T @ own for own in scaled])
+        counts = np.bincount(problem.pair_of, problem.varying)
+        modalities = problem.modality_of[term.slot_of[first]]
+        alike = modalities[:, None] == modalities
+        usual = np.tensordot(alike / (alike @ counts)[:, None], squares, 1)
+
+        # Fewer features than factors cannot show a size in every direction, which would make
+        # further factors free. So each pair borrows K features of its modality's usual size.
+        sizes = (squares + K * usual) / (counts + K)[:, None, None]
+        c = np.maximum(np.linalg.eigvals(sizes @ term.second).real, 0)
+        cost = 0.5 * counts @ np.sum(np.log1p(c) + c / (1 + c), axis=1)
 
         # That prior replaces the one of the fit.
         own_prior = 0.5 * np.sum((self.W / problem.loading_sd[:, None]) ** 2)
