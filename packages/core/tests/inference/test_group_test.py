@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 from neurobasis.core import load
-from neurobasis.core.inference import group_test
+from neurobasis.core.inference import formula_columns, group_test
+from neurobasis.core.tables import read_table
 
 
 def people(n=18, seed=0):
@@ -169,11 +170,35 @@ def test_rows_are_never_paired_wrongly_in_silence():
 
 
 @pytest.mark.parametrize(
-    ("levels", "message"), [(["a", "A ", "b"], "only in case"), (["31", "n/a", "45"], "as text")]
+    ("levels", "message"),
+    [
+        (["a", "A ", "b"], "only in case"),
+        (["drug", "drug.", "b"], "a full stop"),
+        (["31", "n/a", "45"], "as text"),
+    ],
 )
 def test_a_mistyped_factor_is_refused(levels, message):
     with pytest.raises(ValueError, match=message):
         group_test(noise(18, 2), pd.DataFrame({"x": levels * 6}), "x")
+
+
+def test_a_covariate_never_becomes_a_factor_through_its_spelling(tmp_path):
+    values, ages = noise(18, 2), [20.5, 31.25, 42.0, 53.5, 64.75, 28.0] * 3
+    expected = group_test(values, {"age": ages}, "age").table
+    path = tmp_path / "participants.tsv"
+    path.write_text("AGE\tsex\n" + "".join(f"{age}\tf\n" for age in ages).replace(".", ","))
+    found = group_test(values, read_table(path, bids=True), "age").table
+    pd.testing.assert_frame_equal(found, expected)
+    for spelled in (["unknown"] * 2 + ages[2:], ["?"] + [1, 2] * 8 + [1]):
+        with pytest.raises(ValueError, match=r"column 'age', row 0: .* is not a number"):
+            group_test(values, {"age": list(map(str, spelled))}, "age")
+
+
+def test_numbered_levels_beside_a_word_are_a_factor():
+    table = pd.DataFrame({"dose": ["10", "20", "placebo"] * 6})
+    assert len(group_test(noise(18, 2), table, "dose").effects) == 2
+    columns = formula_columns(table, "dose", new=table[:3])["dose"]
+    assert columns.to_numpy().tolist() == [[0, 0], [1, 0], [0, 1]]
 
 
 def test_the_mean_is_tested_beside_a_table_only_if_asked_for_or_nothing_is_ignored():

@@ -9,6 +9,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from neurobasis.core.checks import listing
+from neurobasis.core.tables import find_column, name_key, numeric_column
+from neurobasis.core.tables.cells import is_number
 from neurobasis.core.typing import FloatArray, IntArray
 
 if TYPE_CHECKING:
@@ -17,6 +20,8 @@ if TYPE_CHECKING:
 INTERCEPT = "1"
 # What is left of a column counts as nothing below this share of its length.
 _NEGLIGIBLE = 1e-9
+# Among words, more distinct numbers than this are a quantity, such as ages beside "unknown".
+_MOST_NUMBERED_LEVELS = 4
 
 
 @dataclass(frozen=True)
@@ -160,7 +165,7 @@ def formula_columns(
     matrix = _evaluate(parsed, variables, formula)
     spec = matrix.model_spec
     if new is not None:
-        others = _variables(new, parsed)
+        others = _variables(new, parsed, like=variables)
         for name in variables.select_dtypes("category"):
             unknown = set(others[name]) - set(variables[name])
             if unknown:
@@ -330,14 +335,16 @@ def _choose_term(factors: dict[str, set[str]], term: str | None, formula: str) -
     return candidates[0]
 
 
-def _variables(table: pd.DataFrame, formula: SimpleFormula) -> pd.DataFrame:
-    """Return the columns that a formula uses, as floats and factors."""
+def _variables(
+    table: pd.DataFrame, formula: SimpleFormula, like: pd.DataFrame | None = None
+) -> pd.DataFrame:
+    """Return the columns that a formula uses as floats and factors, or as `like` has them."""
     variables = pd.DataFrame(index=range(len(table)))
     for name in sorted(map(str, formula.required_variables)):
-        if name not in table.columns:
-            listed = ", ".join(map(repr, table.columns)) or "none"
+        if name_key(name) not in map(name_key, table.columns):
+            listed = listing([repr(each) for each in table.columns], 20) or "none"
             raise ValueError(f"The formula names {name!r}, but the table's columns are {listed}.")
-        column = table[name].reset_index(drop=True).infer_objects()
+        column = table[find_column(table, name)].reset_index(drop=True).infer_objects()
         if column.isna().any():
             rows = ", ".join(map(str, table.index[column.isna().to_numpy()][:5]))
             raise ValueError(
@@ -346,19 +353,38 @@ def _variables(table: pd.DataFrame, formula: SimpleFormula) -> pd.DataFrame:
             )
         if pd.api.types.is_numeric_dtype(column):
             variables[name] = column.astype(float)
+            continue
+        factor = column.astype("category").cat.remove_unused_categories()
+        _check_levels(name, factor.cat.categories)
+        is_covariate = _holds_quantities(column) if like is None else like[name].dtype == float
+        if is_covariate:
+            variables[name] = numeric_column(table, name)  # It names a cell that is no number.
         else:
-            variables[name] = column.astype("category").cat.remove_unused_categories()
-            _check_levels(name, variables[name].cat.categories)
+            variables[name] = factor
     return variables
+
+
+def _holds_quantities(column: pd.Series) -> bool:
+    """Tell numbers that a decimal comma or a stray word has made text, from a factor's levels."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return False
+    counts = column.astype(str).str.strip().value_counts()
+    is_numeric = np.array([is_number(level) for level in counts.index], dtype=bool)
+    numbers, words = counts[is_numeric], counts[~is_numeric]
+    if words.empty:
+        return any("," in number for number in numbers.index)
+    # Doses such as 10, 20 and placebo are a factor: they are few, and each has several rows.
+    are_classes = len(numbers) <= _MOST_NUMBERED_LEVELS and words.min() > 1
+    return bool(numbers.sum() > words.sum() and not are_classes)
 
 
 def _check_levels(name: str, levels: pd.Index) -> None:
     """Refuse a factor that looks mistyped, or like numbers with a gap."""
-    spellings = levels.astype(str).str.strip().str.casefold()
+    spellings = pd.Index([name_key(level).rstrip(".") for level in levels], dtype=object)
     if spellings.has_duplicates:
         alike = ", ".join(map(repr, levels[spellings.duplicated(keep=False)]))
         raise ValueError(
-            f"The column {name!r} has levels that differ only in case or spaces: {alike}. "
+            f"The column {name!r} has levels that differ only in case, spaces or a full stop: {alike}. "
             "Spell them alike, or give them distinct names."
         )
     gaps = spellings.isin(["", "n/a", "na", "nan"])
