@@ -189,6 +189,9 @@ def test_a_covariate_never_becomes_a_factor_through_its_spelling(tmp_path):
     path.write_text("AGE\tsex\n" + "".join(f"{age}\tf\n" for age in ages).replace(".", ","))
     found = group_test(values, read_table(path, bids=True), "age").table
     pd.testing.assert_frame_equal(found, expected)
+    path.write_text("id\tage\nleft out\tunknown\n" + "".join(f"a\t{age}\n" for age in ages))
+    pd.testing.assert_frame_equal(group_test(values, read_table(path)[1:], "age").table, expected)
+    assert len(group_test(values, read_table(path, text=["age"])[1:], "age").effects) == 5
     for spelled in (["unknown"] * 2 + ages[2:], ["?"] + [1, 2] * 8 + [1]):
         with pytest.raises(ValueError, match=r"column 'age', row 0: .* is not a number"):
             group_test(values, {"age": list(map(str, spelled))}, "age")

@@ -356,7 +356,11 @@ def _variables(
             continue
         factor = column.astype("category").cat.remove_unused_categories()
         _check_levels(name, factor.cat.categories)
-        is_covariate = _holds_quantities(column) if like is None else like[name].dtype == float
+        if like is None:
+            was_mixed = name_key(name) in map(name_key, table.attrs.get("mixed", ()))
+            is_covariate = _holds_quantities(column, was_mixed=was_mixed)
+        else:
+            is_covariate = like[name].dtype == float
         if is_covariate:
             variables[name] = numeric_column(table, name)  # It names a cell that is no number.
         else:
@@ -364,17 +368,18 @@ def _variables(
     return variables
 
 
-def _holds_quantities(column: pd.Series) -> bool:
+def _holds_quantities(column: pd.Series, *, was_mixed: bool) -> bool:
     """Tell numbers that a decimal comma or a stray word has made text, from a factor's levels."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         return False
     counts = column.astype(str).str.strip().value_counts()
     is_numeric = np.array([is_number(level) for level in counts.index], dtype=bool)
     numbers, words = counts[is_numeric], counts[~is_numeric]
-    if words.empty:
-        return any("," in number for number in numbers.index)
+    many = len(numbers) > _MOST_NUMBERED_LEVELS
+    if words.empty:  # In a file, the stray word may have stood in a row that was left out since.
+        return (was_mixed and many) or any("," in number for number in numbers.index)
     # Doses such as 10, 20 and placebo are a factor: they are few, and each has several rows.
-    are_classes = len(numbers) <= _MOST_NUMBERED_LEVELS and words.min() > 1
+    are_classes = not many and words.min() > 1
     return bool(numbers.sum() > words.sum() and not are_classes)
 
 
@@ -384,8 +389,8 @@ def _check_levels(name: str, levels: pd.Index) -> None:
     if spellings.has_duplicates:
         alike = ", ".join(map(repr, levels[spellings.duplicated(keep=False)]))
         raise ValueError(
-            f"The column {name!r} has levels that differ only in case, spaces or a full stop: {alike}. "
-            "Spell them alike, or give them distinct names."
+            f"The column {name!r} has levels that differ only in case, spaces or a full stop: "
+            f"{alike}. Spell them alike, or give them distinct names."
         )
     gaps = spellings.isin(["", "n/a", "na", "nan"])
     if gaps.any() and pd.to_numeric(spellings[~gaps], errors="coerce").notna().all():

@@ -32,6 +32,7 @@ _OLD_PANDAS = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
 _EXACT = {"float_precision": "round_trip"} if _OLD_PANDAS else {}
 _TOTALS = {"total", "totals", "sum", "grand total"}
 _MOST_LINES_NAMED = 5
+_SAMPLED_ROWS = 20
 
 
 def read_table(
@@ -74,7 +75,8 @@ def read_table(
         Columns without names are ``column_1``, ``column_2`` and so on. The index, ``line``, holds
         each row's line in the file, so that messages can name it after filtering or sorting.
         ``attrs["source"]`` is the path, and ``attrs["skipped"]`` has the text of each title and
-        comment, by line.
+        comment, by line. ``attrs["mixed"]``, if there is one, lists the columns that are text
+        although most of their first cells are numbers.
 
     Raises
     ------
@@ -109,6 +111,8 @@ def read_table(
     except ValueError as error:
         raise ValueError(f"Cannot read the table {path}: {error}.") from error
     table.attrs.update(source=str(path), skipped=layout.skipped)
+    if mixed := _mixed_columns(table, as_text):
+        table.attrs["mixed"] = mixed
     return table
 
 
@@ -261,6 +265,17 @@ def _is_padding(values: Any, position: int, layout: Layout) -> bool:
         return not any(any(row[position : position + 1]) for row in layout.sample)  # Not n/a.
     numbered = position == 0 and any(layout.names) and values.dtype.kind == "i"
     return bool(numbered and values[0] in (0, 1) and (np.diff(values) == 1).all())
+
+
+def _mixed_columns(table: pd.DataFrame, as_text: set[str]) -> list[str]:
+    """Name the columns that only a few words keep from being numbers, by their first rows."""
+    mixed = []
+    for name, column in table.head(_SAMPLED_ROWS).select_dtypes(exclude="number").items():
+        numbers = list(filter(cells.is_number, column.dropna()))
+        are_labels = cells.name_key(name) in as_text or cells.has_identifier(numbers)
+        if 2 * len(numbers) > column.count() and not are_labels:
+            mixed.append(name)
+    return mixed
 
 
 def _refuse_totals(table: pd.DataFrame) -> None:
