@@ -16,7 +16,13 @@ from sklearn.linear_model import LinearRegression
 from toy_study import METHODS, assert_same, generate, mean, toy
 
 from neurobasis.synthstudy import Study, batched, read_store
-from neurobasis.synthstudy._engine.fingerprints import NO_SOURCE, differing, sketch, source_hash
+from neurobasis.synthstudy._engine.fingerprints import (
+    NO_SOURCE,
+    differing,
+    may_match,
+    sketch,
+    source_hash,
+)
 from neurobasis.synthstudy._engine.store import Store
 
 SOURCE = """
@@ -81,7 +87,7 @@ def test_the_source_leaves_out_place_layout_and_use(edit, tmp_path):
     assert (
         source_hash(used)
         == source_hash(loaded(SOURCE, tmp_path / "a.py"))
-        == "b42d01fc3a9212b5282c952068ca910b"
+        == "81e1aee17895f24ad8717e615a6a43fc+4dd7f52d+fafa86da"
     )
 
 
@@ -435,4 +441,26 @@ def test_an_edited_setting_counts_though_a_boolean_would_hide_it(layout, tmp_pat
     first = hashed("0.05", "0.05")
     assert hashed("[1]", "[2]") == first
     for edit in [("0.05", "0.01"), ("0.8", "0.9"), ("0.25", "0.5"), ("= 3", "= 4")]:
-        assert hashed(*edit) != first
+        assert not may_match(hashed(*edit), first)
+
+
+def test_a_table_of_models_may_grow_and_an_edited_entry_is_noticed(tmp_path):
+    def run(scales, shifts):
+        file = tmp_path / f"study{len(list(tmp_path.iterdir()))}.py"
+        source = f"""
+from functools import partial
+from neurobasis.synthstudy import Study
+SCALES = {scales}
+SHIFTS = {shifts}
+def fit(x, name): return x + SHIFTS[name] > 100
+methods = {{name: partial(fit, name=name) for name in SHIFTS}}
+f = Study(lambda rng, n: SCALES[n] * rng.normal(), methods, {{"n": list(SCALES)}})
+"""
+        return loaded(source, file).run(2, 0, store=tmp_path / "run").plan.post_hoc
+
+    scales = dict.fromkeys(range(9), 1)
+    run(scales, {"a": 0})
+    assert run(scales | {9: 1}, {"a": 0, "b": 1}) == ("cell n = 9", "method b")
+    assert "method a changed" in run(scales | {9: 1}, {"a": 2, "b": 1})[2]
+    with pytest.raises(ValueError, match="generator"):
+        run(scales | {9: 1, 1: 5}, {"a": 2, "b": 1})

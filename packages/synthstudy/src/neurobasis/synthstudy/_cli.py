@@ -5,12 +5,18 @@ import runpy
 import sys
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from neurobasis.core.cli import Jobs, Scheduler, print_understood, workers
 from neurobasis.core.outputs import fit_folder
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from ._models.results import Results
+    from ._models.study import Study
 
 app = typer.Typer(
     help="Known-truth simulation studies with an error on every number.",
@@ -115,7 +121,7 @@ def run(
         }
     )
 
-    def results() -> Any:
+    def results() -> "Results":
         with workers(jobs, scheduler) as n_jobs:
             if scheduler:
                 _send_modules_of(file.resolve().parent)
@@ -150,7 +156,7 @@ def _range(text: str) -> range:
     return range(int(match[1]), int(match[2]))
 
 
-def _study_in(file: Path, name: str | None) -> tuple[str, Any]:
+def _study_in(file: Path, name: str | None) -> tuple[str, "Study"]:
     """Execute a file, though not as ``__main__``, and return the name and value of its study."""
     from ._models.study import Study
 
@@ -249,6 +255,7 @@ def summarize(
     """
     from neurobasis.core.tables import write_table
 
+    from ._inputs.design import as_names
     from ._inputs.estimates import read_estimates
     from ._report.estimates import estimates_report
     from ._report.tables import readable
@@ -256,18 +263,14 @@ def summarize(
     outputs = ["report.html", "report.md", "report.tex", "performance.tsv"]
     with fit_folder(out, writes=outputs, inputs=[table]) as stage:
         methods = [name for name in method or ["method"] if name.lower() != "none"]
-        pairing = [] if replicate.lower() == "none" else [replicate]
-        try:
-            rows = read_estimates(table, [*methods, *pairing], by)
-        except ValueError as error:
-            if "has no column" not in str(error):
-                raise
-            remedy = "Name yours with --method, --replicate and --by; the first two may be none."
-            raise ValueError(f"{error} {remedy}") from error
+        rows = read_estimates(table, [*methods, replicate], by)
         given = {"estimate": estimate, "se": se, "lower": lower, "upper": upper, "df": df}
         given |= {"p_value": p_value, "reject": reject, "converged": converged}
         given |= {"truth": truth, "replicate": replicate}
+        _require_columns(rows, "method", methods)
         columns = _columns(rows, given, [*methods, *(by or ())])
+        for option in ("estimate", "replicate"):
+            _require_columns(rows, option, as_names(columns[option]))
         columns |= {"method": methods or None, "by": by, "losses": loss}
         print_understood(_understood(rows, columns))
         report, summary = estimates_report(
@@ -286,7 +289,20 @@ def summarize(
     print(f"Monte-Carlo standard errors are in brackets. Open {out / 'report.html'}.")
 
 
-def _columns(rows: Any, given: dict[str, str | None], labels: list[str]) -> dict[str, Any]:
+def _require_columns(rows: "pd.DataFrame", option: str, names: list[str]) -> None:
+    """Refuse a table that lacks an option's column, which may be only its default."""
+    from neurobasis.core.tables import find_column
+
+    try:
+        for name in names:
+            find_column(rows, name)
+    except ValueError as error:
+        raise ValueError(f"{error} Name one with --{option}, or give --{option} none.") from error
+
+
+def _columns(
+    rows: "pd.DataFrame", given: dict[str, str | None], labels: list[str]
+) -> dict[str, Any]:
     """Complete the options with the columns that have the usual names and are no `labels`."""
     from neurobasis.core.tables import find_column
 
@@ -316,7 +332,7 @@ def _columns(rows: Any, given: dict[str, str | None], labels: list[str]) -> dict
     return columns | {role: _number_or_column(columns[role]) for role in ("truth", "df")}
 
 
-def _understood(rows: Any, columns: dict[str, Any]) -> dict[str, str]:
+def _understood(rows: "pd.DataFrame", columns: dict[str, Any]) -> dict[str, str]:
     """Say what the table gave and what is left out; `columns` are arguments of `Estimates`."""
     from neurobasis.core.tables import describe_table, find_column
 

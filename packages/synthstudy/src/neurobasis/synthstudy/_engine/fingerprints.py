@@ -67,12 +67,33 @@ def source_hash(function: Any) -> str:
     else:
         first = name_of(core)
     parts = set()
+    statements: list[ast.stmt] = []
     for item in reachable(function, library_objects=False):
         if isinstance(item, FunctionType) and _is_own(item) and _syntax(item) is not None:
             parts.add(_description(item))
+            statements += _settings_of(item)
         elif isinstance(item, partial):
             parts.add(digest([_constants(dict(enumerate(item.args))), _constants(item.keywords)]))
-    return digest([first, sorted(parts)])
+
+    # The entries of a dict follow the hash one by one, so that `may_match` can allow for new ones.
+    entries = set()
+    for node in statements:
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Dict):
+            pairs = zip(node.value.keys, node.value.values, strict=True)
+            entries |= {digest(_canonical([node.targets, *pair]))[:8] for pair in pairs}
+        else:
+            parts.add(digest(_canonical(node)))
+    return "+".join([digest([first, sorted(parts)]), *sorted(entries)])
+
+
+def may_match(source: str, other: str) -> bool:
+    """Tell whether two source hashes can be of the same code, so that the samples must decide.
+
+    They can if either is unknown, or if a dict has only gained or only lost entries, as a table of
+    models or distributions does when a study grows.
+    """
+    ours, theirs = set(source.split("+")), set(other.split("+"))
+    return ours <= theirs or theirs <= ours or NO_SOURCE in (source, other)
 
 
 def name_of(function: Any) -> str:
@@ -202,32 +223,34 @@ def _inputs(function: FunctionType) -> dict[str, Any]:
 
 
 def _description(function: FunctionType) -> str:
-    """Hash one function's syntax and settings, without its helpers."""
+    """Hash one function's syntax and constants, without its helpers."""
+    return digest([_syntax(function), _constants(_inputs(function))])
+
+
+def _settings_of(function: FunctionType) -> list[ast.stmt]:
+    """Find the statements that assign a function's globals, or members like ``config.ALPHA``."""
     inputs = _inputs(function)
     code = function.__code__
-    of_file = {name for name in inputs if name not in (*code.co_varnames, *code.co_freevars)}
-    statements = _assignments(code, of_file)
-
-    # A module of the user's own may hold settings too, as in ``config.ALPHA``.
+    statements = _assignments(code, set(inputs).difference(code.co_varnames, code.co_freevars))
     attributes = {name for each in _nested(code) for name in each.co_names}
     for value in inputs.values():
         if isinstance(value, ModuleType) and _is_own(value):
-            statements |= _assignments(value, attributes)
-    return digest([_syntax(function), _constants(inputs), sorted(statements)])
+            statements += _assignments(value, attributes)
+    return statements
 
 
-def _assignments(within: CodeType | ModuleType, names: set[str]) -> set[str]:
-    """Hash a file's top-level statements that assign these names, or the names that they use."""
-    found = set()
+def _assignments(within: CodeType | ModuleType, names: set[str]) -> list[ast.stmt]:
+    """Find a file's top-level statements that assign these names, or the names that they use."""
+    found = []
     queue: list[tuple[Any, str]] = [(within, name) for name in names]
     for place, name in queue:  # The queue grows as it is read.
-        for node in _settings(_file_text(place)).get(name, ()):
+        for node in _top_level(_file_text(place)).get(name, ()):
             if isinstance(node, ast.ImportFrom):
                 module = sys.modules.get(node.module or "")
                 original = [each.name for each in node.names if (each.asname or each.name) == name]
                 further = [(module, original[0])] if module and _is_own(module) else []
             else:
-                found.add(digest(_canonical(node)))
+                found.append(node)
                 local = {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
                 local |= _names(node, ast.Store)
                 further = [(place, each) for each in _names(node, ast.Load) - local]
@@ -236,7 +259,7 @@ def _assignments(within: CodeType | ModuleType, names: set[str]) -> set[str]:
 
 
 @lru_cache(maxsize=16)
-def _settings(source: str) -> dict[str, list[ast.stmt]]:
+def _top_level(source: str) -> dict[str, list[ast.stmt]]:
     """Index a file's top-level assignments and imports by name; a class's under its own name."""
     found: dict[str, list[ast.stmt]] = defaultdict(list)
     assignments = ast.Assign | ast.AnnAssign | ast.AugAssign

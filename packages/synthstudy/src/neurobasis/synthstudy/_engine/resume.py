@@ -23,7 +23,7 @@ from neurobasis.core.versions import software_versions
 from .._inputs.design import Cell, cell_key, describe
 from .blocks import LOST, TRUE, Block
 from .calls import extras_wanted
-from .fingerprints import NO_SOURCE, Sketch, differing, sketch, source_hash
+from .fingerprints import NO_SOURCE, Sketch, differing, may_match, sketch, source_hash
 from .parts import Entry, read_blocks
 from .plan import Plan, vouching_advice
 from .replicates import Recipe, Task, draw_alone
@@ -102,8 +102,8 @@ def _continued(job: Job) -> Record:
     plan = job.plan
     truth_is_code = callable(job.recipe.truth)
     if job.version is None and not earlier.plan.generator.startswith("version "):
-        same_code = _may_match(plan.generator, earlier.generator_source)
-        truth_is_code = truth_is_code and _may_match(plan.truth, earlier.truth_source)
+        same_code = may_match(plan.generator, earlier.generator_source)
+        truth_is_code = truth_is_code and may_match(plan.truth, earlier.truth_source)
     else:
         same_code = job.version == earlier.plan.code_label
 
@@ -111,10 +111,6 @@ def _continued(job: Job) -> Record:
     if same_code:
         plan = plan.with_code_of(earlier.plan, truth=truth_is_code)
     return replace(earlier, plan=plan.extending(earlier.plan, str(job.store.path)))
-
-
-def _may_match(source: str, other: str) -> bool:
-    return source == other or NO_SOURCE in (source, other)
 
 
 def _vouched(recipe: Recipe, record: Record) -> Record:
@@ -223,7 +219,7 @@ def _with_methods_checked(job: Job, record: Record, entries: list[Entry]) -> Rec
 def _edition_with(source: str, history: list[Edition]) -> Edition | None:
     """Return the latest edition with this source. Without source, only the current one can be."""
     matching = [each for each in history[:-1] if each.source == source != NO_SOURCE]
-    matching += [each for each in history[-1:] if _may_match(each.source, source)]
+    matching += [each for each in history[-1:] if may_match(each.source, source)]
     return matching[-1] if matching else None
 
 

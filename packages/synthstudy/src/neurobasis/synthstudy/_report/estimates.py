@@ -60,7 +60,6 @@ def report_estimates(table: TableLike, path: PathLike, **settings: Any) -> pd.Da
 
 def estimates_report(table: TableLike, **settings: Any) -> tuple[Report, pd.DataFrame]:
     """Return the report and the summary."""
-    summary = performance(table, **settings)
     given = {
         name: value for name, value in settings.items() if value is not None and np.size(value)
     }
@@ -68,14 +67,17 @@ def estimates_report(table: TableLike, **settings: Any) -> tuple[Report, pd.Data
     source = read_table(table).attrs.get("source", "a DataFrame") if is_frame(table) else table
     report.facts({"table": str(source)} | given)
     report.section("Performance")
-    add_performance(report, summary, {"table": table} | settings)
-    return report, summary
+    return report, add_performance(report, {"table": table} | settings)
 
 
 def add_performance(
-    report: Report, summary: pd.DataFrame, settings: dict[str, Any], declared: Sequence[str] = ()
-) -> None:
-    """Add the tables and figures of one estimand, beginning with the declared measures."""
+    report: Report, settings: dict[str, Any], declared: Sequence[str] = ()
+) -> pd.DataFrame:
+    """Add the tables and figures of one estimand, beginning with the declared measures.
+
+    `settings` are the arguments of `performance`, whose summary is returned.
+    """
+    summary = whole = performance(**settings)
     accepted = inspect.signature(Estimates).parameters
     data = Estimates(**{name: value for name, value in settings.items() if name in accepted})
     cells = list(data.groups())
@@ -139,6 +141,7 @@ def add_performance(
     if is_split:
         add_table(report, shown[~is_leading], "The other measures.")
     _add_replicates_needed(report, shown)
+    return whole
 
 
 def _add_reasons(report: Report, missing: pd.DataFrame) -> None:
@@ -210,7 +213,7 @@ def _add_effects(report: Report, summary: pd.DataFrame, measure: str) -> None:
         "term": effects["term"],
         "df": effects["df"],
         "share of variance": effects["share"].map("{:.1%}".format),
-        "from noise alone, up to": effects["noise_share"].clip(upper=1).map("{:.1%}".format),
+        "from noise alone": effects["noise_share"].clip(upper=1).map("{:.1%}".format),
     }
     caption = (
         f"Which factors matter for: {MEASURES[measure]}. The largest terms of an analysis of "

@@ -317,6 +317,7 @@ def draw_search(search: PowerSearch, *, ax: Axes | None = None) -> Plot:
     ax.axvline(at.value, color=COLORS[1], linewidth=1, label=label)
     scale = "log" if 0 < 20 * data["point"].min() < data["point"].max() else "linear"
     finish(ax, legend=True, xlabel=plain(search.factor), ylabel="Rejection rate", xscale=scale)
+    ax.xaxis.set_major_formatter("{x:g}")
     caption = f"Larger points have more replicates; lines are Wilson intervals. {search}"
     return Plot(ax, data, "Search for power", caption, data.nlargest(20, "n"))
 
