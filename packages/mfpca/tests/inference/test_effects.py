@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from neurobasis.core import load
 from neurobasis.mfpca import Curves, SparseMFPCA
 from neurobasis.mfpca._cli import app
-from neurobasis.mfpca._math.effects import pseudo_curves
+from neurobasis.mfpca._inference.effects import pseudo_curves
 
 READ = {"curve": ["subject", "trial"], "time": "t", "channels": "y", "groups": "subject"}
 

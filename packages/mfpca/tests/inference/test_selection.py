@@ -14,7 +14,7 @@ from neurobasis.mfpca import (
     qualify,
     select_sparse_mfpca_bandwidths,
 )
-from neurobasis.mfpca._inference import bandwidth_search
+from neurobasis.mfpca._inference import selection as search
 from neurobasis.mfpca._math.smoother import Smoother
 
 pytestmark = pytest.mark.filterwarnings("ignore:The winner lies on the edge")
@@ -78,14 +78,8 @@ def summarise(losses, min_valid_folds):
         for c, own in enumerate(losses)
         for fold, loss in enumerate(own)
     ]
-    table = pd.DataFrame(
-        rows, columns=["candidate", *bandwidth_search.PAIR, "fold", "loss", "calibration"]
-    )
-    return (
-        bandwidth_search.summary_table(table, min_valid_folds)
-        .query("selected")["candidate"]
-        .tolist()
-    )
+    table = pd.DataFrame(rows, columns=["candidate", *search.PAIR, "fold", "loss", "calibration"])
+    return search.summary_table(table, min_valid_folds).query("selected")["candidate"].tolist()
 
 
 def test_ties_go_to_the_larger_mean_then_covariance_bandwidth():
@@ -170,17 +164,17 @@ def failed_guards():
 
 
 def test_guards_catch_a_low_rank_criterion(monkeypatch):
-    audit = bandwidth_search.audit
+    audit = search.audit
     monkeypatch.setattr(
-        bandwidth_search, "audit", lambda c, m: audit(c, replace(m, loadings=m.loadings[..., :2]))
+        search, "audit", lambda c, m: audit(c, replace(m, loadings=m.loadings[..., :2]))
     )
     assert {"no_scores_or_low_rank", "whole_joint_covariance"} <= failed_guards()
 
 
 def test_guards_catch_a_leak(monkeypatch):
-    run = bandwidth_search.Search.run
+    run = search.Search.run
     monkeypatch.setattr(
-        bandwidth_search.Search, "run", lambda self, f: run(self, f._replace(train=np.union1d(*f)))
+        search.Search, "run", lambda self, f: run(self, f._replace(train=np.union1d(*f)))
     )
     assert "nothing_else_is_tuned" in failed_guards()
 

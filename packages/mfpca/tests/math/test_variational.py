@@ -8,8 +8,8 @@ from scipy.linalg import block_diag
 
 from neurobasis.mfpca import Curves
 from neurobasis.mfpca._math.basis import Basis
-from neurobasis.mfpca._math.effects import regress
-from neurobasis.mfpca._math.layout import Layout
+from neurobasis.mfpca._inference.effects import regress
+from neurobasis.mfpca._math.statistics import Layout
 from neurobasis.mfpca._math.statistics import (
     Statistics,
     normal_equations,

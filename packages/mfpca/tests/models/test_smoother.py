@@ -9,7 +9,7 @@ from mfpca_reference import DATA, ERRORS, GRID, SMOOTH, ragged, real, scenario, 
 from numpy.testing import assert_allclose, assert_array_equal
 
 from neurobasis.mfpca import Curves, fit_sparse_mfpca, make_sparse_curves
-from neurobasis.mfpca._math import smoothing
+from neurobasis.mfpca._math import smoother
 
 
 @pytest.mark.parametrize("name", "ab")
@@ -47,7 +47,7 @@ def test_reference_fit_of_real_patients():
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("weighting", ["observation", "curve"])
 def test_equals_least_squares_over_all_pairs(seed, weighting, monkeypatch):
-    monkeypatch.setattr(smoothing, "_CHUNK", 30)
+    monkeypatch.setattr(smoother, "_CHUNK", 30)
     curves = ragged(seed, 40)
     grid = np.quantile(curves.times, [0, 0.2, 0.5, 0.9, 1])
     h_mean, h_cov = [(0.13, 0.37), (0.4, 0.45), (50, 70)][seed]
@@ -61,7 +61,7 @@ def test_equals_least_squares_over_all_pairs(seed, weighting, monkeypatch):
 def test_narrow_windows_keep_their_precision():
     curves = make_sparse_curves(20, n_times=3000, random_state=0).curves
     grid = np.linspace(0.1, 0.9, 5)
-    mean, _, _ = smoothing.smooth_mean(curves.sample.within(0.1, 0.9), grid, 5e-4, "xy", False)
+    mean, _, _ = smoother.smooth_mean(curves.sample.within(0.1, 0.9), grid, 5e-4, "xy", False)
     lag = curves.times - 0.5
     near = np.abs(lag) < 5e-4
     line = np.polyfit(lag[near], curves.values[near], 1, w=np.sqrt(1 - (lag[near] / 5e-4) ** 2))

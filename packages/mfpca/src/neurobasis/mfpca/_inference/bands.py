@@ -1,5 +1,6 @@
 """Bands for predicted curves and for eigenfunctions."""
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 from scipy.optimize import linear_sum_assignment
-from scipy.special import ndtri
+from scipy.special import ndtri, stdtr, stdtrit
 
 from neurobasis.core import Saveable
 from neurobasis.core.checks import check_integer, check_number
@@ -21,16 +22,17 @@ from neurobasis.core.typing import FloatArray, IntArray, PathLike, RandomStateLi
 from neurobasis.mfpca._inputs.curves import Curves, labelled_table
 from neurobasis.mfpca._inputs.timeaxis import TimeAxis
 from neurobasis.mfpca._math.basis import trapezoid_weights
-from neurobasis.mfpca._math.conditioning import condition_in_parts
-from neurobasis.mfpca._math.prediction import GAUSSIAN, predicted, simultaneous_factor, variances
+from neurobasis.mfpca._math.conditioning import Posterior, condition_in_parts
+from neurobasis.mfpca._math.factors import FactorModel, FitFailure
+from neurobasis.mfpca._math.outliers import Screened
 from neurobasis.mfpca._math.sample import Sample
-from neurobasis.mfpca._math.smoothing import FitFailure
 from neurobasis.mfpca._math.tuning import TUNING
-from neurobasis.mfpca._models.applying import Screened
 from neurobasis.mfpca._models.estimator import SparseMFPCA
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_GAUSSIAN = 1e12  # degrees of freedom
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,19 +144,21 @@ def prediction_bands(
     design = model.basis.matrix(times, derivative)  # (times, basis functions)
     order = np.argsort(times)
     error_variance = model.error.diagonal() if noise else 0.0
-    df = TUNING.band_df if model.ranks else GAUSSIAN
+    df = TUNING.band_df if model.ranks else _GAUSSIAN
     sound_level = level
     if noise and model.gross_share:  # A gross error falls outside, so more of the others must not.
         sound_level = min(level / (1 - model.gross_share), (1 + level) / 2)
     factors, errors, multipliers = [], [], []
     for _, posterior in condition_in_parts(fit.model_, screened.sound, ids, len(times)):
-        variance = variances(model, design, posterior) + error_variance  # (curves, times, channels)
+        variance = (
+            _variances(model, design, posterior) + error_variance
+        )  # (curves, times, channels)
         factors.append(posterior.mean)
         errors.append(np.sqrt(variance))
         if simultaneous:
             # The more a curve's error changes between neighbouring times, the wider its band.
             steps = np.diff(design[order], axis=0)
-            step_variance = variances(model, steps, posterior) + 2 * error_variance
+            step_variance = _variances(model, steps, posterior) + 2 * error_variance
             multipliers.append(simultaneous_factor(variance[:, order], step_variance, level, df))
         else:
             multipliers.append(np.full(len(variance), ndtri((1 + sound_level) / 2)))
@@ -166,7 +170,7 @@ def prediction_bands(
         fit,
         times,
         ids,
-        estimate=predicted(model, design, np.concatenate(factors), sample.predictors),
+        estimate=model.predict(design, np.concatenate(factors), sample.predictors),
         error=np.concatenate(errors),
         multipliers=np.concatenate(multipliers),
         level=level,
@@ -304,4 +308,66 @@ def make_bands(
         level=level,
         simultaneous=bool(simultaneous),
         description=f"{100 * level:g}% {kind} bands for {covered}",
+    )
+
+
+def simultaneous_factor(
+    variance: FloatArray, step_variance: FloatArray, level: float, df: float
+) -> FloatArray:
+    """Return each curve's number of standard errors that covers all its times and channels.
+
+    The chance that a standardised Gaussian path leaves ``±c`` is at most that of starting outside
+    plus the expected number of crossings, ``length × exp(-c² / 2) / π`` (Rice's formula), where
+    the length adds the angles between neighbouring times. ``step_variance`` is the variance of
+    the differences between them. A variance that is estimated on `df` degrees of freedom gives
+    Student's distribution in place of the Gaussian (Worsley 1994).
+    """
+    _, n_times, n_channels = variance.shape
+
+    # The length of the standardised path, from the correlation of neighbouring times.
+    before, after = variance[:, :-1], variance[:, 1:]
+    scale = 2 * np.sqrt(before * after)
+    correlation = (before + after - step_variance) / np.where(scale > 0, scale, np.inf)
+    length = np.arccos(np.minimum(np.abs(correlation), 1)).sum(axis=(1, 2))
+
+    # Bisect between zero and the Bonferroni bound.
+    low = np.zeros(len(variance))
+    high = np.full(len(variance), -stdtrit(df, (1 - level) / (2 * n_times * n_channels)))
+    for _ in range(40):
+        middle = (low + high) / 2
+        crossings = length * np.exp(-(df - 1) / 2 * np.log1p(middle**2 / df)) / math.pi
+        escapes = 2 * n_channels * stdtr(df, -middle) + crossings
+        narrow = escapes > 1 - level
+        low = np.where(narrow, middle, low)
+        high = np.where(narrow, high, middle)
+    return high
+
+
+def _variances(model: FactorModel, design: FloatArray, posterior: Posterior) -> FloatArray:
+    """Return the variance of the predictions, with the model's own uncertainty if it is known."""
+    loadings = design @ model.loadings
+    variance = model.inflation * _latent_variances(loadings, posterior.covariance)
+    if model.uncertainty is not None and model.mixing is not None:
+        # Add the coefficients' covariance, weighted by the second moments of (1, z).
+        factors = np.column_stack([np.ones(len(variance)), posterior.mean @ model.mixing.T])
+        seconds = factors[:, :, None] * factors[:, None, :]
+        seconds[:, 1:, 1:] += model.mixing @ posterior.covariance @ model.mixing.T
+        half = np.tensordot(design, model.uncertainty, (1, 1))
+        doubt = np.tensordot(seconds, np.einsum("takrl,tr->klta", half, design), 2)
+        if len(model.mixing) < model.mixing.shape[1]:
+            # As far as a curve's data resolve its remainder, they also correct the model's errors.
+            rest = loadings - loadings @ model.mixing.T @ model.mixing
+            prior = np.square(rest).sum(axis=2).T
+            doubt *= _latent_variances(rest, posterior.covariance) / np.where(prior > 0, prior, 1)
+        variance += doubt
+    clipped: FloatArray = np.maximum(variance, 0)
+    return clipped
+
+
+def _latent_variances(loadings: FloatArray, covariances: FloatArray) -> FloatArray:
+    n, rank, _ = covariances.shape
+    flat = covariances.reshape(n * rank, rank)  # One large product beats one for each curve.
+    return np.stack(
+        [np.einsum("nkt,tk->nt", (flat @ each.T).reshape(n, rank, -1), each) for each in loadings],
+        axis=2,
     )

@@ -17,11 +17,15 @@ from neurobasis.core.typing import FloatArray, PathLike
 from neurobasis.mfpca._inputs.curves import Curves
 from neurobasis.mfpca._inputs.settings import curve_folds
 from neurobasis.mfpca._inputs.timeaxis import TimeAxis
-from neurobasis.mfpca._math.conditioning import Conditioner, condition_in_parts, is_definite
+from neurobasis.mfpca._math.conditioning import (
+    Conditioner,
+    Posterior,
+    condition_in_parts,
+    is_definite,
+)
 from neurobasis.mfpca._math.factors import FactorModel
+from neurobasis.mfpca._math.outliers import screen
 from neurobasis.mfpca._math.sample import Sample
-from neurobasis.mfpca._math.statistics import Posterior
-from neurobasis.mfpca._models.applying import screen
 from neurobasis.mfpca._models.estimator import SparseMFPCA
 
 if TYPE_CHECKING:

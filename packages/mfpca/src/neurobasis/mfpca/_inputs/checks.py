@@ -13,9 +13,9 @@ from neurobasis.core.checks import check_integer
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.mfpca._inputs.curves import Curves
 from neurobasis.mfpca._inputs.timeaxis import SINCE_FIRST, TimeAxis
+from neurobasis.mfpca._math.factors import FitFailure
 from neurobasis.mfpca._math.likelihood import default_basis_size
 from neurobasis.mfpca._math.sample import Sample
-from neurobasis.mfpca._math.smoothing import FitFailure
 
 LEAST_CURVES = 3
 DEFAULT_NODES = 51

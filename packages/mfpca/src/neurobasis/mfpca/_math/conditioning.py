@@ -1,36 +1,186 @@
-"""A model at each curve's own times: the factors' posterior, the density and its soundness.
+"""The posterior of each curve's factors, and its density, given the functions.
 
-A short curve is solved through the covariance ``Σ`` of its observations. A long one is solved
-through its sufficient statistics, at a cost that is linear in its length.
+A short curve is solved through the covariance ``Σ`` of its observations. A long one, a group of
+curves, and every step of the fit are solved through sufficient statistics.
+
+Coefficients have the shape (channels, size, terms). The terms are the known predictors, then the
+factors that a group's curves share, then each curve's own factors.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from neurobasis.core.linalg import BatchedCholesky
+from neurobasis.core.linalg import BatchedCholesky, cholesky_inverse
 from neurobasis.core.memory import require_memory
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.mfpca._math.basis import Basis
 from neurobasis.mfpca._math.factors import FactorModel
-from neurobasis.mfpca._math.layout import Layout
 from neurobasis.mfpca._math.sample import Sample
-from neurobasis.mfpca._math.statistics import (
-    Posterior,
-    Statistics,
-    error_precisions,
-    infer,
-    normal_equations,
-    solve_factors,
-)
+from neurobasis.mfpca._math.statistics import Layout, Statistics, combine, diagonal, membership
 from neurobasis.mfpca._math.tuning import TUNING
 
 _LONG = 128  # observations
 _BATCH_ENTRIES = 2**18  # of the arrays that are solved at once
 _PART_ENTRIES = 2**22  # of the posterior covariances that are kept at once
+
+
+class Posterior(NamedTuple):
+    """Each curve's factors given its observations, and the terms of its log density."""
+
+    mean: FloatArray  # (curves, rank)
+    covariance: FloatArray  # (curves, rank, rank)
+    logdet: FloatArray  # log det Σ
+    distance: FloatArray  # r' inv(Σ) r
+
+    def loss(self, sizes: IntArray) -> FloatArray:
+        """Return the negative log density per scalar observation; NaN for an empty curve."""
+        per_observation = (self.logdet + self.distance) / np.where(sizes > 0, sizes, np.nan)
+        return (per_observation + math.log(2 * math.pi)) / 2
+
+
+def invert(matrices: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Return the inverses of positive definite matrices, and their log determinants."""
+    if not matrices.size:
+        return matrices, np.zeros(matrices.shape[:-2])
+    lower = np.linalg.cholesky(matrices)
+    return cholesky_inverse(lower), 2 * np.log(diagonal(lower)).sum(axis=-1)
+
+
+def error_precisions(error: FloatArray, patterns: BoolArray) -> tuple[FloatArray, FloatArray]:
+    """Return each pattern's inverse error covariance, zero where unobserved, and log det."""
+    both = patterns[:, :, None] & patterns[:, None, :]
+    covariances = np.where(both, error, np.eye(len(error)))
+    return np.linalg.inv(covariances) * both, np.linalg.slogdet(covariances)[1]
+
+
+def mix(precision: FloatArray, coefficients: FloatArray) -> FloatArray:
+    """Multiply coefficients along their channels."""
+    return (precision @ coefficients.reshape(len(precision), -1)).reshape(coefficients.shape)
+
+
+class NormalEquations(NamedTuple):
+    """A curve's ``r' inv(R) r`` is ``f' quadratic f - 2 f' linear + constant`` in its terms f."""
+
+    quadratic: FloatArray  # (designs, terms, terms)
+    linear: FloatArray  # (curves, terms)
+    constant: FloatArray  # (curves,)
+    logdet: FloatArray  # (curves,): of the errors' covariance
+
+
+def normal_equations(
+    data: Statistics,
+    coefficients: FloatArray,
+    error: FloatArray,
+    doubts: Sequence[FloatArray] | None = None,
+) -> NormalEquations:
+    """Project the statistics onto the terms.
+
+    `doubts` holds, for each pattern, the trace of each atom with each function's covariance, of
+    shape (seen, atoms, terms). With it, the equations are averaged over the coefficients.
+    """
+    n, k = len(data), coefficients.shape[2]
+    quadratic = np.zeros((len(data.multiples), k, k))
+    linear, constant, logdet = np.zeros((n, k)), np.zeros(n), np.zeros(n)
+    precisions, logdets = error_precisions(error, data.masks)
+    for p, pattern in enumerate(data.patterns):
+        precision = precisions[p][pattern.seen][:, pattern.seen]
+        own = coefficients[pattern.seen]
+        weighted = mix(precision, own)
+        terms = own.swapaxes(0, 1).reshape(-1, k).T @ pattern.by_atom(weighted)
+        if doubts is not None:
+            diagonal(terms)[...] += np.einsum("a,ark->rk", precision.diagonal(), doubts[p])
+        quadratic += combine(pattern.shares, terms)
+        cross = pattern.cross.reshape(len(pattern.cross), -1)
+        linear[pattern.curves] += cross @ weighted.reshape(-1, k)
+        constant[pattern.curves] += np.einsum("nab,ab->n", pattern.squares, precision)
+        logdet[pattern.curves] += pattern.counts * logdets[p]
+    return NormalEquations(quadratic, linear, constant, logdet)
+
+
+class Factors(NamedTuple):
+    """The posterior of the factors."""
+
+    mean: FloatArray  # (curves, terms), the predictors included
+    covariance: FloatArray  # (designs, own, own): of a curve's own factors, given its group's
+    gain: FloatArray  # (designs, own, shared): how far the own fall as the group's rise
+    group_mean: FloatArray  # (groups, shared)
+    group_covariance: FloatArray  # (groups, shared, shared)
+    logdet: FloatArray  # (curves,): with the distances, these sum to -2 log p(y) up to a constant
+    distance: FloatArray
+
+    @property
+    def reach(self) -> FloatArray:
+        """How all factors move with the group's, of shape (designs, shared + own, shared)."""
+        n_designs, _, n_shared = self.gain.shape
+        return np.hstack([np.tile(np.eye(n_shared), (n_designs, 1, 1)), -self.gain])
+
+
+def solve_factors(
+    data: Statistics,
+    equations: NormalEquations,
+    predictors: FloatArray,
+    groups: IntArray | None = None,
+    n_shared: int = 0,
+) -> Factors:
+    """Condition standard normal factors on the curves, of which `n_shared` are their group's."""
+    quadratic, linear, constant, logdet = equations
+    n_known = predictors.shape[1]
+    known, shared = slice(n_known), slice(n_known, n_known + n_shared)
+    own = slice(shared.stop, None)
+
+    # Each curve's own factors, if its group's were zero.
+    pull = linear - data.apply(quadratic[:, :, known], predictors)
+    distance = constant - np.vecdot(predictors, (linear + pull)[:, known])
+    precision = quadratic[:, own, own].copy()
+    diagonal(precision)[...] += 1
+    covariance, logdets = invert(precision)
+    mean = data.apply(covariance, pull[:, own])
+    logdet = logdet + data.weights * logdets[data.design]
+    gain = covariance @ quadratic[:, own, shared]
+
+    # The distance is taken at the mean, where its rounding error is of second order.
+    distance += np.vecdot(mean, data.apply(precision, mean) - 2 * pull[:, own])
+    if groups is None or not n_shared:
+        whole, none = np.hstack([predictors, mean]), np.empty((0, 0, 0))
+        return Factors(whole, covariance, gain, np.empty((0, 0)), none, logdet, distance)
+
+    # With the own factors eliminated, a group's curves add their evidence on the shared ones.
+    members = membership(groups, groups.max() + 1)
+    evidence = quadratic[:, shared, shared] - quadratic[:, shared, own] @ gain
+    group_precision = combine(members, evidence[data.design]) + np.eye(n_shared)
+    group_covariance, logdets = invert(group_precision)
+    group_pull = members @ (pull[:, shared] - data.apply(quadratic[:, shared, own], mean))
+    group_mean = np.einsum("gkl,gl->gk", group_covariance, group_pull)
+    sizes = np.bincount(groups)[groups]
+    logdet += logdets[groups] / sizes
+    distance -= np.vecdot(group_mean, group_pull)[groups] / sizes
+    mean -= data.apply(gain, group_mean[groups])
+    whole = np.hstack([predictors, group_mean[groups], mean])
+    return Factors(whole, covariance, gain, group_mean, group_covariance, logdet, distance)
+
+
+def second_moments(data: Statistics, factors: Factors, groups: IntArray | None) -> FloatArray:
+    """Return each design's sum of the expected ``f f'`` over its curves."""
+    seconds = data.outer_sums(factors.mean)
+    n_own, n_shared = factors.gain.shape[1:]
+    first_own = seconds.shape[1] - n_own
+    seconds[:, first_own:, first_own:] += data.multiples[:, None, None] * factors.covariance
+    if n_shared:
+        doubt = combine(membership(data.design, len(seconds)), factors.group_covariance[groups])
+        both = slice(first_own - n_shared, None)
+        seconds[:, both, both] += factors.reach @ doubt @ factors.reach.mT
+    return seconds
+
+
+def infer(data: Statistics, coefficients: FloatArray, error: FloatArray) -> Factors:
+    """Condition the factors on each curve alone, given coefficients with the mean first."""
+    equations = normal_equations(data, coefficients, error)
+    return solve_factors(data, equations, np.ones((len(data), 1)))
 
 
 class _Batch(NamedTuple):

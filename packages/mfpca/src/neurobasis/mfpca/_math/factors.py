@@ -11,6 +11,14 @@ from neurobasis.mfpca._math.basis import Basis, trapezoid_weights
 from neurobasis.mfpca._math.tuning import TUNING
 
 
+class FitFailure(ValueError):
+    """The model cannot be fitted. ``reason`` is a short code for the audit tables."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
 def _upgrade_from_1(state: dict[str, Any]) -> None:
     """Version 1 had no effects, no level for groups and no gross errors."""
     absent = ["effects", "roughness", "group_loadings", "group_eigenvalues", "ranks"]
@@ -102,6 +110,17 @@ class FactorModel:
         root = np.concatenate(self.basis.matrix(times) @ self.loadings)
         covariance: FloatArray = root @ root.T
         return covariance
+
+    def predict(
+        self, design: FloatArray, factors: FloatArray, predictors: FloatArray | None
+    ) -> FloatArray:
+        """Return curves of shape (curves, times, channels), given the basis at the times."""
+        curves: FloatArray = np.tensordot(factors, (design @ self.loadings).T, 1)
+        curves += design @ self.mean.T
+        if self.effects is not None:
+            assert predictors is not None
+            curves += np.tensordot(predictors, (design @ self.effects).T, 1)
+        return curves
 
     def scores(self, factors: FloatArray, count: int) -> FloatArray:
         """Scale the first factors of each curve to scores."""

@@ -9,12 +9,8 @@ its factors is estimated anew.
 import numpy as np
 
 from neurobasis.core.typing import FloatArray, IntArray
-from neurobasis.mfpca._math.statistics import (
-    Statistics,
-    normal_equations,
-    second_moments,
-    solve_factors,
-)
+from neurobasis.mfpca._math.conditioning import normal_equations, second_moments, solve_factors
+from neurobasis.mfpca._math.statistics import Statistics
 from neurobasis.mfpca._math.tuning import TUNING
 
 

@@ -12,8 +12,7 @@ from neurobasis.core.memory import require_memory
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.mfpca._math.basis import Basis
-from neurobasis.mfpca._math.factors import FactorModel, balancing_weights
-from neurobasis.mfpca._math.layout import Layout
+from neurobasis.mfpca._math.factors import FactorModel, FitFailure, balancing_weights
 from neurobasis.mfpca._math.levels import divide_variance
 from neurobasis.mfpca._math.outliers import (
     Outliers,
@@ -26,8 +25,7 @@ from neurobasis.mfpca._math.outliers import (
 )
 from neurobasis.mfpca._math.remainder import fit_remainder
 from neurobasis.mfpca._math.sample import Sample
-from neurobasis.mfpca._math.smoothing import FitFailure
-from neurobasis.mfpca._math.statistics import Statistics
+from neurobasis.mfpca._math.statistics import Layout, Statistics
 from neurobasis.mfpca._math.tuning import TUNING
 from neurobasis.mfpca._math.variational import Solution, State, VariationalEM, find_modes
 

@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit
 
+from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
+from neurobasis.mfpca._math.conditioning import Posterior, infer
 from neurobasis.mfpca._math.factors import FactorModel
-from neurobasis.mfpca._math.layout import Layout
 from neurobasis.mfpca._math.sample import Sample
-from neurobasis.mfpca._math.statistics import Statistics, as_channels, infer
+from neurobasis.mfpca._math.statistics import Layout, Statistics, as_channels
 from neurobasis.mfpca._math.tuning import TUNING
 
 _NORMAL_MAD = 0.6745  # the median absolute deviation of a standard normal variable
@@ -41,6 +42,37 @@ class Outliers(NamedTuple):
         marks = np.zeros(sample.values.shape, bool)
         marks[self.row, self.channel] = True
         return marks
+
+
+class Screened(NamedTuple):
+    """Some curves, and what the model takes from them."""
+
+    sample: Sample  # as given
+    outliers: Outliers
+    sound: Sample  # without the outliers, and less the effects of the curves' predictors
+
+    def losses(self, model: FactorModel, posterior: Posterior) -> FloatArray:
+        """Return each curve's negative log density per observation. Codes count as missing."""
+        sizes = self.sound.sizes
+        if model.gross_share is None:
+            return posterior.loss(sizes)
+        total = sizes * (np.nan_to_num(posterior.loss(sizes)) - np.log1p(-model.gross_share))
+        row, _, z, spread = self.outliers
+        measured = np.isfinite(z)
+        row, z, spread = row[measured], z[measured], spread[measured]
+        curve, n = self.sample.curve[row], len(sizes)
+        total += np.bincount(curve, np.log(spread) - gross_log_density(z, model.gross_share), n)
+        counts = sizes + np.bincount(curve, minlength=n)
+        losses: FloatArray = total / np.where(counts > 0, counts, np.nan)
+        return losses
+
+
+@single_threaded()
+def screen(model: FactorModel, sample: Sample, outliers: Outliers | None = None) -> Screened:
+    """Set aside the gross errors, found here unless they are given, and subtract the effects."""
+    if outliers is None:
+        outliers = find_outliers(model, sample)
+    return Screened(sample, outliers, without_effects(model, sample.without(outliers.mask(sample))))
 
 
 def gross_log_density(z: FloatArray, share: float) -> FloatArray:

@@ -11,12 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from neurobasis.core.typing import FloatArray, IntArray
-from neurobasis.mfpca._math.statistics import (
-    Statistics,
-    normal_equations,
-    second_moments,
-    solve_factors,
-)
+from neurobasis.mfpca._math.conditioning import normal_equations, second_moments, solve_factors
+from neurobasis.mfpca._math.statistics import Statistics
 from neurobasis.mfpca._math.tuning import TUNING
 
 

@@ -1,41 +1,145 @@
-"""Sufficient statistics of curves, and the posterior of their factors given them.
+"""Sufficient statistics of curves in a spline basis.
 
 Rows that observe the same channels share a *pattern*, and with it the precision of their error.
 A curve enters the likelihood only through its sums of ``b b'``, ``b y'`` and ``y y'`` in each
 pattern. Curves with equal sums of ``b b'``, as on a shared grid, have one *design*, and all
 matrices are factorised once for each design.
-
-Coefficients have the shape (channels, size, terms). The terms are the known predictors, then the
-factors that a group's curves share, then each curve's own factors.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from neurobasis.core.linalg import cholesky_inverse
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.mfpca._math.basis import Basis
-from neurobasis.mfpca._math.layout import Layout
+from neurobasis.mfpca._math.sample import Sample
+
+_FULL = 0.2  # the share of filled cells at which a dense matrix of curves by times is faster
+_RUN = 128  # times of one product; most splines are zero throughout them
 
 
-class Posterior(NamedTuple):
-    """Each curve's factors given its observations, and the terms of its log density."""
+class Layout:
+    """The rows of some curves in a basis, as cells of a matrix of curves by distinct times.
 
-    mean: FloatArray  # (curves, rank)
-    covariance: FloatArray  # (curves, rank, rank)
-    logdet: FloatArray  # log det Σ
-    distance: FloatArray  # r' inv(Σ) r
+    On a grid that the curves share, or nearly, the matrix is dense and each pass over the data is
+    one matrix product. Otherwise it is sparse.
+    """
 
-    def loss(self, sizes: IntArray) -> FloatArray:
-        """Return the negative log density per scalar observation; NaN for an empty curve."""
-        per_observation = (self.logdet + self.distance) / np.where(sizes > 0, sizes, np.nan)
-        return (per_observation + math.log(2 * math.pi)) / 2
+    def __init__(self, sample: Sample, basis: Basis) -> None:
+        self.sample, self.basis = sample, basis
+        self.column: IntArray | None = None  # of each row; None if the rows fill the matrix
+        times = sample.shared_times
+        if times is None:
+            times = np.unique(sample.times)
+            self.column = np.searchsorted(times, sample.times)
+        self.shape = (len(sample), len(times))
+        self.is_dense = len(sample.times) >= _FULL * len(sample) * len(times)
+
+        # At each distinct time: the functions b, and the products b b' within the band.
+        first, local = basis.local(times)
+        width = basis.degree + 1
+        i, j = np.triu_indices(width)
+        diagonals = np.concatenate([[0], np.cumsum(basis.size - np.arange(width))])
+        self.functions = _table(local, first[:, None] + np.arange(width), basis.size)
+        pairs = first[:, None] + i + diagonals[j - i]
+        self.products = _table(local[:, i] * local[:, j], pairs, diagonals[-1])
+
+    def sums(self, terms: FloatArray) -> FloatArray:
+        """Return each curve's sum of ``b`` times its rows' terms, of shape (curves, size)."""
+        return self._times_table(self._matrix(terms), self.functions)
+
+    def dots(self, left: FloatArray, right: FloatArray) -> FloatArray:
+        """Return each curve's sum of the products of its rows' terms."""
+        if self.column is not None:
+            return np.bincount(self.sample.curve, left * right, len(self.sample)).astype(float)
+        sums: FloatArray = np.vecdot(left.reshape(self.shape), right.reshape(self.shape))
+        return sums
+
+    def grams(self, rows: BoolArray) -> FloatArray:
+        """Return each curve's sum of ``b b'`` over some rows, of shape (curves, pairs).
+
+        If that is the same for all curves on a grid, there is only one.
+        """
+        if self.column is None and rows.all():
+            total: FloatArray = self.products.sum(axis=0)
+            return total[None]
+        return self._times_table(self._matrix(rows.astype(float)), self.products)
+
+    def values(self, coefficients: FloatArray) -> FloatArray:
+        """Evaluate each curve's function, given as (curves, size), at that curve's rows."""
+        return self._at_rows(coefficients, self.functions, None)
+
+    def subtract(self, coefficients: FloatArray, terms: FloatArray) -> None:
+        """Take each curve's function from its rows' terms, in place."""
+        if self.column is not None:
+            terms -= self.values(coefficients)
+            return
+        matrix = terms.reshape(self.shape)
+        for times, columns, block in _blocks(self.functions):
+            matrix[:, times] -= coefficients[:, columns] @ block.T
+
+    def variances(self, bands: FloatArray, kind: IntArray) -> FloatArray:
+        """Return ``b' S b`` at each row, where curve i has the band ``bands[kind[i]]`` of S."""
+        return self._at_rows(bands * self.basis.multiplicity, self.products, kind)
+
+    @cached_property
+    def _cells(self) -> IntArray:
+        assert self.column is not None
+        return self.sample.curve * self.shape[1] + self.column
+
+    def _matrix(self, terms: FloatArray) -> Any:
+        if self.column is None:
+            return terms.reshape(self.shape)
+        if self.is_dense:
+            return np.bincount(self._cells, terms, np.prod(self.shape)).reshape(self.shape)
+        return sparse.csr_array((terms, self.column, self.sample.offsets), shape=self.shape)
+
+    def _times_table(self, matrix: Any, table: Any) -> FloatArray:
+        if not self.is_dense:
+            product: FloatArray = (matrix @ table).toarray()
+            return product
+        product = np.zeros((table.shape[1], len(matrix)))
+        for times, columns, block in _blocks(table):
+            product[columns] += block.T @ matrix[:, times].T
+        return product.T
+
+    def _at_rows(self, weights: FloatArray, table: Any, kind: IntArray | None) -> FloatArray:
+        if self.is_dense:
+            matrix = np.empty((len(weights), self.shape[1]))
+            for times, columns, block in _blocks(table):
+                np.matmul(weights[:, columns], block.T, out=matrix[:, times])
+            if kind is not None:
+                matrix = matrix.take(kind, axis=0)
+            return matrix.ravel() if self.column is None else matrix.ravel()[self._cells]
+        owner = self.sample.curve if kind is None else kind[self.sample.curve]
+        places = table.indices.reshape(self.shape[1], -1)[self.column]
+        entries = table.data.reshape(self.shape[1], -1)[self.column]
+        values: FloatArray = np.einsum("ri,ri->r", weights[owner[:, None], places], entries)
+        return values
+
+
+def _blocks(table: Any) -> Iterator[tuple[slice, slice, FloatArray]]:
+    """Yield runs of times, the columns that are not zero there, and that block of the table."""
+    if not table.shape[0]:
+        return
+    dense, places = table.toarray(), table.indices.reshape(table.shape[0], -1)
+    for start in range(0, len(dense), _RUN):
+        times = slice(start, start + _RUN)
+        columns = slice(places[times].min(), places[times].max() + 1)
+        yield times, columns, dense[times, columns]
+
+
+def _table(entries: FloatArray, columns: IntArray, n_columns: int) -> Any:
+    """Return a sparse matrix with equally many entries in each row."""
+    starts = np.arange(len(entries) + 1) * entries.shape[1]
+    return sparse.csr_array(
+        (entries.ravel(), columns.ravel(), starts), shape=(len(entries), n_columns)
+    )
 
 
 @dataclass(frozen=True)
@@ -250,143 +354,3 @@ def diagonal(matrices: FloatArray) -> FloatArray:
     """Return the diagonal of each matrix in a stack, as a view that can be written to."""
     view: FloatArray = np.einsum("...kk->...k", matrices)
     return view
-
-
-def invert(matrices: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """Return the inverses of positive definite matrices, and their log determinants."""
-    if not matrices.size:
-        return matrices, np.zeros(matrices.shape[:-2])
-    lower = np.linalg.cholesky(matrices)
-    return cholesky_inverse(lower), 2 * np.log(diagonal(lower)).sum(axis=-1)
-
-
-def error_precisions(error: FloatArray, patterns: BoolArray) -> tuple[FloatArray, FloatArray]:
-    """Return each pattern's inverse error covariance, zero where unobserved, and log det."""
-    both = patterns[:, :, None] & patterns[:, None, :]
-    covariances = np.where(both, error, np.eye(len(error)))
-    return np.linalg.inv(covariances) * both, np.linalg.slogdet(covariances)[1]
-
-
-def mix(precision: FloatArray, coefficients: FloatArray) -> FloatArray:
-    """Multiply coefficients along their channels."""
-    return (precision @ coefficients.reshape(len(precision), -1)).reshape(coefficients.shape)
-
-
-class NormalEquations(NamedTuple):
-    """A curve's ``r' inv(R) r`` is ``f' quadratic f - 2 f' linear + constant`` in its terms f."""
-
-    quadratic: FloatArray  # (designs, terms, terms)
-    linear: FloatArray  # (curves, terms)
-    constant: FloatArray  # (curves,)
-    logdet: FloatArray  # (curves,): of the errors' covariance
-
-
-def normal_equations(
-    data: Statistics,
-    coefficients: FloatArray,
-    error: FloatArray,
-    doubts: Sequence[FloatArray] | None = None,
-) -> NormalEquations:
-    """Project the statistics onto the terms.
-
-    `doubts` holds, for each pattern, the trace of each atom with each function's covariance, of
-    shape (seen, atoms, terms). With it, the equations are averaged over the coefficients.
-    """
-    n, k = len(data), coefficients.shape[2]
-    quadratic = np.zeros((len(data.multiples), k, k))
-    linear, constant, logdet = np.zeros((n, k)), np.zeros(n), np.zeros(n)
-    precisions, logdets = error_precisions(error, data.masks)
-    for p, pattern in enumerate(data.patterns):
-        precision = precisions[p][pattern.seen][:, pattern.seen]
-        own = coefficients[pattern.seen]
-        weighted = mix(precision, own)
-        terms = own.swapaxes(0, 1).reshape(-1, k).T @ pattern.by_atom(weighted)
-        if doubts is not None:
-            diagonal(terms)[...] += np.einsum("a,ark->rk", precision.diagonal(), doubts[p])
-        quadratic += combine(pattern.shares, terms)
-        cross = pattern.cross.reshape(len(pattern.cross), -1)
-        linear[pattern.curves] += cross @ weighted.reshape(-1, k)
-        constant[pattern.curves] += np.einsum("nab,ab->n", pattern.squares, precision)
-        logdet[pattern.curves] += pattern.counts * logdets[p]
-    return NormalEquations(quadratic, linear, constant, logdet)
-
-
-class Factors(NamedTuple):
-    """The posterior of the factors."""
-
-    mean: FloatArray  # (curves, terms), the predictors included
-    covariance: FloatArray  # (designs, own, own): of a curve's own factors, given its group's
-    gain: FloatArray  # (designs, own, shared): how far the own fall as the group's rise
-    group_mean: FloatArray  # (groups, shared)
-    group_covariance: FloatArray  # (groups, shared, shared)
-    logdet: FloatArray  # (curves,): with the distances, these sum to -2 log p(y) up to a constant
-    distance: FloatArray
-
-    @property
-    def reach(self) -> FloatArray:
-        """How all factors move with the group's, of shape (designs, shared + own, shared)."""
-        n_designs, _, n_shared = self.gain.shape
-        return np.hstack([np.tile(np.eye(n_shared), (n_designs, 1, 1)), -self.gain])
-
-
-def solve_factors(
-    data: Statistics,
-    equations: NormalEquations,
-    predictors: FloatArray,
-    groups: IntArray | None = None,
-    n_shared: int = 0,
-) -> Factors:
-    """Condition standard normal factors on the curves, of which `n_shared` are their group's."""
-    quadratic, linear, constant, logdet = equations
-    n_known = predictors.shape[1]
-    known, shared = slice(n_known), slice(n_known, n_known + n_shared)
-    own = slice(shared.stop, None)
-
-    # Each curve's own factors, if its group's were zero.
-    pull = linear - data.apply(quadratic[:, :, known], predictors)
-    distance = constant - np.vecdot(predictors, (linear + pull)[:, known])
-    precision = quadratic[:, own, own].copy()
-    diagonal(precision)[...] += 1
-    covariance, logdets = invert(precision)
-    mean = data.apply(covariance, pull[:, own])
-    logdet = logdet + data.weights * logdets[data.design]
-    gain = covariance @ quadratic[:, own, shared]
-
-    # The distance is taken at the mean, where its rounding error is of second order.
-    distance += np.vecdot(mean, data.apply(precision, mean) - 2 * pull[:, own])
-    if groups is None or not n_shared:
-        whole, none = np.hstack([predictors, mean]), np.empty((0, 0, 0))
-        return Factors(whole, covariance, gain, np.empty((0, 0)), none, logdet, distance)
-
-    # With the own factors eliminated, a group's curves add their evidence on the shared ones.
-    members = membership(groups, groups.max() + 1)
-    evidence = quadratic[:, shared, shared] - quadratic[:, shared, own] @ gain
-    group_precision = combine(members, evidence[data.design]) + np.eye(n_shared)
-    group_covariance, logdets = invert(group_precision)
-    group_pull = members @ (pull[:, shared] - data.apply(quadratic[:, shared, own], mean))
-    group_mean = np.einsum("gkl,gl->gk", group_covariance, group_pull)
-    sizes = np.bincount(groups)[groups]
-    logdet += logdets[groups] / sizes
-    distance -= np.vecdot(group_mean, group_pull)[groups] / sizes
-    mean -= data.apply(gain, group_mean[groups])
-    whole = np.hstack([predictors, group_mean[groups], mean])
-    return Factors(whole, covariance, gain, group_mean, group_covariance, logdet, distance)
-
-
-def second_moments(data: Statistics, factors: Factors, groups: IntArray | None) -> FloatArray:
-    """Return each design's sum of the expected ``f f'`` over its curves."""
-    seconds = data.outer_sums(factors.mean)
-    n_own, n_shared = factors.gain.shape[1:]
-    first_own = seconds.shape[1] - n_own
-    seconds[:, first_own:, first_own:] += data.multiples[:, None, None] * factors.covariance
-    if n_shared:
-        doubt = combine(membership(data.design, len(seconds)), factors.group_covariance[groups])
-        both = slice(first_own - n_shared, None)
-        seconds[:, both, both] += factors.reach @ doubt @ factors.reach.mT
-    return seconds
-
-
-def infer(data: Statistics, coefficients: FloatArray, error: FloatArray) -> Factors:
-    """Condition the factors on each curve alone, given coefficients with the mean first."""
-    equations = normal_equations(data, coefficients, error)
-    return solve_factors(data, equations, np.ones((len(data), 1)))

@@ -16,18 +16,15 @@ from typing import NamedTuple
 import numpy as np
 
 from neurobasis.core.typing import FloatArray, IntArray
-from neurobasis.mfpca._math.statistics import (
+from neurobasis.mfpca._math.conditioning import (
     Factors,
-    Statistics,
-    combine,
-    diagonal,
     error_precisions,
-    membership,
     mix,
     normal_equations,
     second_moments,
     solve_factors,
 )
+from neurobasis.mfpca._math.statistics import Statistics, combine, diagonal, membership
 from neurobasis.mfpca._math.tuning import TUNING
 
 

@@ -25,12 +25,11 @@ from neurobasis.mfpca._inputs.timeaxis import Bandwidth
 from neurobasis.mfpca._math.conditioning import Conditioner, audit, condition, condition_in_parts
 from neurobasis.mfpca._math.factors import FactorModel
 from neurobasis.mfpca._math.likelihood import LikelihoodSettings, default_rank, fit_likelihood
-from neurobasis.mfpca._math.prediction import predicted
+from neurobasis.mfpca._math.outliers import Screened, screen
 from neurobasis.mfpca._math.sample import Sample
 from neurobasis.mfpca._math.smoother import Smoother, SmootherSettings, fit_smoother
 from neurobasis.mfpca._math.tuning import TUNING
 from neurobasis.mfpca._models import fitting
-from neurobasis.mfpca._models.applying import Screened, outlier_table, screen
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -461,12 +460,10 @@ class SparseMFPCA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[mi
         factors = condition(self.model_, screened.sound, curves.ids).mean
         model, predictors = self.model_.joint(), screened.sample.predictors
         if own_times is None:
-            return convert(
-                predicted(model, model.basis.matrix(at, derivative), factors, predictors)
-            )
+            return convert(model.predict(model.basis.matrix(at, derivative), factors, predictors))
 
         # With the identity as design, the predictions are spline coefficients.
-        splines = predicted(model, np.eye(model.basis.size), factors, predictors)
+        splines = model.predict(np.eye(model.basis.size), factors, predictors)
         pairs = zip(own_times, splines, strict=True)
         return [convert(model.basis.matrix(own, derivative) @ each) for own, each in pairs]
 
@@ -906,7 +903,7 @@ class SparseMFPCA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[mi
         self.objective_ = np.array(solution.trace)
         self.n_iter_ = len(solution.trace)
         self.converged_ = solution.converged
-        self.outliers_ = outlier_table(model, self.curves_, screened)
+        self.outliers_ = fitting.outlier_table(model, self.curves_, screened)
         self.outlying_curves_ = self.curves_.ids[result.fit.left_out]
         self._error_is_declared = self.measurement_error is not None
 

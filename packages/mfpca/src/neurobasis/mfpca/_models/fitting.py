@@ -13,13 +13,14 @@ from neurobasis.core.typing import FloatArray
 from neurobasis.mfpca._inputs.checks import check_variation
 from neurobasis.mfpca._inputs.curves import Curves
 from neurobasis.mfpca._inputs.settings import Settings
-from neurobasis.mfpca._math.factors import FactorModel
+from neurobasis.mfpca._math.factors import FactorModel, FitFailure
 from neurobasis.mfpca._math.likelihood import (
     LikelihoodFit,
     LikelihoodSettings,
     default_rank,
     fit_likelihood,
 )
+from neurobasis.mfpca._math.outliers import Screened, sound_probability
 from neurobasis.mfpca._math.sample import Sample
 from neurobasis.mfpca._math.smoother import (
     SmootherFit,
@@ -30,7 +31,6 @@ from neurobasis.mfpca._math.smoother import (
     with_added_noise,
     with_remedy,
 )
-from neurobasis.mfpca._math.smoothing import FitFailure
 from neurobasis.mfpca._math.tuning import TUNING
 
 
@@ -198,6 +198,26 @@ def _cautions(found: LikelihoodFit, curves: Curves, sample: Sample) -> list[str]
             "errors were taken to be independent. Declare measurement_error if they are not."
         )
     return notes
+
+
+def outlier_table(model: FactorModel, curves: Curves, found: Screened) -> pd.DataFrame:
+    """Return one row for each value that was set aside, in the units in which it was given."""
+    assert model.gross_limits is not None
+    row, channel, z, _ = found.outliers
+    curve = found.sample.curves_of(row)
+    values = found.sample.values[row, channel]
+    logged = curves.is_logged[channel]
+    values[logged] = np.exp(values[logged])
+    return pd.DataFrame(
+        {
+            "curve": curves.ids[curve].to_flat_index(),
+            "time": curves.axis.display(found.sample.times[row]),
+            "channel": np.array(curves.original_channels)[channel],
+            "value": values,
+            "weight": sound_probability(z, model.gross_limits[channel]),
+            "is_code": np.isinf(z),
+        }
+    )
 
 
 def _selection_table(found: LikelihoodFit, sample: Sample) -> pd.DataFrame:
