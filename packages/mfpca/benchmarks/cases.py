@@ -1,4 +1,9 @@
-"""The mfpca benchmarks: `nox -s bench -- mfpca [CASE ...]`."""
+"""The mfpca benchmarks: `nox -s bench -- mfpca [CASE ...]`.
+
+R's side runs if RSCRIPT is the path of an Rscript that has the packages refund and lme4.
+"""
+
+import os
 
 from harness import Call, Case, Peer, at_three_sizes
 
@@ -15,7 +20,49 @@ def default_fit(name, description, design, baseline=None, rounds=1):
     return Case(name, description, data, Call("ours:fit"), baseline, RECOVERY, rounds=rounds)
 
 
+def beside_r(name, description, data, ours, method, quality=None):
+    label = {"lme4": "lme4 with splines", "levels": "refund's mfpca.face"}
+    peer = Call("beside_r:in_r", {"method": method}, label.get(method, "refund's fpca.face"))
+    baseline = peer if "RSCRIPT" in os.environ else None
+    needs = None if method == "matrix" else "mfpca"
+    return Case(name, description, data, Call(f"beside_r:{ours}"), baseline, quality, needs=needs)
+
+
 CASES = [
+    *(
+        beside_r(
+            f"real-{name.replace('_', '-')}",
+            f"Default fits on the three folds of {name}. The best of fdapace, face, refund and "
+            f"lme4 has an RMSE of {best}. Targets: within 2% of that, and coverage of 93-97%.",
+            Call("beside_r:write_folds", {"name": name}),
+            "fit_folds",
+            method,
+            Call("beside_r:held_out"),
+        )
+        for name, method, best in [
+            ("cd4", "lme4", "0.405 / 0.495"),
+            ("pbc_bili", "lme4", "0.402 / 0.610"),
+            ("pbc_protime", "lme4", "1.10 / 1.55"),
+            ("growth_sparse", "lme4", "3.30 / 5.07"),
+            ("chicks", "lme4", "6.83 / 34.2"),
+            ("dti", "face", "0.0132 / 0.0602"),
+            ("growth", "face", "0.785 / 4.11"),
+        ]
+    ),
+    beside_r(
+        "dense",
+        "6000 curves of 700 times, from a matrix. Target: 1×, aiming at 2×.",
+        Call("beside_r:write_matrix"),
+        "fit_matrix",
+        "matrix",
+    ),
+    beside_r(
+        "real-two-levels",
+        "382 tract profiles of 142 people, at two levels.",
+        Call("beside_r:write_visits"),
+        "fit_visits",
+        "levels",
+    ),
     Case(
         "smoother",
         "The smoother and scores for 1000 curves of 20 times on 51 nodes, h = 0.15. Target: 150×.",

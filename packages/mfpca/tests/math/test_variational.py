@@ -7,15 +7,10 @@ from numpy.testing import assert_allclose
 from scipy.linalg import block_diag
 
 from neurobasis.mfpca import Curves
-from neurobasis.mfpca._math.basis import Basis
 from neurobasis.mfpca._inference.effects import regress
-from neurobasis.mfpca._math.statistics import Layout
-from neurobasis.mfpca._math.statistics import (
-    Statistics,
-    normal_equations,
-    second_moments,
-    solve_factors,
-)
+from neurobasis.mfpca._math.basis import Basis
+from neurobasis.mfpca._math.conditioning import normal_equations, second_moments, solve_factors
+from neurobasis.mfpca._math.statistics import Layout, Statistics
 from neurobasis.mfpca._math.variational import VariationalEM, find_modes
 
 
@@ -32,7 +27,7 @@ def test_two_levels_with_predictors_match_a_dense_solve(curves):
     basis = Basis.cubic(5, sample.times, 0, 1)
     coefficients, error = rng.normal(size=(3, 5, 7)), np.eye(3) + 0.3
     predictors, groups = rng.normal(size=(60, 2)), np.arange(60) % 20
-    data = Statistics.of(Layout(sample, basis), sample.values)
+    data = Statistics.of(Layout(sample, basis), np.zeros(sample.values.shape[1]))
     found = solve_factors(data, normal_equations(data, coefficients, error), predictors, groups, 2)
 
     seconds = np.zeros((7, 7))
@@ -63,14 +58,18 @@ def test_two_levels_with_predictors_match_a_dense_solve(curves):
 
 def test_curves_on_a_shared_grid_have_one_design():
     sample = on_a_grid(0).sample
-    data = Statistics.of(Layout(sample, Basis.cubic(5, sample.times, 0, 1)), sample.values)
+    data = Statistics.of(
+        Layout(sample, Basis.cubic(5, sample.times, 0, 1)), np.zeros(sample.values.shape[1])
+    )
     assert data.multiples.tolist() == [60]
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_momentum_reaches_the_top_that_plain_steps_reach(seed):
     sample = ragged(seed, 60).sample
-    data = Statistics.of(Layout(sample, Basis.cubic(6, sample.times, 0, 1)), sample.values)
+    data = Statistics.of(
+        Layout(sample, Basis.cubic(6, sample.times, 0, 1)), np.zeros(sample.values.shape[1])
+    )
     modes, strengths = find_modes(data)
     em = VariationalEM(data, modes, np.ones((60, 1)), None, None)
     solution = em.fit(strengths, 0, 3, 1e-3)
@@ -98,7 +97,9 @@ def test_condensed_curves_take_the_same_steps(missing, monkeypatch):
     values = rng.normal(size=(300, 1, 2)) * times[:, None] + rng.normal(0, 0.2, (300, 9, 2))
     values[rng.random((300, 9)) < missing] = np.nan
     sample = Curves.from_matrix(values, times).sample
-    data = Statistics.of(Layout(sample, Basis.cubic(5, times, 0, 1)), sample.values)
+    data = Statistics.of(
+        Layout(sample, Basis.cubic(5, times, 0, 1)), np.zeros(sample.values.shape[1])
+    )
     modes, strengths = find_modes(data)
     predictors = np.column_stack([np.ones(300), np.resize([1, -1], 300)])
 
@@ -119,4 +120,6 @@ def test_a_long_grid_is_summed_and_evaluated_as_by_the_whole_basis(missing):
     layout, design = Layout(sample, basis), basis.matrix(times)
     sums = layout.sums(sample.values[:, 0])
     assert_allclose(sums, np.nan_to_num(values) @ design, atol=1e-12)
-    assert_allclose(layout.values(sums), (sums @ design.T)[~np.isnan(values)], atol=1e-12)
+    assert_allclose(
+        layout.values(sums, np.eye(30)).ravel(), (sums @ design.T)[~np.isnan(values)], atol=1e-12
+    )

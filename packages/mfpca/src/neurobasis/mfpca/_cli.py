@@ -78,7 +78,7 @@ def fit(
     from neurobasis.core.outputs import fit_folder
     from neurobasis.core.tables import read_table, write_table
     from neurobasis.mfpca import Curves, SparseMFPCA
-    from neurobasis.mfpca._report import effect_table, findings, fit_report, run_tests, test_table
+    from neurobasis.mfpca._report import Effects, findings, fit_report
 
     folder = fit_folder(out, writes=_OUTPUTS, inputs=[table])
     with folder as stage, workers(jobs, scheduler) as n_jobs:
@@ -105,21 +105,21 @@ def fit(
         model = SparseMFPCA(
             components, formula=formula, levels=levels, grid=grid, n_jobs=n_jobs, random_state=seed
         ).fit(curves)
-        tests = run_tests(model)
+        effects = Effects.of(model)
 
         write_table(model.score_table(), stage / "scores.tsv")
         write_table(model.component_table(), stage / "components.tsv")
         write_table(model.variance_table(), stage / "variance.tsv")
         write_table(model.selection_, stage / "selection.tsv")
         write_table(model.outliers_, stage / "outliers.tsv")
-        if tests:
-            write_table(effect_table(model, tests), stage / "effects.tsv")
-            write_table(test_table(tests), stage / "tests.tsv")
+        if effects:
+            write_table(effects.curve_table(), stage / "effects.tsv")
+            write_table(effects.test_table(), stage / "tests.tsv")
         if levels == 2:
             write_table(model.group_score_table(), stage / "group_scores.tsv")
         model.save(stage / "model.zip")
-        fit_report(model, table.name, tests).save(stage / "report.html")
-    print(*findings(model, tests), sep="\n")
+        fit_report(model, effects, table.name).save(stage / "report.html")
+    print(*findings(model, effects), sep="\n")
     print(f"Open {out / 'report.html'}; the scores, components and model are beside it.")
 
 

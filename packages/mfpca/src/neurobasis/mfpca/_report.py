@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,43 +14,57 @@ from neurobasis.core.typing import FloatArray
 from neurobasis.mfpca import plotting
 from neurobasis.mfpca._datasets import SimulatedCurves
 from neurobasis.mfpca._inference.bands import Bands
-from neurobasis.mfpca._inference.calibration import Calibration
-from neurobasis.mfpca._inference.effects import EffectTest
+from neurobasis.mfpca._inference.calibration import Calibration, calibrate_folds
+from neurobasis.mfpca._inference.effects import EffectTest, effect_bands, effect_test
 from neurobasis.mfpca._inference.selection import BandwidthSelection
 from neurobasis.mfpca._inputs.curves import Curves
+from neurobasis.mfpca._inputs.settings import curve_folds
 from neurobasis.mfpca._models.estimator import SparseMFPCA
 
 _WIDTH = 9.0  # inches
 _MOST_CHANNELS = 12  # that are drawn
 _MOST_MODES = 3  # components that are drawn as modes of variation
 _MOST_SHARES = 5  # of variance, that are named
-_MOST_OUTLIERS = 50  # that are listed
+_MOST_OUTLIERS = 20  # that are listed
+_ENOUGH_HELD_OUT = 5000  # observations, after which the calibration takes no further fold
 
 
-def run_tests(fit: SparseMFPCA) -> list[EffectTest]:
-    """Test each term of the formula."""
-    return [fit.test(term, random_state=fit.random_state) for term in fit._domain().terms]
+class Effects(NamedTuple):
+    """All that a fit says of its formula, with simultaneous 95% bands."""
+
+    mean: Bands
+    tests: list[EffectTest]
+
+    @classmethod
+    def of(cls, fit: SparseMFPCA) -> "Effects | None":
+        """Test each term of the formula, if there is one."""
+        if not fit._domain().terms:
+            return None
+        mean, terms = effect_bands(fit, level=0.95, simultaneous=True)
+        return cls(
+            mean, [effect_test(fit, *term, 9999, fit.random_state) for term in terms.items()]
+        )
+
+    def test_table(self) -> pd.DataFrame:
+        """Return one row for each term."""
+        names = ["term", "p", "statistic", "n_units", "within_groups"]
+        return pd.DataFrame({name: [getattr(test, name) for test in self.tests] for name in names})
+
+    def curve_table(self) -> pd.DataFrame:
+        """Return the mean and every effect curve."""
+        bands = [self.mean, *(test.bands for test in self.tests)]
+        return pd.concat([each.to_table() for each in bands], ignore_index=True)
 
 
-def test_table(tests: Sequence[EffectTest]) -> pd.DataFrame:
-    """Return one row for each term."""
-    names = ["term", "p", "statistic", "n_units", "within_groups"]
-    return pd.DataFrame({name: [getattr(test, name) for test in tests] for name in names})
-
-
-def effect_table(fit: SparseMFPCA, tests: Sequence[EffectTest]) -> pd.DataFrame:
-    """Return the mean and every effect curve, with simultaneous 95% bands."""
-    bands = [fit.mean_bands(simultaneous=True), *(test.bands for test in tests)]
-    return pd.concat([each.to_table() for each in bands], ignore_index=True)
-
-
-def findings(fit: SparseMFPCA, tests: Sequence[EffectTest]) -> list[str]:
+def findings(fit: SparseMFPCA, effects: Effects | None) -> list[str]:
     """Say in a few sentences what the fit found."""
     n_observations = fit.curves_.sample.sizes.sum() - fit.n_outside_
     fitted = f"Fitted {len(fit.curves_):,} curves with {n_observations:,} observations"
     if fit.n_outside_:
         fitted += f"; {fit.n_outside_:,} more lie outside the range"
-    lines = [f"{fitted}.", *map(_effect_finding, tests)]
+    lines = [f"{fitted}."]
+    if effects:
+        lines += map(_effect_finding, effects.tests)
 
     shares = _shares(fit.explained_variance_ratio_)
     if hasattr(fit, "group_variance_share_"):
@@ -105,90 +119,108 @@ def _add_effect(report: Report, test: EffectTest) -> None:
     _draw(report, plots, f"{test.bands.description}.")
 
 
-def fit_report(
-    fit: SparseMFPCA, subtitle: str | None = None, tests: Sequence[EffectTest] | None = None
-) -> Report:
+def fit_report(fit: SparseMFPCA, effects: Effects | None, subtitle: str | None = None) -> Report:
     """Describe a fitted estimator."""
-    report = Report("Sparse multivariate functional PCA", subtitle)
-    curves, record = fit.curves_, fit.provenance_
-    shown = range(min(len(curves.channels), _MOST_CHANNELS))
-    across = len(shown) if len(shown) < 4 else 3
-    if tests is None:
-        tests = run_tests(fit)
-    report.section("Findings")
-    for line in findings(fit, tests):
+    report = Report("Sparse multivariate functional PCA", subtitle).section("Findings")
+    for line in findings(fit, effects):
         report.text(line)
-    for note in record["warnings"]:
+    for note in fit.provenance_["warnings"]:
         report.warning(note)
-    if tests:
-        report.section("Effects").table(test_table(tests), "Permutation tests of whole curves.")
-        for test in tests:
+
+    channels = fit.curves_.channels[:_MOST_CHANNELS]
+    if effects:
+        report.section("Effects").table(effects.test_table(), "Permutation tests of whole curves.")
+        for test in effects.tests:
             _add_effect(report, test)
-        mean = fit.mean_bands(simultaneous=True)
-        _draw(
-            report, [partial(plotting.plot_bands, mean, a) for a in shown], f"{mean.description}."
-        )
+        means = [partial(plotting.plot_bands, effects.mean, a) for a in channels]
+        _draw(report, means, f"{effects.mean.description}.")
+    _add_components(report, fit, channels)
+
+    report.section("Fitted curves")
+    paths = [partial(plotting.plot_paths, fit, None, a) for a in channels]
+    _draw(report, paths, "Observations, and latent curves with 95% pointwise bands.")
+    if len(channels) == 2:
+        caption = "Both channels as a path from the square, with 95% ellipses at six times."
+        _draw(report, [partial(plotting.plot_planar_paths, fit)], caption, height=4.5)
+
     if len(getattr(fit, "outliers_", ())):
         report.section("Values set aside").table(
-            fit.outliers_.sort_values("is_code", kind="stable").reset_index(drop=True),
-            "The weight is the probability that a value is sound.",
+            fit.outliers_.sort_values(["is_code", "weight"], kind="stable", ignore_index=True),
+            "The worst first. The weight is the probability that a value is sound.",
             max_rows=_MOST_OUTLIERS,
         )
 
-    report.section("Fit")
-    report.facts(_facts(record))
+    report.section("Held-out calibration")
+    try:
+        calibration, note = _quick_calibration(fit)
+    except ValueError as failure:
+        report.warning(f"The curves could not be cross-validated. {failure}")
+    else:
+        _add_calibration(report.text(note), calibration)
+
+    _add_covariance(report, fit, channels)
+    report.section("Fit").facts(_facts(fit.provenance_))
     report.table(
         _channel_table(fit),
         "Weights apply only to the inner product that defines the components. All functions are "
         "in the channels' own units.",
     )
-    _draw(
-        report,
-        [partial(plotting.plot_design, curves), partial(plotting.plot_scores, fit)],
-        "Left: where pairs of times inform the covariance. Right: the leading scores.",
-    )
+    return report.section("Scores").table(fit.score_table(), max_rows=20)
 
-    report.section("Components")
-    _draw(report, [partial(plotting.plot_scree, fit)], "Shares of the latent curves' variance.")
+
+def _add_components(report: Report, fit: SparseMFPCA, channels: Sequence[str]) -> None:
+    """Show the groups' components, if they have any, and then the curves'."""
+    section, centre = "Components", "the mean"
+    if hasattr(fit, "group_eigenvalues_"):
+        section, centre = "Components within groups", "their group's mean"
+        report.section("Components between groups")
+        for k in range(1, min(len(fit.group_eigenvalues_), _MOST_MODES) + 1):
+            modes = [partial(plotting.plot_modes, fit, k, a, groups=True) for a in channels]
+            _draw(report, modes, f"How the groups differ from the mean: component {k}.")
+
+    report.section(section)
+    overview = [partial(plotting.plot_scree, fit), partial(plotting.plot_scores, fit)]
+    _draw(report, overview, f"Shares of the latent variance about {centre}, and the first scores.")
     for k in range(1, min(fit.n_components_, _MOST_MODES) + 1):
-        modes = [partial(plotting.plot_modes, fit, k, a) for a in shown]
-        _draw(report, modes, f"Component {k} as a mode of variation about the mean.", across)
-    for k in range(1, min(len(getattr(fit, "group_eigenvalues_", ())), _MOST_MODES) + 1):
-        modes = [partial(plotting.plot_modes, fit, k, a, groups=True) for a in shown]
-        _draw(report, modes, f"How the groups differ: their component {k}.", across)
+        modes = [partial(plotting.plot_modes, fit, k, a) for a in channels]
+        _draw(report, modes, f"How the curves differ from {centre}: component {k}.")
     report.table(fit.variance_table())
 
-    report.section("Fitted curves")
-    paths = [partial(plotting.plot_paths, fit, None, a) for a in shown]
-    _draw(report, paths, "Observations, and latent curves with 95% pointwise bands.", across)
-    if len(shown) == 2:
-        caption = "Both channels as a path from the square, with 95% ellipses at six times."
-        _draw(report, [partial(plotting.plot_planar_paths, fit)], caption, height=4.5)
 
+def _add_covariance(report: Report, fit: SparseMFPCA, channels: Sequence[str]) -> None:
     report.section("Covariance")
-    pairs = [(a, a) for a in shown]
-    if len(shown) > 1:
-        pairs.append((0, 1))
+    pairs = [(a, a) for a in channels]
+    if len(channels) > 1:
+        pairs.append((channels[0], channels[1]))
     surfaces = [partial(plotting.plot_covariance, fit, pair) for pair in pairs]
-    _draw(report, surfaces, "The covariance of the latent curves.", across=3, height=2.6)
-    error = pd.DataFrame(fit.measurement_error_, curves.channels, curves.channels)
+    within = " within a group" if hasattr(fit, "group_eigenvalues_") else ""
+    _draw(report, surfaces, f"The covariance of the latent curves{within}.", height=2.6)
+    if fit.curves_.sample.shared_times is None:
+        design = partial(plotting.plot_design, fit.curves_)
+        _draw(report, [design], "Where pairs of times inform the covariance.")
+
+    error = pd.DataFrame(fit.measurement_error_, fit.curves_.channels, fit.curves_.channels)
     report.table(error.rename_axis("channel"), "The covariance of the measurement error.")
     if fit.method_ == "smoother":
         report.section("Projection").facts(_facts(fit.psd_repair_))
 
-    report.section("Held-out calibration")
-    try:
-        calibration = fit.calibration()
-    except ValueError as failure:
-        report.warning(f"The curves could not be cross-validated. {failure}")
-    else:
-        _add_calibration(report, calibration)
-    return report.section("Scores").table(fit.score_table(), max_rows=20)
+
+def _quick_calibration(fit: SparseMFPCA) -> tuple[Calibration, str]:
+    """Cross-validate as many folds as hold enough observations, since each one costs a fit."""
+    folds = curve_folds(fit.curves_, fit.cv, fit.random_state)
+    sizes = fit._domain().training_sample().sizes
+    held_out = np.cumsum([sizes[fold.test].sum() for fold in folds])
+    used = folds[: np.searchsorted(held_out, _ENOUGH_HELD_OUT) + 1]
+    calibration = calibrate_folds(fit, used, 0.95)
+    note = f"From {calibration.n_curves:,} held-out curves, in {len(used)} of {len(folds)} folds."
+    if len(used) < len(folds):
+        note += " The fit's method calibration() takes them all."
+    return calibration, note
 
 
 def _channel_table(fit: SparseMFPCA) -> pd.DataFrame:
     """Return each channel's observations, weight, and latent and error standard deviations."""
-    variances = fit.covariance_.diagonal().reshape(-1, len(fit.grid_))
+    variances = fit.model_.joint().covariance_at(fit.grid_).diagonal().reshape(-1, len(fit.grid_))
     return pd.DataFrame(
         {
             "channel": fit.curves_.channels,
@@ -281,14 +313,10 @@ def _add_calibration(report: Report, calibration: Calibration) -> None:
 
 
 def _draw(
-    report: Report,
-    plots: Sequence[Callable[..., Any]],
-    caption: str,
-    across: int = 2,
-    height: float = 3.0,
+    report: Report, plots: Sequence[Callable[..., Any]], caption: str, height: float = 3.0
 ) -> None:
     """Add a grid of plots. Panels of one kind share the first one's legend."""
-    across = min(across, len(plots))
+    across = 2 if len(plots) == 4 else min(3, len(plots))
     down = math.ceil(len(plots) / across)
     figure = new_figure(_WIDTH, height * down)
     for i, plot in enumerate(plots):

@@ -47,6 +47,7 @@ __all__ = [
 _MOST_CURVES = 4
 _MOST_LINES = 200
 _DESIGN_BINS = 40
+_LEGEND_ROW = 0.12  # of the range of the values
 _STYLES = ("-", "--", ":", "-.")
 
 
@@ -106,7 +107,7 @@ def plot_truth(truth: SimulatedCurves, channel: int | str = 0, *, ax: Axes | Non
         ax.plot(truth.grid, truth.latent[i, :, a], color=f"C{i}", label=_label(label))
     _observations(ax, curves.sample, a)
     ax.set_ylabel(_plain(curves.channels[a]))
-    ax.legend(frameon=False, fontsize="small")
+    _legend_above(ax, _MOST_CURVES)
     _time_labels(ax, curves.axis)
     return ax
 
@@ -235,11 +236,8 @@ def plot_modes(
     if groups:
         if fit.model_.group_loadings is None:
             raise ValueError("Groups have components only in a fit with levels=2.")
-        title, values, functions = (
-            "Group component",
-            fit.group_eigenvalues_,
-            fit.group_eigenfunctions_,
-        )
+        title = "Group component"
+        values, functions = fit.group_eigenvalues_, fit.group_eigenfunctions_
         shares = fit.group_explained_variance_ratio_
     k = check_integer("component", component, minimum=1, maximum=len(values)) - 1
     a = _channel(fit.curves_.channels, channel)
@@ -251,7 +249,7 @@ def plot_modes(
     ax.plot(fit.grid_, mean - reach, "--", color="C0", label="−2 SD")
     ax.set_title(f"{title} {component} ({shares[k]:.0%})")
     ax.set_ylabel(_plain(fit.curves_.channels[a]))
-    ax.legend(frameon=False, fontsize="small")
+    _legend_above(ax, 3)
     _time_labels(ax, fit.curves_.axis)
     return ax
 
@@ -320,7 +318,7 @@ def plot_bands(
         ax.fill_between(t, low, high, color=f"C{colour}", alpha=0.18, linewidth=0)
         ax.plot(t, bands.estimate[i, order, a], color=f"C{colour}", label=_label(bands.ids[i]))
     ax.set_ylabel(_plain(bands.channels[a]))
-    ax.legend(frameon=False, fontsize="small", title=_label(tuple(bands.ids.names)))
+    _legend_above(ax, 2, _label(tuple(bands.ids.names)) if len(bands.ids) > 1 else None)
     _time_labels(ax, bands.axis)
     return ax
 
@@ -356,7 +354,7 @@ def plot_paths(
     level: float = 0.95,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw observations, fitted curves and pointwise bands.
+    """Draw fitted curves, pointwise bands, and the observations that were not set aside.
 
     Parameters
     ----------
@@ -378,8 +376,7 @@ def plot_paths(
     """
     curves = _examples(fit, _MOST_CURVES) if curves is None else curves
     ax = plot_bands(fit.predict_bands(curves, level=level), channel, range(len(curves)), ax=ax)
-    sample = fit._domain().sample(curves)
-    _observations(ax, sample, _channel(fit.curves_.channels, channel))
+    _observations(ax, _sound(fit, curves), _channel(fit.curves_.channels, channel))
     return ax
 
 
@@ -417,8 +414,8 @@ def plot_planar_paths(
     curves = _examples(fit, 2) if curves is None else curves
     pair = [_channel(fit.curves_.channels, each) for each in channels]
     ax = get_axes(ax)
-    (sample, _, sound), ids = fit._screen(curves), curves.ids
-    posterior = condition(fit.model_, sound, ids, covariance=True)
+    sample, ids = _sound(fit, curves), curves.ids
+    posterior = condition(fit.model_, fit._screen(curves).sound, ids, covariance=True)
     nodes = np.linspace(0, len(fit.grid_) - 1, 6).round().astype(int)
     design = fit.model_.basis.matrix(fit.grid_[nodes])
     loadings = (design @ fit.model_.joint().loadings[pair]).swapaxes(0, 1)  # (nodes, 2, rank)
@@ -550,6 +547,29 @@ def _examples(fit: SparseMFPCA, count: int) -> Curves:
     ordered = full[np.argsort(fit.scores_[full, 0])]
     places = np.unique((np.linspace(0.1, 0.9, count) * len(full)).astype(int))
     return fit.curves_[ordered[places]]
+
+
+def _sound(fit: SparseMFPCA, curves: Curves) -> Sample:
+    """Return the observations without gross errors and codes, which would set the axes' limits."""
+    sample, outliers, _ = fit._screen(curves, relatives=False)
+    return sample.without(outliers.mask(sample))
+
+
+def _legend_above(ax: Axes, across: int, title: str | None = None) -> None:
+    """Make room above the curves, and put the legend there."""
+    n_rows = math.ceil(len(ax.get_legend_handles_labels()[1]) / across) + (title is not None)
+    low, high = ax.get_ylim()
+    ax.update_datalim([(ax.dataLim.x0, high + _LEGEND_ROW * n_rows * (high - low))])
+    ax.autoscale_view()
+    ax.legend(
+        frameon=False,
+        title=title,
+        loc="upper center",
+        ncols=across,
+        columnspacing=1,
+        fontsize="small",
+        title_fontsize="small",
+    )
 
 
 def _observations(ax: Axes, sample: Sample, channel: int) -> None:

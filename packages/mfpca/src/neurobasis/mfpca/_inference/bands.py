@@ -144,7 +144,9 @@ def prediction_bands(
     design = model.basis.matrix(times, derivative)  # (times, basis functions)
     order = np.argsort(times)
     error_variance = model.error.diagonal() if noise else 0.0
-    df = TUNING.band_df if model.ranks else _GAUSSIAN
+    df = _GAUSSIAN
+    if model.ranks:  # The likelihood's variance comes from the curves, less their components.
+        df = np.clip(len(fit.curves_) - 1 - model.ranks[0], *TUNING.band_df)
     sound_level = level
     if noise and model.gross_share:  # A gross error falls outside, so more of the others must not.
         sound_level = min(level / (1 - model.gross_share), (1 + level) / 2)

@@ -1,6 +1,7 @@
 """Whether the model's uncertainty holds on curves that it has not seen."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,13 +10,11 @@ import pandas as pd
 from scipy.special import ndtri
 
 from neurobasis.core import Saveable
-from neurobasis.core.checks import check_number
-from neurobasis.core.folds import Fold, FoldsLike
+from neurobasis.core.folds import Fold
 from neurobasis.core.parallel import parallel_map
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import FloatArray, PathLike
 from neurobasis.mfpca._inputs.curves import Curves
-from neurobasis.mfpca._inputs.settings import curve_folds
 from neurobasis.mfpca._inputs.timeaxis import TimeAxis
 from neurobasis.mfpca._math.conditioning import (
     Conditioner,
@@ -23,6 +22,7 @@ from neurobasis.mfpca._math.conditioning import (
     condition_in_parts,
     is_definite,
 )
+from neurobasis.mfpca._math.covariance import compact
 from neurobasis.mfpca._math.factors import FactorModel
 from neurobasis.mfpca._math.outliers import screen
 from neurobasis.mfpca._math.sample import Sample
@@ -109,29 +109,34 @@ class _HeldOut(NamedTuple):
     losses: FloatArray
 
 
-def calibrate(fit: SparseMFPCA, curves: Curves | None, cv: FoldsLike, level: float) -> Calibration:
-    """Compare held-out errors with their predicted size; see ``SparseMFPCA.calibration``."""
-    level = check_number("level", level, above=0, below=1)
-    if not is_definite(fit.model_.error):
+def calibrate_folds(fit: SparseMFPCA, folds: Sequence[Fold], level: float) -> Calibration:
+    """Judge each fold of the training curves under a fit to the others."""
+    _check_error(fit.model_)
+    pieces = parallel_map(
+        partial(_cross_validate, fit, fit._domain().training_sample()),
+        folds,
+        n_jobs=fit.n_jobs,
+        progress=fit.progress,
+        description="Calibrating",
+    )
+    return _summarise(fit, list(pieces), level)
+
+
+def calibrate_curves(fit: SparseMFPCA, curves: Curves, level: float) -> Calibration:
+    """Judge curves that were not fitted."""
+    _check_error(fit.model_)
+    return _summarise(fit, [_evaluate(fit.model_, fit._domain().sample(curves), curves.ids)], level)
+
+
+def _check_error(model: FactorModel) -> None:
+    if not is_definite(model.error):
         raise ValueError(
             "Calibration needs a positive definite error. Refit with added_noise='auto'."
         )
 
-    # Evaluate the given curves, or each fold under a fit to the other folds.
-    if curves is None:
-        sample = fit._domain().training_sample()
-        results = parallel_map(
-            partial(_cross_validate, fit, sample),
-            curve_folds(fit.curves_, cv, fit.random_state),
-            n_jobs=fit.n_jobs,
-            progress=fit.progress,
-            description="Calibrating",
-        )
-        pieces = list(results)
-    elif cv is not None:
-        raise ValueError("Give held-out curves or cv, not both.")
-    else:
-        pieces = [_evaluate(fit.model_, fit._domain().sample(curves), curves.ids)]
+
+def _summarise(fit: SparseMFPCA, pieces: list[_HeldOut], level: float) -> Calibration:
+    """Compare the held-out errors with their predicted size."""
     times, errors, ratios, losses = (np.concatenate(each) for each in zip(*pieces, strict=True))
     if not len(times):
         raise ValueError("No held-out curve has an observation inside the fitted grid.")
@@ -152,7 +157,7 @@ def calibrate(fit: SparseMFPCA, curves: Curves | None, cv: FoldsLike, level: flo
         }
     )
 
-    def summarise(*keys: str) -> pd.DataFrame:
+    def by(*keys: str) -> pd.DataFrame:
         groups = table.groupby(list(keys), observed=True)
         means = groups[["coverage", "mean", "mean_square"]].mean()
         means.insert(0, "n", groups.size())
@@ -164,8 +169,8 @@ def calibrate(fit: SparseMFPCA, curves: Curves | None, cv: FoldsLike, level: flo
         loss=float(losses.mean()),
         level=level,
         n_curves=len(losses),
-        by_time=summarise("channel", "start", "end"),
-        by_channel=summarise("channel"),
+        by_time=by("channel", "start", "end"),
+        by_channel=by("channel"),
         axis=fit.curves_.axis,
     )
 
@@ -179,6 +184,8 @@ def _cross_validate(fit: SparseMFPCA, sample: Sample, fold: Fold) -> _HeldOut:
 def _evaluate(model: FactorModel, sample: Sample, ids: pd.Index) -> _HeldOut:
     """Predict each observation from the rest of its curve."""
     screened, alone = screen(model, sample), model.joint()
+    if model.group_loadings is not None:
+        alone = replace(alone, loadings=compact(alone.loadings))
     residuals, logdets, distances = [], [], []
     for some, posterior in condition_in_parts(alone, screened.sound, ids):
         residuals.append(Conditioner(some, model.basis).left_out_residuals(alone, posterior))

@@ -19,7 +19,7 @@ from neurobasis.core.inference import group_test
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import FloatArray, IntArray, PathLike, RandomStateLike
 from neurobasis.mfpca._inference.bands import Bands, make_bands, simultaneous_factor
-from neurobasis.mfpca._math.conditioning import condition, condition_in_parts
+from neurobasis.mfpca._math.conditioning import condition_in_parts, solve_groups
 from neurobasis.mfpca._math.factors import FactorModel
 from neurobasis.mfpca._math.outliers import screen, without_effects
 from neurobasis.mfpca._math.sample import Sample
@@ -130,10 +130,9 @@ def effect_bands(
 
 
 def effect_test(
-    fit: SparseMFPCA, term: str | None, n_permutations: int, random_state: RandomStateLike
+    fit: SparseMFPCA, term: str, bands: Bands, n_permutations: int, random_state: RandomStateLike
 ) -> EffectTest:
-    """Test one term; see ``SparseMFPCA.test``."""
-    term = choose_term(fit, term)
+    """Test one term, given its simultaneous bands; see ``SparseMFPCA.test``."""
     sample, used, units = _sound_curves(fit)
     assert sample.predictors is not None
     assert fit._formula is not None
@@ -172,7 +171,7 @@ def effect_test(
         table=table,
         n_units=found.n_subjects,
         within_groups=found.within_subjects,
-        bands=fit.effect_bands(term, simultaneous=True),
+        bands=bands,
     )
 
 
@@ -213,13 +212,8 @@ class Estimate(NamedTuple):
 def pseudo_curves(model: FactorModel, sample: Sample, times: FloatArray) -> FloatArray:
     """Return each curve's pseudo-curve, of shape (curves, times, channels)."""
     assert model.roughness is not None
-    n, rank, labels = len(sample), model.loadings.shape[2], range(len(sample))
-    residuals = without_effects(model, sample)
-    factors = condition(model, residuals, labels).mean
-
-    # The share of each own factor that an average curve determines, given its group's.
-    parts = condition_in_parts(model.curve_level(), residuals, labels)
-    determined = np.eye(rank) - sum(part.covariance.sum(axis=0) for _, part in parts) / n
+    n, rank = len(sample), model.loadings.shape[2]
+    factors, determined, absorbed = _shrinkage(model, without_effects(model, sample))
 
     # An effect is taken to be no rougher than all the fitted functions together. That is generous,
     # so smoothing biases it little, and chance patterns of the effect itself hardly change it.
@@ -230,12 +224,10 @@ def pseudo_curves(model: FactorModel, sample: Sample, times: FloatArray) -> Floa
     factors[:, :rank] = np.linalg.solve(unshrink, own.T).T
 
     # Differences within a group are shrunk further if its curves have different times.
-    has_designs = residuals.shared_times is None or not residuals.observed.all()
-    if model.group_loadings is not None and has_designs:
-        assert sample.groups is not None
+    if sample.groups is not None:
         groups = np.unique(sample.groups, return_inverse=True)[1]
         means = membership(groups, groups.max() + 1) @ own / np.bincount(groups)[:, None]
-        within = unshrink - _absorbed_by_groups(model, residuals, groups)
+        within = unshrink - absorbed
         factors[:, :rank] += (own - means[groups]) @ (
             np.linalg.inv(within) - np.linalg.inv(unshrink)
         )
@@ -244,25 +236,34 @@ def pseudo_curves(model: FactorModel, sample: Sample, times: FloatArray) -> Floa
     return model.joint().predict(design, factors, sample.predictors)
 
 
-def _absorbed_by_groups(model: FactorModel, sample: Sample, groups: IntArray) -> FloatArray:
-    """Return the share of a contrast between a group's curves that the group's factors take up.
+def _shrinkage(model: FactorModel, sample: Sample) -> tuple[FloatArray, FloatArray, FloatArray]:
+    """Return the factors of ``model.joint()``, and two shares of the curves' own factors.
 
-    The curves' own factors move with the group's. Only as far as they move alike does that cancel
-    in a contrast, so the share is the scatter of those moves within the groups.
+    The first is what an average curve determines, given its group's factors. The second is what
+    those take up of a contrast between the group's curves.
     """
-    assert model.group_loadings is not None
-    rank, sizes = model.loadings.shape[2], np.bincount(groups)
-    sums = np.zeros((len(sizes), model.group_loadings.shape[2], rank))
-    scatter, start = np.zeros((rank, rank)), 0
-    for _, part in condition_in_parts(model, sample, range(len(sample))):
-        roots = np.linalg.cholesky(part.covariance[:, rank:, rank:])
-        moves = np.linalg.solve(roots, part.covariance[:, rank:, :rank])
-        scatter += np.tensordot(moves, moves, ([0, 1], [0, 1]))
-        np.add.at(sums, groups[start : start + len(moves)], moves)
-        start += len(moves)
-    scatter -= np.tensordot(sums / sizes[:, None, None], sums, ([0, 1], [0, 1]))
-    share: FloatArray = scatter / max(len(sample) - len(sizes), 1)
-    return share
+    n, rank = len(sample), model.loadings.shape[2]
+    doubt, scatter = np.zeros((2, rank, rank))
+    if model.group_loadings is None:
+        means = []
+        for _, posterior in condition_in_parts(model, sample, range(n)):
+            means.append(posterior.mean)
+            doubt += posterior.covariance.sum(axis=0)
+        return np.concatenate(means), np.eye(rank) - doubt / n, scatter
+
+    factors, n_groups = np.empty((n, rank + model.group_loadings.shape[2])), 0
+    for curves, group, design, found in solve_groups(model, sample, np.arange(n)):
+        factors[curves] = np.roll(found.mean[:, 1:], rank, axis=1)
+        doubt += np.tensordot(np.bincount(design), found.covariance, 1)
+        n_groups += len(found.group_mean)
+
+        # The curves' own factors move with the group's. Only as far as they move alike does that
+        # cancel in a contrast, so the share is the scatter of those moves within the groups.
+        if design.any():
+            gains, members = found.gain[design], membership(group, len(found.group_mean))
+            gains -= (combine(members, gains) / np.bincount(group)[:, None, None])[group]
+            scatter += (gains @ found.group_covariance[group] @ gains.mT).sum(axis=0)
+    return factors, np.eye(rank) - doubt / n, scatter / max(n - n_groups, 1)
 
 
 def regress(curves: FloatArray, columns: FloatArray, groups: IntArray) -> list[Estimate]:

@@ -343,7 +343,8 @@ class Conditioner:
             step = len(curves)
         for start in range(0, len(curves), step):
             part = curves[start : start + step]
-            data, coefficients = _statistics(model, self.sample.take(part), model.loadings)
+            data = _statistics(model, self.sample.take(part))
+            coefficients = data.terms(model.mean, model.loadings)
             found = infer(data, coefficients, model.error)
             result.mean[part] = found.mean[:, 1:]
             result.logdet[part] = found.logdet
@@ -359,23 +360,43 @@ class Conditioner:
                 extremes[part, 0], extremes[part, 1] = noise[0], latent + noise[-1]
 
 
-def _statistics(
-    model: FactorModel, sample: Sample, loadings: FloatArray
-) -> tuple[Statistics, FloatArray]:
-    """Return sums about the channels' levels, which then do not cancel, and the terms to match."""
-    level = model.mean.mean(axis=1)
-    independent = np.count_nonzero(model.error) == len(level)
-    data = Statistics.of(
-        Layout(sample, model.basis), sample.values - level, independent=independent
-    )
-    return data, np.dstack([model.mean - level[:, None], loadings])
+def _statistics(model: FactorModel, sample: Sample) -> Statistics:
+    independent = np.count_nonzero(model.error) == len(model.error)
+    layout = Layout(sample, model.basis)
+    return Statistics.of(layout, model.mean.mean(axis=1), independent=independent)
+
+
+class Groups(NamedTuple):
+    """The posterior of some whole groups."""
+
+    curves: IntArray  # their places in the sample
+    group: IntArray  # of each, numbered from 0
+    design: IntArray  # of each
+    factors: Factors
+
+
+def solve_groups(model: FactorModel, sample: Sample, wanted: IntArray) -> Iterator[Groups]:
+    """Solve the groups of the wanted curves, as many at a time as fit in memory."""
+    assert sample.groups is not None
+    assert model.group_loadings is not None
+    loadings = np.dstack([model.group_loadings, model.loadings])
+    labels = np.unique(sample.groups[wanted])
+    entries = np.cumsum(np.bincount(sample.groups)[labels]) * loadings.shape[2] ** 2
+    for chosen in np.split(labels, np.flatnonzero(np.diff(entries // _PART_ENTRIES)) + 1):
+        curves = np.flatnonzero(np.isin(sample.groups, chosen))
+        group = np.searchsorted(chosen, sample.groups[curves])
+        data = _statistics(model, sample.take(curves))
+        equations = normal_equations(data, data.terms(model.mean, loadings), model.error)
+        ones, n_shared = np.ones((len(data), 1)), model.group_loadings.shape[2]
+        yield Groups(
+            curves, group, data.design, solve_factors(data, equations, ones, group, n_shared)
+        )
 
 
 def _condition_groups(
     model: FactorModel, sample: Sample, wanted: IntArray, *, covariance: bool
 ) -> Posterior:
     """Return the wanted curves' factors, their own and then their group's, given their groups."""
-    assert sample.groups is not None
     assert model.group_loadings is not None
     n_shared, n_own = model.group_loadings.shape[2], model.loadings.shape[2]
     order = np.r_[n_shared : n_shared + n_own, :n_shared]
@@ -384,26 +405,16 @@ def _condition_groups(
         np.zeros((n, len(order))), np.zeros((n, kept, kept)), np.zeros(n), np.zeros(n)
     )
 
-    # Whole groups are solved together, as many as fit.
-    labels = np.unique(sample.groups[wanted])
-    entries = np.cumsum(np.bincount(sample.groups)[labels]) * len(order) ** 2
-    for chosen in np.split(labels, np.flatnonzero(np.diff(entries // _PART_ENTRIES)) + 1):
-        members = np.flatnonzero(np.isin(sample.groups, chosen))
-        groups = np.searchsorted(chosen, sample.groups[members])
-        loadings = np.dstack([model.group_loadings, model.loadings])
-        data, coefficients = _statistics(model, sample.take(members), loadings)
-        equations = normal_equations(data, coefficients, model.error)
-        found = solve_factors(data, equations, np.ones((len(data), 1)), groups, n_shared)
-
-        places = np.flatnonzero(np.isin(sample.groups[wanted], chosen))
-        own = np.searchsorted(members, wanted[places])
+    for curves, groups, design, found in solve_groups(model, sample, wanted):
+        places = np.flatnonzero(np.isin(wanted, curves))
+        own = np.searchsorted(curves, wanted[places])
         result.mean[places] = found.mean[own][:, 1 + order]
         result.logdet[places] = found.logdet[own]
         result.distance[places] = found.distance[own]
         if covariance:
-            reach = found.reach[data.design[own]][:, order]
+            reach = found.reach[design[own]][:, order]
             result.covariance[places] = reach @ found.group_covariance[groups[own]] @ reach.mT
-            result.covariance[places, :n_own, :n_own] += found.covariance[data.design[own]]
+            result.covariance[places, :n_own, :n_own] += found.covariance[design[own]]
     return result
 
 

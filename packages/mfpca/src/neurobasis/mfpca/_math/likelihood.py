@@ -12,8 +12,8 @@ from neurobasis.core.memory import require_memory
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.mfpca._math.basis import Basis
+from neurobasis.mfpca._math.covariance import compact, divide_variance, fit_remainder, joint_root
 from neurobasis.mfpca._math.factors import FactorModel, FitFailure, balancing_weights
-from neurobasis.mfpca._math.levels import divide_variance
 from neurobasis.mfpca._math.outliers import (
     Outliers,
     find_codes,
@@ -21,9 +21,8 @@ from neurobasis.mfpca._math.outliers import (
     find_outliers,
     is_beyond,
     mark_codes,
-    robust_spread,
+    robust_spreads,
 )
-from neurobasis.mfpca._math.remainder import fit_remainder
 from neurobasis.mfpca._math.sample import Sample
 from neurobasis.mfpca._math.statistics import Layout, Statistics
 from neurobasis.mfpca._math.tuning import TUNING
@@ -88,7 +87,7 @@ def fit_likelihood(
     most = settings.n_basis or min(_most_splines(sample), len(np.unique(times)) // 2)
 
     # Begin without the codes and the values that lie far from all others.
-    centres, spreads = np.transpose([robust_spread(column) for column in sample.values.T])
+    centres, spreads = robust_spreads(sample, sample.values)
     common = max(TUNING.common_repeats, TUNING.common_share * len(sample.times))
     suspect = is_beyond(sample.values, TUNING.suspect_distance * spreads, centres)
     codes = find_codes(sample.values, suspect, spreads, common)
@@ -152,30 +151,27 @@ class _Round:
         self.curves = np.flatnonzero(included & (sample.sizes > 0))
         sample = sample.take(self.curves)
 
-        # Standardise the channels and the predictors.
+        # Reduce the curves to their statistics.
+        n_channels = sample.values.shape[1]
+        many = n_channels > 1 and len(sample.patterns[0]) > TUNING.max_patterns
+        self.independent_errors = many and settings.error is None
+        independent = many and (
+            settings.error is None or np.count_nonzero(settings.error) == n_channels
+        )
         seen = [slice(None) if rows.all() else rows for rows in sample.observed.T]
-        self.centre = np.array([sample.values[rows, a].mean() for a, rows in enumerate(seen)])
-        values = sample.values - self.centre
-        columns = (values[rows, a] for a, rows in enumerate(seen))
-        self.scale = np.sqrt([y @ y / len(y) for y in columns])
+        centre = np.array([sample.values[rows, a].mean() for a, rows in enumerate(seen)])
+        data = Statistics.of(Layout(sample, basis), centre, independent=independent)
+
+        # Standardise the channels and the predictors.
+        self.sample, self.centre, self.scale = sample, data.centre, data.spreads
         if not (self.scale > 0).all():
             raise FitFailure("A channel is constant but for a few gross errors. Leave it out.")
-        values /= self.scale
-        self.sample = sample.with_values(values)
+        self.data = data.divided(self.scale)
         self.predictors, self.to_effects = _whitened(sample)
         self.groups = None if sample.groups is None else _numbered(sample.groups)
         error = settings.error
         if error is not None:
             error = error / np.outer(self.scale, self.scale)
-
-        # Reduce the curves to their statistics.
-        n_channels = len(self.scale)
-        many = n_channels > 1 and len(self.sample.patterns[0]) > TUNING.max_patterns
-        self.independent_errors = many and error is None
-        independent = many and (error is None or np.count_nonzero(error) == n_channels)
-        self.data = Statistics.of(
-            Layout(sample, basis), self.sample.values, independent=independent
-        )
         self.modes, self.strengths = find_modes(self.data)
         self.em = VariationalEM(self.data, self.modes, self.predictors, self.groups, error)
 
@@ -241,27 +237,20 @@ class _Round:
             components = divide_variance(
                 self.data, self.predictors, self.groups, known, components, state.error
             )
-        remainders, information, error = self._remainders(state, known, components)
+        remainders, error = self._remainders(state, known, components)
 
+        n, n_fitted = len(self.curves), own.stop - own.start
         scale, loadings = self.scale[:, None, None], []
-        parts = zip(levels, components, remainders, information, strict=True)
-        for level, kept, remainder, told in parts:
+        width = max(TUNING.least_width, 2 * int(self.sample.sizes.mean()))
+        for level, kept, remainder in zip(levels, components, remainders, strict=True):
             # The curves' remainder was measured where the components had been fitted to them, so a
             # new curve's is larger. To that comes the uncertainty of the components.
-            n, priors = self.em.n_units, state.prior[:, level]
             if level is own:
-                n = len(self.curves)
-                remainder = remainder * n / max(n - n_known - priors.shape[1], 1)
-            precisions = n * told[:, None] + priors[..., None, None] * self.basis.penalty
-            variances = state.variance[..., level].sum(axis=2)[:, None]
-            doubt = _doubt(
-                precisions, self.modes * variances @ self.modes.mT, functions[..., level]
-            )
-            root = _joint_root(remainder, doubt, error, kept)
-            width = max(TUNING.least_width, 2 * int(self.sample.sizes.mean()))
-            loadings.append(_compact(np.dstack([kept, root[..., :width]])) * scale)
+                remainder = remainder * n / max(n - n_known - n_fitted, 1)
+            doubt = self.modes * state.variance[..., level].sum(axis=2)[:, None] @ self.modes.mT
+            root = joint_root(remainder, doubt, error, kept)
+            loadings.append(compact(np.dstack([kept, root[..., :width]])) * scale)
 
-        n_fitted = own.stop - own.start
         proven = state.evidence > TUNING.proven_evidence
         known = known * scale @ self.to_effects
         model = FactorModel(
@@ -274,7 +263,7 @@ class _Round:
             effects=known[..., 1:] if n_known > 1 else None,
             roughness=(1 / state.prior).sum(axis=1) * self.scale**2,
             group_loadings=None if self.groups is None else loadings[0],
-            inflation=(len(self.curves) + n_fitted) / max(len(self.curves) - n_fitted, 1),
+            inflation=(n + n_fitted) / max(n - n_fitted, 1),
             ranks=(int(proven[own].sum()), int(proven[shared].sum())),
         )
         weights = self.settings.weights
@@ -294,21 +283,18 @@ class _Round:
 
     def _remainders(
         self, state: State, known: FloatArray, levels: list[FloatArray]
-    ) -> tuple[FloatArray, FloatArray, FloatArray]:
-        """Return each level's and channel's remainder and information, and the error."""
+    ) -> tuple[FloatArray, FloatArray]:
+        """Return each level's and channel's remainder, and the error."""
         data, predictors, groups = self.data, self.predictors, self.groups
 
-        # It has few parameters, so of very many designs a part is enough. The part is spread
-        # evenly over the curves' or groups' sums, and so does not depend on their order.
+        # It has few parameters, so of very many designs a part is enough.
         effort = len(data.multiples) * (len(levels) * self.basis.size) ** 2
         stride = math.ceil(effort / TUNING.remainder_effort)
-        units = np.arange(len(data)) if groups is None else groups
         stride = min(stride, self.em.n_units // TUNING.least_remainder_units)
         if stride > 1:
-            sums = np.bincount(units[self.sample.curve], np.nansum(self.sample.values, axis=1))
-            chosen = np.flatnonzero(np.isin(units, np.argsort(sums)[stride // 2 :: stride]))
-            part = self.sample.take(chosen)
-            data = Statistics.of(Layout(part, self.basis), part.values, independent=True)
+            chosen = self.sample.thinned(stride, groups)
+            layout = Layout(self.sample.take(chosen), self.basis)
+            data = Statistics.of(layout, self.centre, independent=True).divided(self.scale)
             predictors = predictors[chosen]
             groups = None if groups is None else _numbered(groups[chosen])
 
@@ -324,19 +310,14 @@ class _Round:
             )
             for a in range(len(known))
         ]
-        covariances, information, variances, finest = map(np.array, zip(*found, strict=True))
+        covariances, variances, finest = map(np.array, zip(*found, strict=True))
         self.finest = float(finest.mean())
-        if (
-            self.settings.error is None
-        ):  # The functions took some of the error's degrees of freedom.
+        if self.settings.error is None:
+            # The functions took some of the error's degrees of freedom.
             spent = self.em.determined(state).sum(axis=1) / self.sample.counts.sum(axis=0)
             variances /= 1 - np.minimum(spent, 0.5)
         scales = np.sqrt(variances / state.error.diagonal())
-        return (
-            covariances.swapaxes(0, 1),
-            information.swapaxes(0, 1),
-            state.error * np.outer(scales, scales),
-        )
+        return (covariances.swapaxes(0, 1), state.error * np.outer(scales, scales))
 
 
 def _numbered(groups: IntArray) -> IntArray:
@@ -360,47 +341,3 @@ def _whitened(sample: Sample) -> tuple[FloatArray, FloatArray]:
     to_effects = block_diag(1.0, whiten.T)
     to_effects[1:, 0] = -centre @ whiten
     return np.hstack([ones, (sample.predictors - centre) @ whiten]), to_effects
-
-
-def _doubt(precisions: FloatArray, given_factors: FloatArray, loadings: FloatArray) -> FloatArray:
-    """Return each channel's summed covariance of the fitted functions, as far as a curve shows it.
-
-    Their `precisions` have the factors integrated out. Along the loadings, a curve's scores make
-    up for all but their covariance given the factors.
-    """
-    span = np.linalg.qr(loadings)[0]
-    along = span @ span.mT
-    beyond = np.eye(along.shape[1]) - along
-    marginal = np.linalg.inv(precisions).sum(axis=1)
-    doubt: FloatArray = beyond @ marginal @ beyond + along @ given_factors @ along
-    return doubt
-
-
-def _joint_root(
-    remainders: FloatArray, doubts: FloatArray, error: FloatArray, loadings: FloatArray
-) -> FloatArray:
-    """Return loadings for the remainders plus the doubts, largest first relative to the error.
-
-    The remainder was taken out of the error, so it keeps the error's correlation between channels.
-    It is made orthogonal to the `loadings`, which already hold all the variance along them.
-    """
-    n_channels, size, _ = remainders.shape
-    scales = np.sqrt(error.diagonal())
-    values, vectors = np.linalg.eigh(remainders)
-    roots = vectors * np.sqrt(values.clip(0))[:, None] @ vectors.mT
-    correlation = np.kron(error / np.outer(scales, scales), np.ones((size, size)))
-    flat = np.concatenate(roots)
-    covariance = correlation * (flat @ flat.T)
-    span = np.linalg.qr(np.concatenate(loadings))[0]
-    beyond = np.eye(len(span)) - span @ span.T
-    covariance = beyond @ covariance @ beyond + block_diag(*doubts)
-    units = np.repeat(scales, size)
-    values, vectors = np.linalg.eigh(covariance / np.outer(units, units))
-    root: FloatArray = units[:, None] * vectors * np.sqrt(values.clip(0))
-    return root[:, ::-1].reshape(n_channels, size, -1)
-
-
-def _compact(loadings: FloatArray) -> FloatArray:
-    """Return loadings of the same covariance, with no more columns than coefficients."""
-    root: FloatArray = np.linalg.qr(np.concatenate(loadings).T).R.T
-    return root.reshape(*loadings.shape[:2], -1)

@@ -21,7 +21,6 @@ from neurobasis.mfpca._math.statistics import Layout, Statistics, as_channels
 from neurobasis.mfpca._math.tuning import TUNING
 
 _NORMAL_MAD = 0.6745  # the median absolute deviation of a standard normal variable
-_ENOUGH = 20_000  # values, for a median
 
 
 class Outliers(NamedTuple):
@@ -88,13 +87,20 @@ def sound_probability(z: FloatArray, limit: FloatArray) -> FloatArray:
     return probability
 
 
-def robust_spread(values: FloatArray) -> tuple[float, float]:
-    """Return a channel's median and a robust SD, which is infinite if most values are equal."""
-    ordered = np.sort(values)
-    count = int(np.searchsorted(ordered, ordered.dtype.type(np.nan)))  # NaN is sorted last.
-    ordered = ordered[: count : max(1, count // _ENOUGH)]
-    centre = float(np.median(ordered))
-    return centre, float(np.median(np.abs(ordered - centre))) / _NORMAL_MAD or math.inf
+def robust_spreads(sample: Sample, values: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Return the median and a robust SD of each channel's `values`, one for each of the sample's.
+
+    The SD is infinite if most values are equal. Of very many curves, a part is enough.
+    """
+    stride = min(
+        sample.counts.sum(axis=0).min() // TUNING.median_values,
+        np.count_nonzero(sample.counts, axis=0).min() // TUNING.median_curves,
+    )
+    if stride > 1:
+        values = values[sample.rows_of(sample.thinned(int(stride)))]
+    centres = np.nanmedian(values.T, axis=1)
+    spreads = np.nanmedian(np.abs(values - centres).T, axis=1) / _NORMAL_MAD
+    return centres, np.where(spreads > 0, spreads, np.inf)
 
 
 def is_beyond(values: FloatArray, limits: FloatArray, centres: FloatArray | float = 0) -> BoolArray:
@@ -141,11 +147,9 @@ def find_limits(
     """
     is_code = mark_codes(sample.values, model.codes)
     sample = without_effects(model, sample.without(is_code))
-    first = _standardised_errors(model, sample, np.zeros_like(gross))
-    z = first[0] if not (gross & ~is_code).any() else _standardised_errors(model, sample, gross)[0]
-    with np.errstate(over="ignore"):  # Single precision sorts twice as fast, and is ample for z.
-        spreads = np.array([robust_spread(column.astype(np.float32))[1] for column in z.T])
-    limits = TUNING.gross_limit * spreads.clip(TUNING.least_spread, 1)
+    first = _standardised_errors(model, sample, np.zeros_like(gross))[0]
+    z = first if not (gross & ~is_code).any() else _standardised_errors(model, sample, gross)[0]
+    limits = TUNING.gross_limit * robust_spreads(sample, z)[1].clip(TUNING.least_spread, 1)
     return _screen(model, sample, is_code, limits, first), limits
 
 
@@ -155,45 +159,45 @@ def find_outliers(model: FactorModel, sample: Sample) -> Outliers:
         return Outliers.none()
     is_code = mark_codes(sample.values, model.codes)
     sample = without_effects(model, sample.without(is_code))
-    first = _standardised_errors(model, sample, np.zeros_like(is_code))
+    first = _standardised_errors(model, sample, np.zeros_like(is_code))[0]
     return _screen(model, sample, is_code, model.gross_limits, first)
 
 
 def _screen(
-    model: FactorModel,
-    sample: Sample,
-    is_code: BoolArray,
-    limits: FloatArray,
-    first: tuple[FloatArray, FloatArray],
+    model: FactorModel, sample: Sample, is_code: BoolArray, limits: FloatArray, z: FloatArray
 ) -> Outliers:
-    """Judge each value by the rest of its curve, and set aside the worst until none is gross."""
-    gross = np.zeros_like(is_code)
-    errors, spreads = z, spread = first
+    """Set aside the worst values until none is gross, given the errors `z` while all are kept."""
+    # Curves are independent, so only those with a suspect value need a second look.
+    suspects = np.unique(sample.curves_of(np.flatnonzero(is_beyond(z, limits)) // len(limits)))
+    rows = sample.rows_of(suspects)
+    part, z = sample.take(suspects), z[rows]
+    gross, spread = np.zeros(z.shape, bool), np.ones(z.shape)
 
-    # Curves are independent, so each pass takes only those that the last one changed.
-    rows: IntArray | slice
-    active, rows = np.arange(len(sample)), slice(None)
-    part = sample
-    for _ in range(TUNING.most_screenings):
-        beyond = is_beyond(z, limits)
-        unsettled = np.unique(part.curves_of(np.flatnonzero(beyond | gross[rows]) // len(limits)))
-        if not len(unsettled):
-            break
-        own = part.rows_of(unsettled)
-        part, active = part.take(unsettled), active[unsettled]
-        rows = sample.rows_of(active)
-        verdict = _verdict(part, np.abs(z[own]), gross[rows], limits)
-        changed = np.unique(part.curve[(verdict != gross[rows]).any(axis=1)])
-        gross[rows], errors[rows], spreads[rows] = verdict, z[own], spread[own]
+    # Each pass takes the curves that the last one changed. It ends a cycle, in which a cluster of
+    # values is taken back and set aside again, by taking each value back only once.
+    restored = np.zeros_like(gross)
+    for _ in range(TUNING.most_screenings if len(suspects) else 0):
+        verdict = _verdict(part, np.abs(z), gross, limits) | (gross & restored)
+        changed = np.unique(part.curve[(verdict != gross).any(axis=1)])
         if not len(changed):
             break
-        part, active = part.take(changed), active[changed]
-        rows = sample.rows_of(active)
-        z, spread = _standardised_errors(model, part, gross[rows])
+        restored |= gross & ~verdict
+        gross, own = verdict, part.rows_of(changed)
+        z[own], at_gross = _standardised_errors(model, part.take(changed), gross[own])
+        row, channel = np.nonzero(gross[own])
+        spread[own[row], channel] = at_gross
 
-    row, channel = np.divmod(np.flatnonzero(gross | is_code), gross.shape[1])
-    z = np.where(is_code[row, channel], np.inf, errors[row, channel])
-    return Outliers(row, channel, z, spreads[row, channel])
+    # List them with the codes, in the order of the rows.
+    row, channel = np.nonzero(gross)
+    code_row, code_channel = np.divmod(np.flatnonzero(is_code), len(limits))
+    found = (
+        np.append(rows[row], code_row),
+        np.append(channel, code_channel),
+        np.append(z[gross], np.full(len(code_row), np.inf)),
+        np.append(spread[gross], np.ones(len(code_row))),
+    )
+    order = np.lexsort(found[1::-1])
+    return Outliers(*(each[order] for each in found))
 
 
 def without_effects(model: FactorModel, sample: Sample) -> Sample:
@@ -202,44 +206,44 @@ def without_effects(model: FactorModel, sample: Sample) -> Sample:
         return sample
     assert sample.predictors is not None
     layout = Layout(sample, model.basis)
-    shifts = [layout.values(sample.predictors @ effects.T) for effects in model.effects]
+    shifts = [layout.values(sample.predictors, effects).ravel() for effects in model.effects]
     return sample.with_values(sample.values - np.column_stack(shifts))
 
 
 def _standardised_errors(
     model: FactorModel, sample: Sample, gross: BoolArray
 ) -> tuple[FloatArray, FloatArray]:
-    """Return each value's error over its SD given the curve's sound values, and that SD.
+    """Return each value's error over its SD given the curve's other sound values.
 
-    Only the proven components are fitted. The remainder counts as error, which keeps this fast
-    and errs towards keeping a value.
+    That SD comes second, for the `gross` values alone. Only the proven components are fitted. The
+    remainder counts as error, which keeps this fast and errs towards keeping a value.
     """
     loadings, rest = model.split()
-    layout, (q, r) = Layout(sample, model.basis), model.basis.band
+    layout, (q, r) = Layout(sample.without(gross), model.basis), model.basis.band
     rest_bands = (rest @ rest.mT)[:, q, r]
-    noise = model.error + np.diag(rest_bands[:, : model.basis.size].mean(axis=1))
+    average_rest = rest_bands[:, : model.basis.size].mean(axis=1)
+    noises = model.error.diagonal() + average_rest
+    data = Statistics.of(layout, model.mean.mean(axis=1), independent=True)
+    factors = infer(data, data.terms(model.mean, loadings), np.diag(noises))
 
-    # The sums are taken about each channel's level, so that they do not cancel.
-    level = model.mean.mean(axis=1)
-    values = sample.values - level
-    coefficients = np.dstack([model.mean - level[:, None], loadings])
-    kept = np.where(gross, np.nan, values) if gross.any() else values
-    data = Statistics.of(layout, kept, independent=True)
-    factors = infer(data, coefficients, np.diag(noise.diagonal()))
+    errors, spreads = [], []
+    for a, (own, noise) in enumerate(zip(loadings, noises, strict=True)):
+        # The fitted curve's variance, and how far the remainder's lies above its average.
+        doubt = layout.variances((own @ factors.covariance @ own.T)[:, q, r], data.design)
+        excess = layout.variances(rest_bands[[a]] - average_rest[a], np.zeros_like(data.design))
 
-    spreads = []
-    for a, own in enumerate(loadings):
-        # A sound value drew the fit towards itself, which lessens its residual's variance.
-        doubt = (own @ factors.covariance @ own.T)[:, q, r]
-        excess = rest_bands[a] - (noise - model.error)[a, a]
-        variance = layout.variances(noise[a, a] + excess - doubt, data.design)  # b sums to one.
-        if gross[:, a].any():
-            variance += 2 * gross[:, a] * layout.variances(doubt, data.design)
-        np.maximum(variance, TUNING.least_residual * noise[a, a], out=variance)
-        spreads.append(np.sqrt(variance, out=variance))
-        layout.subtract(factors.mean @ coefficients[a].T, values[:, a])
-    spread = as_channels(spreads)
-    return np.divide(values, spread, out=values), spread
+        # A sound value drew the fit towards itself, which left this share of its error.
+        left = np.maximum(1 - doubt / noise, TUNING.floor)
+        variance = left * (noise + left * excess)
+        is_gross = gross[:, a].reshape(layout.rows_shape)
+        if gross.any():
+            variance = np.where(is_gross, noise + excess + doubt, variance)
+            spreads.append(np.sqrt(variance).ravel())
+        residuals = layout.values(factors.mean, np.column_stack([model.mean[a], own]))
+        np.subtract(sample.values[:, a].reshape(layout.rows_shape), residuals, out=residuals)
+        residuals /= np.sqrt(variance)
+        errors.append(residuals.ravel())
+    return as_channels(errors), as_channels(spreads)[gross] if spreads else np.empty(0)
 
 
 def _verdict(sample: Sample, sizes: FloatArray, gross: BoolArray, limits: FloatArray) -> BoolArray:

@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
+
+if TYPE_CHECKING:
+    from neurobasis.mfpca._math.statistics import Statistics
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,11 @@ class Sample:
         times = self.times.reshape(len(self), -1)
         return times[0] if (times == times[0]).all() else None
 
+    @cached_property
+    def summaries(self) -> "dict[bool, Statistics]":
+        """The last statistics, by whether the errors were independent; see ``Statistics.of``."""
+        return {}
+
     def curves_of(self, rows: IntArray) -> IntArray:
         """Return the curve of each of some rows."""
         return np.searchsorted(self.offsets, rows, side="right") - 1
@@ -81,6 +90,16 @@ class Sample:
         predictors = None if self.predictors is None else self.predictors[curves]
         groups = None if self.groups is None else self.groups[curves]
         return Sample(self.times[rows], self.values[rows], offsets, predictors, groups)
+
+    def thinned(self, stride: int, groups: IntArray | None = None) -> IntArray:
+        """Return one in `stride` of the curves, or the curves of one in `stride` of the groups.
+
+        They are spread evenly over the curves' middle values, and so do not depend on their order.
+        """
+        units = np.arange(len(self)) if groups is None else groups
+        middle = self.values.take(self.offsets[:-1] + self.n_rows // 2, axis=0, mode="clip")
+        keys = np.bincount(units, np.nansum(middle, axis=1) * (self.n_rows > 0))
+        return np.flatnonzero(np.isin(units, np.argsort(keys)[stride // 2 :: stride]))
 
     def followed_by(self, other: "Sample") -> "Sample":
         """Return these curves and then the other's, with their groups but no predictors."""

@@ -7,7 +7,6 @@ matrices are factorised once for each design.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -70,22 +69,27 @@ class Layout:
             return total[None]
         return self._times_table(self._matrix(rows.astype(float)), self.products)
 
-    def values(self, coefficients: FloatArray) -> FloatArray:
-        """Evaluate each curve's function, given as (curves, size), at that curve's rows."""
-        return self._at_rows(coefficients, self.functions, None)
+    @property
+    def rows_shape(self) -> tuple[int, ...]:
+        """The shape of values at the rows: the matrix's if they fill it, and otherwise flat."""
+        return self.shape if self.column is None else self.column.shape
 
-    def subtract(self, coefficients: FloatArray, terms: FloatArray) -> None:
-        """Take each curve's function from its rows' terms, in place."""
-        if self.column is not None:
-            terms -= self.values(coefficients)
-            return
-        matrix = terms.reshape(self.shape)
-        for times, columns, block in _blocks(self.functions):
-            matrix[:, times] -= coefficients[:, columns] @ block.T
+    def values(self, factors: FloatArray, functions: FloatArray) -> FloatArray:
+        """Evaluate the `functions`, (size, terms), under each curve's `factors`, at its rows."""
+        if self.is_dense:
+            return self._at_cells(factors @ (self.functions @ functions).T)
+        return self._at_rows(factors @ functions.T, self.functions, self.sample.curve)
 
     def variances(self, bands: FloatArray, kind: IntArray) -> FloatArray:
-        """Return ``b' S b`` at each row, where curve i has the band ``bands[kind[i]]`` of S."""
-        return self._at_rows(bands * self.basis.multiplicity, self.products, kind)
+        """Return ``b' S b`` at each row, where curve i has the band ``bands[kind[i]]`` of S.
+
+        The result can be broadcast to `rows_shape`.
+        """
+        weights = bands * self.basis.multiplicity
+        if not self.is_dense:
+            return self._at_rows(weights, self.products, kind[self.sample.curve])
+        matrix: FloatArray = (self.products @ weights.T).T
+        return matrix if self.column is None and len(bands) == 1 else self._at_cells(matrix[kind])
 
     @cached_property
     def _cells(self) -> IntArray:
@@ -104,34 +108,22 @@ class Layout:
             product: FloatArray = (matrix @ table).toarray()
             return product
         product = np.zeros((table.shape[1], len(matrix)))
-        for times, columns, block in _blocks(table):
-            product[columns] += block.T @ matrix[:, times].T
+        dense = table.toarray()
+        for start in range(0, len(dense), _RUN):
+            times = slice(start, start + _RUN)
+            used = np.flatnonzero(dense[times].any(axis=0))
+            columns = slice(used[0], used[-1] + 1)
+            product[columns] += dense[times, columns].T @ matrix[:, times].T
         return product.T
 
-    def _at_rows(self, weights: FloatArray, table: Any, kind: IntArray | None) -> FloatArray:
-        if self.is_dense:
-            matrix = np.empty((len(weights), self.shape[1]))
-            for times, columns, block in _blocks(table):
-                np.matmul(weights[:, columns], block.T, out=matrix[:, times])
-            if kind is not None:
-                matrix = matrix.take(kind, axis=0)
-            return matrix.ravel() if self.column is None else matrix.ravel()[self._cells]
-        owner = self.sample.curve if kind is None else kind[self.sample.curve]
+    def _at_cells(self, matrix: FloatArray) -> FloatArray:
+        return matrix if self.column is None else matrix.ravel()[self._cells]
+
+    def _at_rows(self, weights: FloatArray, table: Any, owner: IntArray) -> FloatArray:
         places = table.indices.reshape(self.shape[1], -1)[self.column]
         entries = table.data.reshape(self.shape[1], -1)[self.column]
         values: FloatArray = np.einsum("ri,ri->r", weights[owner[:, None], places], entries)
         return values
-
-
-def _blocks(table: Any) -> Iterator[tuple[slice, slice, FloatArray]]:
-    """Yield runs of times, the columns that are not zero there, and that block of the table."""
-    if not table.shape[0]:
-        return
-    dense, places = table.toarray(), table.indices.reshape(table.shape[0], -1)
-    for start in range(0, len(dense), _RUN):
-        times = slice(start, start + _RUN)
-        columns = slice(places[times].min(), places[times].max() + 1)
-        yield times, columns, dense[times, columns]
 
 
 def _table(entries: FloatArray, columns: IntArray, n_columns: int) -> Any:
@@ -177,17 +169,28 @@ class Statistics:
     """All that the likelihood needs of some curves."""
 
     basis: Basis
-    n_channels: int
+    centre: FloatArray  # (channels,): what was taken from the values
     patterns: list[Pattern]
     design: IntArray  # (curves,)
     weights: FloatArray  # (curves,): how many each stands for, which is one unless condensed
 
     @classmethod
-    def of(cls, layout: Layout, values: FloatArray, *, independent: bool = False) -> "Statistics":
-        """Sum over each curve's rows. With `independent` errors, a pattern is one channel."""
-        sample, basis = layout.sample.with_values(values), layout.basis
-        n, n_channels = len(sample), values.shape[1]
-        if independent or n_channels == 1:
+    def of(cls, layout: Layout, centre: FloatArray, *, independent: bool = False) -> "Statistics":
+        """Sum over each curve's rows. With `independent` errors, a pattern is one channel.
+
+        The sums are taken about a `centre` near the values, so that they do not cancel. The fit,
+        the screening and the scores all need them, so the sample keeps the last, whatever their
+        centre.
+        """
+        sample, basis = layout.sample, layout.basis
+        n, n_channels = len(sample), len(centre)
+        independent = independent or n_channels == 1
+        last = sample.summaries.get(independent)
+        if last is not None and last.basis is basis:
+            return last
+
+        values = sample.values - centre
+        if independent:
             sets = [(np.array([a]), sample.observed[:, a]) for a in range(n_channels)]
         else:
             masks, index = sample.patterns
@@ -214,7 +217,36 @@ class Statistics:
             squares = np.array([[layout.dots(x, y)[curves] for x in columns] for y in columns])
             atoms = _atoms(distinct, kind[examples], basis)
             patterns.append(Pattern(seen, curves, counts[curves], cross, squares.T, *atoms))
-        return cls(basis, n_channels, patterns, design, np.ones(n))
+        sample.summaries[independent] = cls(basis, centre, patterns, design, np.ones(n))
+        return sample.summaries[independent]
+
+    @property
+    def n_channels(self) -> int:
+        """The number of channels, observed or not."""
+        return len(self.centre)
+
+    @property
+    def spreads(self) -> FloatArray:
+        """Each channel's root mean square about its centre."""
+        squares, counts = np.zeros((2, self.n_channels))
+        for pattern in self.patterns:
+            squares[pattern.seen] += pattern.squares.sum(axis=0).diagonal()
+            counts[pattern.seen] += pattern.counts.sum()
+        spreads: FloatArray = np.sqrt(squares / counts)
+        return spreads
+
+    def divided(self, scale: FloatArray) -> "Statistics":
+        """Return the statistics of the values over each channel's scale."""
+        patterns = []
+        for pattern in self.patterns:
+            own = scale[pattern.seen, None]
+            cross, squares = pattern.cross / own, pattern.squares / (own * own.T)
+            patterns.append(replace(pattern, cross=cross, squares=squares))
+        return replace(self, centre=self.centre / scale, patterns=patterns)
+
+    def terms(self, mean: FloatArray, loadings: FloatArray) -> FloatArray:
+        """Return a model's coefficients for the centred values, with the mean first."""
+        return np.dstack([mean - self.centre[:, None], loadings])
 
     def condensed(self, predictors: FloatArray) -> tuple["Statistics", FloatArray]:
         """Replace the curves of the commonest design by a few that give the same likelihood.
@@ -263,7 +295,7 @@ class Statistics:
             if (own := pattern.seen == a).any():
                 cross, squares = pattern.cross[:, own], pattern.squares[:, own][..., own]
                 patterns.append(replace(pattern, seen=np.array([0]), cross=cross, squares=squares))
-        return replace(self, n_channels=1, patterns=patterns)
+        return replace(self, centre=self.centre[[a]], patterns=patterns)
 
     @cached_property
     def multiples(self) -> IntArray:
@@ -294,13 +326,16 @@ class Statistics:
         """Multiply each curve's vector by the matrix of its design."""
         common, rare, _ = self._rare
         products: FloatArray = vectors @ matrices[common].T
-        products[rare] = np.einsum("nkl,nl->nk", matrices[self.design[rare]], vectors[rare])
+        if len(rare):
+            products[rare] = np.einsum("nkl,nl->nk", matrices[self.design[rare]], vectors[rare])
         return products
 
     def outer_sums(self, vectors: FloatArray) -> FloatArray:
         """Return each design's sum of ``v v'`` over its curves."""
         common, rare, members = self._rare
         k = vectors.shape[1]
+        if not len(rare):
+            return (vectors.T @ vectors)[None]
         outer = np.einsum("nk,nl->nkl", vectors[rare], vectors[rare])
         sums: FloatArray = (members @ outer.reshape(-1, k * k)).reshape(-1, k, k)
         own = vectors[self.design == common]
@@ -319,11 +354,11 @@ def _atoms(distinct: FloatArray, kind: IntArray, basis: Basis) -> tuple[Any, Flo
     """Return the shares, bands and atoms of a pattern, whose design d has ``distinct[kind[d]]``."""
     n_pairs = distinct.shape[1]
     if len(distinct) <= n_pairs:
-        shares, bands = membership(kind, len(distinct)).T, distinct
+        shares, bands = np.eye(len(distinct))[kind], distinct
     else:
         shares, bands = distinct[kind], np.eye(n_pairs)
-        if np.count_nonzero(shares) < 0.1 * shares.size:
-            shares = sparse.csr_array(shares)
+    if np.count_nonzero(shares) < 0.1 * shares.size:
+        shares = sparse.csr_array(shares)
 
     atom, pair = np.nonzero(bands)
     q, r = (side[pair] for side in basis.band)

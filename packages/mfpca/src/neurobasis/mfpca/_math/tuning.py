@@ -73,12 +73,14 @@ class Tuning:
     #: Each process starts at this share of the error's variance. The steps are few on purpose: a
     #: variance that is too weak to prove would still be missing from the bands.
     first_remainder: float = 0.04
-    remainder_steps: int = 13
-    least_remainder_steps: int = 9
-    remainder_nats: float = 0.2  # a change of the deviance that ends them sooner
+    remainder_steps: int = 10
     growth: float = 1.5  # of a step that keeps its direction
     #: Each keeps at least this multiple of the error's variance, over the cubed number of curves.
     least_remainder: float = 60.0
+    #: The mixture then counts as this many curves for each spline, in so many steps of EM. With
+    #: half the weight, dense curves were predicted 1% worse; with no steps, growth curves 3% worse.
+    prior_curves: float = 2.0
+    shaping_steps: int = 3
     #: The most designs times squared factors that it is fitted to, and the least curves or groups.
     remainder_effort: float = 5e5
     least_remainder_units: int = 30
@@ -105,8 +107,9 @@ class Tuning:
     code_gap: float = 0.1
     #: With this many values, a curve's own noise can be judged.
     long_curve: int = 20
-    #: A value that its curve must pass through has a residual of no variance; this share remains.
-    least_residual: float = 0.05
+    #: A median needs no more values than these, from at least so many curves.
+    median_values: int = 50_000
+    median_curves: int = 100
     #: The rounds end once the changed verdicts alter the squared errors by less than this share.
     settled: float = 0.05
     unsettled: float = 1.0  # Below this share, the next round continues from the last.
@@ -118,9 +121,9 @@ class Tuning:
     owned_component: float = 0.05
     least_for_owner: int = 8
 
-    #: Simultaneous bands for curves take Student's tails with these degrees of freedom, as their
-    #: variance is estimated, and warped or heavy-tailed curves stray further than Gaussian ones.
-    band_df: float = 50.0
+    #: Simultaneous bands for curves take Student's tails, with degrees of freedom in this range.
+    #: Fewer give no variance, and warped or heavy-tailed curves stray further than more allow.
+    band_df: tuple[float, float] = (3.0, 50.0)
 
     #: Fewer groups have too few splits for a permutation test to reach its level, and are rotated.
     least_permuted: int = 10

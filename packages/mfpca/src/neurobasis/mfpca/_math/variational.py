@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from neurobasis.core.optimize import conjugate_gradients
 from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.mfpca._math.conditioning import (
     Factors,
@@ -332,27 +333,20 @@ class VariationalEM:
         for pattern, block, load in zip(patterns, blocks, loads, strict=True):
             information[pattern.seen] += block.diagonal()[:, None, None] * load
         variance = 1 / (information.clip(0) + prior)
-
-        # The patterns' sums at the mean are carried along, as the error needs them too.
-        mean, at_mean = state.mean, sums(state.mean)
-        residual = weighted(moments.cross) - weighted(at_mean) - prior * mean
-        direction = variance * residual
-        first_gain = gain = np.vdot(residual, direction)
-        for _ in range(TUNING.most_gradient_steps):
-            if gain <= TUNING.gradient_share * first_gain:
-                break
-            along = sums(direction)
-            curved = weighted(along) + prior * direction
-            length = gain / np.vdot(direction, curved)
-            mean, residual = mean + length * direction, residual - length * curved
-            at_mean = [old + length * new for old, new in zip(at_mean, along, strict=True)]
-            last_gain, gain = gain, np.vdot(residual, variance * residual)
-            direction = variance * residual + gain / last_gain * direction
+        mean = conjugate_gradients(
+            lambda functions: weighted(sums(functions)) + prior * functions,
+            lambda residual: variance * residual,
+            weighted(moments.cross),
+            state.mean,
+            tolerance=lambda _, first_gain: TUNING.gradient_share * first_gain,
+            max_iter=TUNING.most_gradient_steps,
+        ).x
         if not estimate_error:
             return replace(state, mean=mean, variance=variance)
 
         # The expected scatter of the residuals in each pattern.
-        splines, scatter = modes @ mean, np.zeros_like(precisions)
+        splines, at_mean = modes @ mean, sums(mean)
+        scatter = np.zeros_like(precisions)
         for p, pattern in enumerate(patterns):
             seen = pattern.seen
             mixed = np.einsum("aqk,bqk->ab", splines[seen], at_mean[p] - 2 * moments.cross[p])

@@ -14,13 +14,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from neurobasis.core import Saveable
 from neurobasis.core.archive import StoredState
-from neurobasis.core.checks import real_array
+from neurobasis.core.checks import check_number, real_array
 from neurobasis.core.folds import FoldsLike
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import FloatArray, PathLike, RandomStateLike
 from neurobasis.mfpca._inputs import checks
 from neurobasis.mfpca._inputs.curves import Curves, labelled_table
-from neurobasis.mfpca._inputs.settings import Settings
+from neurobasis.mfpca._inputs.settings import Settings, curve_folds
 from neurobasis.mfpca._inputs.timeaxis import Bandwidth
 from neurobasis.mfpca._math.conditioning import Conditioner, audit, condition, condition_in_parts
 from neurobasis.mfpca._math.factors import FactorModel
@@ -608,9 +608,10 @@ class SparseMFPCA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[mi
         EffectTest
             Its ``p`` is that of the whole curve, and its ``table`` says where the effect lies.
         """
-        from neurobasis.mfpca._inference.effects import effect_test
+        from neurobasis.mfpca._inference.effects import choose_term, effect_test
 
-        return effect_test(self, term, n_permutations, random_state)
+        term = choose_term(self, term)
+        return effect_test(self, term, self.effects_[term], n_permutations, random_state)
 
     def mean(self, times: ArrayLike | None = None, *, derivative: int = 0) -> FloatArray:
         """Evaluate the mean curve or a derivative.
@@ -765,12 +766,16 @@ class SparseMFPCA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[mi
         Calibration
             The coverage and the standardised errors.
         """
-        from neurobasis.mfpca._inference.calibration import calibrate
+        from neurobasis.mfpca._inference.calibration import calibrate_curves, calibrate_folds
 
         check_is_fitted(self)
-        if curves is None and cv is None:
-            cv = self.cv
-        return calibrate(self, curves, cv, level)
+        level = check_number("level", level, above=0, below=1)
+        if curves is None:
+            folds = curve_folds(self.curves_, self.cv if cv is None else cv, self.random_state)
+            return calibrate_folds(self, folds, level)
+        if cv is not None:
+            raise ValueError("Give held-out curves or cv, not both.")
+        return calibrate_curves(self, curves, level)
 
     def score_table(self) -> pd.DataFrame:
         """Tabulate the training curves' scores, as the command does in ``scores.tsv``.
@@ -887,10 +892,10 @@ class SparseMFPCA(Saveable, TransformerMixin, BaseEstimator):  # type: ignore[mi
         path : path-like
             The file to write.
         """
-        from neurobasis.mfpca._report import fit_report
+        from neurobasis.mfpca._report import Effects, fit_report
 
         check_is_fitted(self)
-        fit_report(self).save(path)
+        fit_report(self, Effects.of(self)).save(path)
 
     def _store_likelihood(self, result: fitting.LikelihoodResult, screened: Screened) -> None:
         model, solution = result.model, result.fit.solution

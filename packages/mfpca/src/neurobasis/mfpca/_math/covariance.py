@@ -1,0 +1,235 @@
+"""The whole covariance of each level, estimated with the fitted functions held fixed.
+
+Real curves have no finite rank. The evidence keeps only the components that the curves prove, and
+would count the rest as error, which blunts predictions and narrows bands. So a smooth process, the
+*remainder*, is fitted beside the error, in each channel by itself.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from neurobasis.core.typing import FloatArray, IntArray
+from neurobasis.mfpca._math.conditioning import (
+    invert,
+    normal_equations,
+    second_moments,
+    solve_factors,
+)
+from neurobasis.mfpca._math.statistics import Statistics, combine, diagonal, membership
+from neurobasis.mfpca._math.tuning import TUNING
+
+
+class Remainder(NamedTuple):
+    """One channel's remainder."""
+
+    covariances: FloatArray  # (levels, size, size): of the spline coefficients
+    error: float  # the variance that is left
+    finest: float  # the variance at the finest length, over the error's
+
+
+def fit_remainder(
+    data: Statistics,
+    predictors: FloatArray,
+    groups: IntArray | None,
+    known: FloatArray,
+    levels: list[FloatArray],
+    error: float,
+    *,
+    fixed_error: bool,
+) -> Remainder:
+    """Fit a mixture of Matérn processes by likelihood, and take it as the remainder's prior.
+
+    `known` holds one channel's functions of the predictors, and `levels` its loadings of the
+    groups, if there are groups, and of the curves.
+    """
+    residuals = _Residuals(data, predictors, groups, known)
+    components = np.array([loadings @ loadings.T for loadings in levels])
+    kernels = np.array([_kernels(loadings) for loadings in levels])
+
+    # Each process's variance is multiplied by the ratio of the squared pull along it to what the
+    # model expects of that (MacKay 1992). So is the error's.
+    variances = np.full(kernels.shape[:2], TUNING.first_remainder * error)
+    changes, powers = np.zeros_like(variances), np.ones_like(variances)
+    for _ in range(TUNING.remainder_steps):
+        mixtures = np.einsum("lj,ljqr->lqr", variances, kernels)
+        slope = residuals.slope(components + mixtures, error)
+        found = np.einsum("ljqr,lqr->lj", kernels, slope.pull)
+        expected = np.einsum("ljqr,lqr->lj", kernels, slope.information)
+        ratios = np.divide(found, expected, out=np.ones_like(found), where=expected > 0)
+        if not fixed_error:
+            error = slope.error
+
+        # Steps lengthen for as long as they keep their direction.
+        last, changes = changes, np.log(ratios.clip(0.1, 10))
+        powers = np.where(changes * last > 0, TUNING.growth * powers, 1)
+        variances *= np.exp((powers * changes).clip(-2, 2))
+
+    # Few curves cannot rule out a process that is small beside the error.
+    variances = np.maximum(variances, TUNING.least_remainder * error / data.n_curves**3)
+    prior = np.einsum("lj,ljqr->lqr", variances, kernels)
+
+    # The mixture is alike at all times, but a weak component that was pruned is not. Steps of EM
+    # under an inverse Wishart prior about the mixture bring back what the curves show of it.
+    covariances = prior
+    counts = residuals.n_units[:, None, None]
+    weight = TUNING.prior_curves * len(known)
+    for _ in range(TUNING.shaping_steps):
+        slope = residuals.slope(components + covariances, error)
+        scatter = (
+            counts * covariances + covariances @ (slope.pull - slope.information) @ covariances
+        )
+        covariances = (scatter + weight * prior) / (counts + weight)
+    return Remainder(covariances, error, variances[:, :: TUNING.n_lengths].sum() / error)
+
+
+class _Slope(NamedTuple):
+    """Twice the log likelihood's gradient in each level's covariance is ``pull - information``."""
+
+    pull: FloatArray  # (levels, size, size): the sum of a a', for a = B' inv(Σ) r
+    information: FloatArray  # the same shape: the sum of B' inv(Σ) B, which is the pull expected
+    error: float  # the squared errors, over the degrees of freedom that the curves leave
+
+
+class _Residuals:
+    """One channel's residuals r about its known functions, summed against the splines B."""
+
+    def __init__(
+        self, data: Statistics, predictors: FloatArray, groups: IntArray | None, known: FloatArray
+    ) -> None:
+        self.n_units = np.array([data.n_curves])  # of each level
+        if groups is None:
+            data, predictors = data.condensed(predictors)
+        else:
+            self.members = membership(groups, groups.max() + 1)
+            self.designs = self.members @ membership(data.design, len(data.multiples)).T
+            self.n_units = np.array([groups.max() + 1, data.n_curves])
+        self.data, self.groups = data, groups
+        self.n_observations = sum(pattern.counts.sum() for pattern in data.patterns)
+
+        size, k = known.shape
+        terms = np.hstack([known, np.eye(size)])
+        quadratic, linear, constant, _ = normal_equations(data, terms[None], np.eye(1))
+        pull = linear - data.apply(quadratic[:, :, :k], predictors)
+        self.grams = np.ascontiguousarray(quadratic[:, k:, k:])  # B'B, of each design
+        self.cross = pull[:, k:]  # B'r, of each curve
+        self.squares = constant.sum() - np.vdot(predictors, (linear + pull)[:, :k])  # r'r
+
+    def slope(self, covariances: FloatArray, error: float) -> _Slope:
+        """Condition on the curves, given each level's covariance of the spline coefficients."""
+        data, identity = self.data, np.eye(covariances.shape[1])
+        jitter = 1e-13 * diagonal(covariances).max(axis=1)[:, None, None] * identity
+        roots = np.linalg.cholesky(covariances + jitter)
+
+        # Work in the coordinates in which a curve's own coefficients are white.
+        root, whiten = roots[-1], np.linalg.inv(roots[-1])
+        precision = root.T @ self.grams @ (root / error)
+        diagonal(precision)[...] += 1
+        covariance = invert(precision)[0]
+        determined = identity - covariance  # (designs, size, size)
+        fitted = own = data.apply(covariance, self.cross @ (root / error))
+        information = np.tensordot(data.multiples, determined, 1)
+        pulls, informations, spent = [], [], 0.0
+
+        # A group adds up its curves' evidence, and takes its share of their fit.
+        if self.groups is not None:
+            reach = whiten @ roots[0]
+            told, drawn = combine(self.designs, determined), self.members @ own
+            doubt = reach @ invert(reach.T @ told @ reach + identity)[0] @ reach.T
+            shared = np.einsum("gkl,gl->gk", doubt, drawn)
+            pulls.append(drawn - np.einsum("gkl,gl->gk", told, shared))
+            informations.append((told - told @ doubt @ told).sum(axis=0))
+            spent = np.vdot(reach @ reach.T, informations[0])
+            own = own - data.apply(determined, shared[self.groups])
+            fitted = own + shared[self.groups]
+            information -= (determined @ combine(self.designs.T, doubt) @ determined).sum(axis=0)
+
+        coefficients = fitted @ root.T
+        explained = np.vdot(coefficients, 2 * self.cross - data.apply(self.grams, coefficients))
+        free = self.n_observations - spent - information.trace()
+        return _Slope(
+            pull=whiten.T @ np.array([each.T @ each for each in [*pulls, own]]) @ whiten,
+            information=whiten.T @ np.array([*informations, information]) @ whiten,
+            error=max((self.squares - explained) / max(free, 1), TUNING.floor),
+        )
+
+
+def _kernels(loadings: FloatArray) -> FloatArray:
+    """Return Matérn covariances from the finest length to a third of the range.
+
+    Each comes twice: even in time, and scaled by the components' standard deviation, as what they
+    leave out is often largest where the curves vary most.
+    """
+    size = len(loadings)
+    lags = np.abs(np.arange(size)[:, None] - np.arange(size))
+    lengths = np.geomspace(TUNING.finest_length, size / 3, TUNING.n_lengths)
+    distances = math.sqrt(3) * lags / lengths[:, None, None]
+    even = (1 + distances) * np.exp(-distances)
+    spread = np.linalg.norm(loadings, axis=1) + TUNING.floor
+    return np.concatenate([even, even * np.outer(spread, spread) / spread.mean() ** 2])
+
+
+def divide_variance(
+    data: Statistics,
+    predictors: FloatArray,
+    groups: IntArray,
+    known: FloatArray,
+    levels: list[FloatArray],
+    error: FloatArray,
+) -> list[FloatArray]:
+    """Return new loadings for the groups and for the curves, by EM from those in `levels`.
+
+    Where groups differ along a direction that only the curves' components span, those components
+    take that variance too, and come out too large. So each level may vary along the components of
+    both. These and the predictors' `known` functions have the shape (channels, size, terms).
+    """
+    shared, own = levels
+    if not shared.size + own.size:
+        return levels
+    kept, lent = np.sqrt([1 - TUNING.first_lent, TUNING.first_lent])
+    shared, own = np.dstack([kept * shared, lent * own]), np.dstack([kept * own, lent * shared])
+    last = slice(-own.shape[2], None)
+
+    for _ in range(TUNING.dividing_steps):
+        # Condition the factors on the curves.
+        equations = normal_equations(data, np.dstack([known, shared, own]), error)
+        factors = solve_factors(data, equations, predictors, groups, shared.shape[2])
+        between = factors.group_mean.T @ factors.group_mean + factors.group_covariance.sum(axis=0)
+        within = second_moments(data, factors, groups).sum(axis=0)[last, last]
+
+        # Move their covariance into the loadings, so that the factors are white again.
+        shared = shared @ np.linalg.cholesky(between / len(factors.group_mean))
+        own = own @ np.linalg.cholesky(within / len(data))
+    return [shared, own]
+
+
+def joint_root(
+    remainders: FloatArray, doubts: FloatArray, error: FloatArray, loadings: FloatArray
+) -> FloatArray:
+    """Return loadings for the remainders plus the doubts, largest first relative to the error.
+
+    The remainder was taken out of the error, so it keeps the error's correlation between channels.
+    It is made orthogonal to the `loadings`, which already hold all the variance along them.
+    """
+    n_channels, size, _ = remainders.shape
+    scales = np.sqrt(error.diagonal())
+    values, vectors = np.linalg.eigh(remainders)
+    roots = vectors * np.sqrt(values.clip(0))[:, None] @ vectors.mT
+    correlation = np.kron(error / np.outer(scales, scales), np.ones((size, size)))
+    flat = np.concatenate(roots)
+    covariance = correlation * (flat @ flat.T)
+    span = np.linalg.qr(np.concatenate(loadings))[0]
+    beyond = np.eye(len(span)) - span @ span.T
+    covariance = beyond @ covariance @ beyond + block_diag(*doubts)
+    units = np.repeat(scales, size)
+    values, vectors = np.linalg.eigh(covariance / np.outer(units, units))
+    root: FloatArray = units[:, None] * vectors * np.sqrt(values.clip(0))
+    return root[:, ::-1].reshape(n_channels, size, -1)
+
+
+def compact(loadings: FloatArray) -> FloatArray:
+    """Return loadings of the same covariance, with no more columns than coefficients."""
+    root: FloatArray = np.linalg.qr(np.concatenate(loadings).T).R.T
+    return root.reshape(*loadings.shape[:2], -1)
