@@ -27,6 +27,7 @@ from neurobasis.mfpca._math.factors import FactorModel, FitFailure
 from neurobasis.mfpca._math.outliers import Screened
 from neurobasis.mfpca._math.sample import Sample
 from neurobasis.mfpca._math.tuning import TUNING
+from neurobasis.mfpca._models.applying import FittedComponents
 from neurobasis.mfpca._models.estimator import SparseMFPCA
 
 if TYPE_CHECKING:
@@ -120,7 +121,7 @@ class Bands(Saveable):
 
 
 def prediction_bands(
-    fit: SparseMFPCA,
+    fit: FittedComponents,
     screened: Screened,
     ids: pd.Index,
     times: FloatArray,
@@ -284,7 +285,7 @@ def _resample(fit: SparseMFPCA, sample: Sample, units: IntArray, seed: int) -> F
 
 
 def make_bands(
-    fit: SparseMFPCA,
+    fit: FittedComponents,
     times: FloatArray,
     ids: pd.Index,
     *,

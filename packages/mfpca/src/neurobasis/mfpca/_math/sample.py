@@ -2,14 +2,11 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
-
-if TYPE_CHECKING:
-    from neurobasis.mfpca._math.statistics import Statistics
 
 
 @dataclass(frozen=True)
@@ -64,7 +61,7 @@ class Sample:
         return times[0] if (times == times[0]).all() else None
 
     @cached_property
-    def summaries(self) -> "dict[bool, Statistics]":
+    def summaries(self) -> dict[bool, Any]:
         """The last statistics, by whether the errors were independent; see ``Statistics.of``."""
         return {}
 

@@ -396,9 +396,8 @@ class VariationalEM:
 
     def determined(self, state: State) -> FloatArray:
         """Return how many modes of each function the data determine, as (channels, terms)."""
-        shares: FloatArray = (1 - state.prior[:, None] * state.variance).clip(0)
-        updated: FloatArray = shares.sum(axis=1)
-        return updated
+        counts: FloatArray = (1 - state.prior[:, None] * state.variance).clip(0).sum(axis=1)
+        return counts
 
     def _prune(self, state: State) -> State:
         """Drop the components whose functions are no larger than their own uncertainty."""
