@@ -109,6 +109,12 @@ CASES = [
         SMOOTHER,
         rounds=10,
     ),
+    default_fit(
+        "recovery-warped",
+        "Rank 2, with each curve on a warped time. Target: simultaneous coverage of 92%.",
+        {"n_curves": 200, "n_times": [8, 12], "warp": 0.2},
+        rounds=10,
+    ),
     Case(
         "real-pbc",
         "Default fits on five folds of 312 PBC patients: ln(bilirubin) and albumin over ten years. "

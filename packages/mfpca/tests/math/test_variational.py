@@ -10,6 +10,7 @@ from neurobasis.mfpca import Curves
 from neurobasis.mfpca._inference.effects import regress
 from neurobasis.mfpca._math.basis import Basis
 from neurobasis.mfpca._math.conditioning import normal_equations, second_moments, solve_factors
+from neurobasis.mfpca._math.covariance import _Residuals
 from neurobasis.mfpca._math.statistics import Layout, Statistics
 from neurobasis.mfpca._math.variational import VariationalEM, find_modes
 
@@ -123,3 +124,23 @@ def test_a_long_grid_is_summed_and_evaluated_as_by_the_whole_basis(missing):
     assert_allclose(
         layout.values(sums, np.eye(30)).ravel(), (sums @ design.T)[~np.isnan(values)], atol=1e-12
     )
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(60) % 20])
+def test_the_remainders_slope_is_that_of_the_likelihood(groups):
+    rng, sample = np.random.default_rng(0), ragged(0, 60).sample
+    layout = Layout(sample, Basis.cubic(5, sample.times, 0, 1))
+    data = Statistics.of(layout, np.zeros(3), independent=True).channel(1)
+    known, predictors = rng.normal(size=(5, 2)), rng.normal(size=(60, 2))
+    roots = rng.normal(size=(1 if groups is None else 2, 5, 8))
+    covariances, change = roots @ roots.mT, np.array([each @ each.T for each in roots[..., :2]])
+
+    def deviance(step):
+        terms = np.hstack([known, *np.linalg.cholesky(covariances + step * change)])
+        equations = normal_equations(data, terms[None], np.array([[0.3]]))
+        found = solve_factors(data, equations, predictors, groups, 0 if groups is None else 5)
+        return (found.logdet + found.distance).sum()
+
+    slope = _Residuals(data, predictors, groups, known).slope(covariances, 0.3)
+    expected = (deviance(-1e-5) - deviance(1e-5)) / 2e-5
+    assert np.vdot(slope.pull - slope.information, change) == pytest.approx(expected, rel=1e-5)

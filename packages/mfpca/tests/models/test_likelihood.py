@@ -220,3 +220,12 @@ def test_degenerate_data(kind):
 def test_a_component_above_the_noise_is_kept_however_large_the_first():
     curves = make_sparse_curves(60, eigenvalues=[1e5, 0.01], random_state=0).curves
     assert SparseMFPCA().fit(curves).n_components_ == 2
+
+
+def test_simultaneous_bands_from_few_curves():
+    joint = []
+    for seed in range(10):
+        truth = make_sparse_curves(55, n_times=(6, 10), random_state=100 + seed)
+        fit = SparseMFPCA().fit(truth.curves[:15])
+        joint.append(covered(fit, truth, 15, simultaneous=True).all(axis=(1, 2)).mean())
+    assert 0.92 <= np.mean(joint) <= 0.99

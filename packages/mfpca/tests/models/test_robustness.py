@@ -70,7 +70,9 @@ def test_no_single_curve_owns_a_component():
     assert fit.n_components_ == 2
 
 
-@pytest.mark.parametrize("channel", ["protime", "ast"])
+@pytest.mark.parametrize(
+    "channel", ["bili", "albumin", "protime", "ast", "alk_phos", "platelet", "chol"]
+)
 def test_row_order_and_labels_do_not_matter(channel):
     table = pd.read_csv(real("pbcseq.csv"))
     fit = SparseMFPCA().fit(Curves.from_table(table, curve="id", time="day", channels=channel))
@@ -87,3 +89,12 @@ def test_a_narrow_peak_in_dense_curves_keeps_its_height():
     values += np.outer(rng.normal(size=200), np.sin(3 * t))
     fit = SparseMFPCA().fit(Curves.from_matrix(values, t))
     assert fit.mean_.max() == pytest.approx(5, abs=0.25)
+
+
+def test_the_growth_spurt_is_no_gross_error():
+    """The remainder is large there. A value must be judged alike whether it is kept or not."""
+    table = pd.read_csv(real("peers/growth.csv"))
+    for fold in range(3):
+        train = table[table["fold"] != fold]
+        fit = SparseMFPCA().fit(Curves.from_table(train, curve="id", time="t", channels="y"))
+        assert fit.outliers_.empty

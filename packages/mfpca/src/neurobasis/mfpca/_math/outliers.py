@@ -189,15 +189,13 @@ def _screen(
 
     # List them with the codes, in the order of the rows.
     row, channel = np.nonzero(gross)
-    code_row, code_channel = np.divmod(np.flatnonzero(is_code), len(limits))
-    found = (
-        np.append(rows[row], code_row),
-        np.append(channel, code_channel),
-        np.append(z[gross], np.full(len(code_row), np.inf)),
-        np.append(spread[gross], np.ones(len(code_row))),
-    )
-    order = np.lexsort(found[1::-1])
-    return Outliers(*(each[order] for each in found))
+    codes = np.flatnonzero(is_code)
+    places = np.append(rows[row] * len(limits) + channel, codes)
+    errors = np.append(z[gross], np.full(len(codes), np.inf))
+    spreads = np.append(spread[gross], np.ones(len(codes)))
+    order = np.argsort(places)
+    row, channel = np.divmod(places[order], len(limits))
+    return Outliers(row, channel, errors[order], spreads[order])
 
 
 def without_effects(model: FactorModel, sample: Sample) -> Sample:

@@ -185,7 +185,7 @@ class Statistics:
         sample, basis = layout.sample, layout.basis
         n, n_channels = len(sample), len(centre)
         independent = independent or n_channels == 1
-        last = sample.summaries.get(independent)
+        last: Statistics | None = sample.summaries.get(independent)
         if last is not None and last.basis is basis:
             return last
 
@@ -217,8 +217,9 @@ class Statistics:
             squares = np.array([[layout.dots(x, y)[curves] for x in columns] for y in columns])
             atoms = _atoms(distinct, kind[examples], basis)
             patterns.append(Pattern(seen, curves, counts[curves], cross, squares.T, *atoms))
-        sample.summaries[independent] = cls(basis, centre, patterns, design, np.ones(n))
-        return sample.summaries[independent]
+        data = cls(basis, centre, patterns, design, np.ones(n))
+        sample.summaries[independent] = data
+        return data
 
     @property
     def n_channels(self) -> int:
@@ -353,6 +354,7 @@ def _distinct_rows(matrix: FloatArray) -> tuple[FloatArray, IntArray]:
 def _atoms(distinct: FloatArray, kind: IntArray, basis: Basis) -> tuple[Any, FloatArray, Any]:
     """Return the shares, bands and atoms of a pattern, whose design d has ``distinct[kind[d]]``."""
     n_pairs = distinct.shape[1]
+    shares: Any
     if len(distinct) <= n_pairs:
         shares, bands = np.eye(len(distinct))[kind], distinct
     else:
