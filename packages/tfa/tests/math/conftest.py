@@ -89,24 +89,19 @@ class Dense:
         self.index = index = np.arange(table.size).reshape(table.shape)
         self.fields = np.zeros((k, v))
         self.first = np.zeros((table.size, v))
-        self.second = np.zeros((table.size, table.size, v))
         self.owner, self.d = np.repeat(np.arange(k), m * n), d
         for i, j in np.ndindex(k, m):
             own, logits = index[i, j, : d + 1], index[i, :, -1]
-            phi, dphi, ddphi = profile(kernel, d)(*table[i, j, : d + 1], *coords.T)
-            pi, dpi, ddpi = softmax(m, j)(*table[i, :, -1])
+            phi, dphi, _ = profile(kernel, d)(*table[i, j, : d + 1], *coords.T)
+            pi, dpi, _ = softmax(m, j)(*table[i, :, -1])
             self.fields[i] += pi * phi
             self.first[own] += pi * dphi
             self.first[logits] += dpi[:, None] * phi
-            self.second[np.ix_(own, own)] += pi * ddphi
-            self.second[np.ix_(logits, logits)] += ddpi[..., None] * phi
-            self.second[np.ix_(logits, own)] += dpi[:, None, None] * dphi
-            self.second[np.ix_(own, logits)] += dphi[:, None] * dpi[:, None]
         stacked = np.vstack([self.fields.T, np.sqrt(ridge) * np.eye(k)])
         self.condition = np.linalg.cond(stacked) ** 2
         self.weights = np.linalg.lstsq(stacked, np.vstack([X.T, np.zeros((k, len(X)))]))[0]
         self.residuals = X - self.weights.T @ self.fields
-        self.rho, self.slope, self.bend = rho(loss, self.residuals**2)
+        self.rho, self.slope, _ = rho(loss, self.residuals**2)
 
     @cached_property
     def jacobians(self):
@@ -115,17 +110,13 @@ class Dense:
         by_weights = np.einsum("kv,st->tvks", self.fields, np.eye(len(self.X)))
         return by_theta.reshape(self.X.size, -1), by_weights.reshape(self.X.size, -1)
 
-    def _blocks(self, psi, weight):
-        """The blocks θθ, θW and WW of the joint Hessian."""
+    def _blocks(self, psi):
+        """The blocks θθ, θW and WW of the joint curvature; θW is exact given the residuals."""
         a, b = self.jacobians
         mixed = np.zeros((self.table.size, *self.weights.shape))
         mixed[np.arange(self.table.size), self.owner] = self.first @ psi.T
-        bent = np.einsum("pv,pqv->pq", (self.weights @ psi)[self.owner], self.second)
-        return (
-            weight * a.T @ a - bent,
-            weight * a.T @ b - mixed.reshape(self.table.size, -1),
-            weight * (b.T @ b + self.ridge * np.eye(self.weights.size)),
-        )
+        normal = b.T @ b + self.ridge * np.eye(self.weights.size)
+        return a.T @ a, a.T @ b - mixed.reshape(self.table.size, -1), normal
 
     @cached_property
     def penalty(self):
@@ -145,10 +136,12 @@ class Dense:
                 terms.append((logit, index[i, [j, 0], -1], [odds, prior["logit_variance"][i, j]]))
             for function, at, constants in terms:
                 q, dq, ddq = (kappa * x for x in function(*self.table.flat[at], *constants))
-                level, slope, bend = rho(self.loss, q)
+                if function is width:  # Gauss–Newton leaves out the logarithm's own bend
+                    ddq = ddq - dq
+                level, slope, _ = rho(self.loss, q)
                 value += level / 2
                 gradient[at] += slope * dq / 2
-                hessian[np.ix_(at, at)] += (slope * ddq + bend * np.outer(dq, dq)) / 2
+                hessian[np.ix_(at, at)] += slope * ddq / 2
         return value, gradient, hessian
 
     @property
@@ -159,14 +152,13 @@ class Dense:
     def gradient(self):
         """The total derivative. W follows θ so as to keep solving its normal equations."""
         (a, b), psi = self.jacobians, (self.slope * self.residuals).ravel()
-        _, mixed, normal = self._blocks(self.residuals, 1.0)
+        _, mixed, normal = self._blocks(self.residuals)
         by_weights = self.ridge * self.weights.ravel() - psi @ b
         return -psi @ a - mixed @ np.linalg.solve(normal, by_weights) + self.penalty[1]
 
-    def curvature(self, newton=True):
-        """The Schur complement, with one mean curvature weight: exact for the linear loss."""
-        weight = np.maximum(self.slope + 2 * self.residuals**2 * self.bend, 0).mean()
-        theta, mixed, normal = self._blocks(newton * self.slope * self.residuals, weight)
+    def curvature(self):
+        """The Gauss–Newton matrix of least squares, as a Schur complement, and of the prior."""
+        theta, mixed, normal = self._blocks(0 * self.residuals)
         return theta - mixed @ np.linalg.solve(normal, mixed.T) + self.penalty[2]
 
 

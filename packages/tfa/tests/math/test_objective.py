@@ -1,6 +1,6 @@
 """The objective and its derivatives, against the dense reference and central differences."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 
 import array_api_strict
@@ -96,17 +96,18 @@ def test_fields_and_their_jacobian_match_the_reference(dense, kernel, m, d):
         identity = np.eye(len(coords))
         reference = dense(identity, coords, factors.parameters(), kernel)
         assert_allclose(factors.evaluate(coords, kernel), reference.fields, atol=1e-13)
-        # With X = I and W = 0, the sum G Ψᵀ over locations is the Jacobian G itself.
         point = objective(kernel).at(tiled(identity, coords, size=10), factors)
-        sums = point.products.curvatures(np.zeros_like(point.weights), None)
-        assert_allclose(point._to_logits(sums.g_psi), reference.first, atol=1e-9)
+        gg, gf = point.products.jacobian_products()
+        gg = point._to_logits(point._to_logits(gg).T)
+        assert_allclose(gg, reference.first @ reference.first.T, atol=1e-9)
+        assert_allclose(point._to_logits(gf), reference.first @ reference.fields.T, atol=1e-9)
 
 
 @kernels
 @components
 @dimensions
 @losses
-def test_objective_gradient_and_hessian_match_the_reference(dense, kernel, m, d, loss):
+def test_objective_gradient_and_curvature_match_the_reference(dense, kernel, m, d, loss):
     for scenario in SCENARIOS:
         X, coords, factors = draw(m, d, scenario)
         data = tiled(X, coords)
@@ -124,24 +125,25 @@ def test_objective_gradient_and_hessian_match_the_reference(dense, kernel, m, d,
 def test_the_gauss_newton_matrix_matches_the_reference(dense, kernel, m, d, loss, ridge):
     X, coords, factors = draw(m, d)
     prior = draw_prior(factors)
-    target = replace(objective(kernel, loss, ridge, prior), newton=False)
-    expected = dense(X, coords, factors.parameters(), kernel, loss, ridge, prior).curvature(False)
+    target = objective(kernel, loss, ridge, prior)
+    expected = dense(X, coords, factors.parameters(), kernel, loss, ridge, prior).curvature()
     found = target.at(tiled(X, coords, size=10), factors).curvature()
     assert_allclose(found, expected, atol=1e-10 * np.abs(expected).max())
 
 
+@kernels
 @components
-@pytest.mark.parametrize("near", [False, True])
-def test_a_cautious_hessian_gives_way_to_gauss_newton_where_it_is_indefinite(dense, m, near):
+def test_the_curvature_of_a_perfect_fit_is_the_hessian(kernel, m):
     X, coords, factors = draw(m, 2)
-    if near:
-        X = 0.01 * X + X[:, :3] @ factors.evaluate(coords, "rbf")
-    reference = dense(X, coords, factors.parameters(), "rbf")
-    point = replace(objective("rbf"), cautious=True).at(tiled(X, coords, size=10), factors)
-    lowest = np.linalg.eigvalsh(reference.curvature() + np.diag(0.1 * point.metric()))[0]
-    assert (lowest > 0) == near
-    expected = reference.curvature(near)
-    assert_allclose(point.curvature(), expected, atol=1e-8 * np.abs(expected).max())
+    data, target = tiled(X[:, :3] @ factors.evaluate(coords, kernel), coords), objective(kernel)
+    x = factors.parameters().ravel()
+
+    def gradient(x):
+        return target.at(data, Factors.from_parameters(x, factors.centers.shape)).gradient()
+
+    bends = np.array([gradient(x + step) - gradient(x - step) for step in 1e-5 * np.eye(len(x))])
+    found = target.at(data, factors).curvature()
+    assert_allclose(found, bends / 2e-5, atol=1e-6 * np.abs(found).max())
 
 
 @kernels
@@ -158,9 +160,6 @@ def test_derivatives_match_central_differences(kernel, loss, m, d, ridge):
         )
         slope = (ahead.value - behind.value) / (2 * h)
         assert_allclose(point.gradient() @ direction, slope, rtol=1e-6, atol=1e-7)
-        if loss == "linear":
-            bend = (ahead.gradient() - behind.gradient()) / (2 * h)
-            assert_allclose(point.curvature() @ direction, bend, atol=1e-6 * np.abs(bend).max())
 
 
 @kernels

@@ -6,8 +6,7 @@ import pytest
 from neurobasis.core.linalg import match_components
 from neurobasis.tfa import TFA, make_tfa_data
 from neurobasis.tfa._math.products import Backend, TiledData
-from neurobasis.tfa._math.search import Dictionary
-from neurobasis.tfa._math.sketch import make_sketch
+from neurobasis.tfa._math.search import Dictionary, make_sketch
 
 HARD = {
     "narrow": {"shape": (40, 40, 40), "n_factors": 5, "width_range": (1, 3), "noise": 0.3},

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.ndimage import gaussian_filter
 
 from neurobasis.core.linalg import match_components
 from neurobasis.tfa import HTFA, TFA
@@ -51,8 +52,11 @@ def test_derivatives_of_the_penalty_match_differences(n_components):
     assert point.value - point.misfit == pytest.approx(0.3 * np.sum(excess**3))
     pairs = [(at(x + step), at(x - step)) for step in 1e-5 * np.eye(len(x))]
     assert_allclose(point.gradient(), [(a.value - b.value) / 2e-5 for a, b in pairs], atol=1e-6)
-    bends = [(a.gradient() - b.gradient()) / 2e-5 for a, b in pairs]
-    assert_allclose(point.curvature(), bends, atol=1e-5)
+    # The Gauss–Newton matrix is each pair's second derivative times its gradient's outer product.
+    slopes = np.array([np.log(a.twins.cosines / b.twins.cosines) / 2e-5 for a, b in pairs])
+    bends = 6 * 0.3 * excess[excess > 0] / np.log(0.7 / 0.6) ** 2
+    own = point.curvature() - point.with_stiffness(0.0).curvature()
+    assert_allclose(own, slopes * bends @ slopes.T, atol=1e-5)
 
 
 # The last column is the R² of the fit without the penalty, whose twins have cosines of 0.85-0.93.
@@ -88,3 +92,14 @@ def test_sources_that_truly_overlap_stay_in_place(noise):
     for model in (single, group):
         order = match_components(truth.mean_centers, model.centers_)
         assert_allclose(model.centers_[order], truth.mean_centers, atol=0.1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_true_sources_are_not_parted_in_smooth_noise(seed):
+    rng, grid = np.random.default_rng(seed), np.argwhere(np.ones((30, 30)))
+    truth = Factors.of([[10, 10], [10, 13], [22, 20]], 20.0)  # a cosine of 0.8
+    noise = gaussian_filter(rng.normal(size=(200, 30, 30)), (0, 1.5, 1.5)).reshape(200, -1)
+    X = rng.normal(size=(200, 3)) @ truth.evaluate(grid, "rbf") + 0.15 * noise / noise.std()
+    model = TFA(3, standardize=False, weight_method="ols").fit(X, coords=grid)
+    order = match_components(truth.mean_centers, model.centers_)
+    assert_allclose(model.centers_[order], truth.mean_centers, atol=0.15)  # parted: 0.4 or more

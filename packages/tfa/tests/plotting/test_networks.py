@@ -13,7 +13,6 @@ from scipy.spatial.distance import pdist
 
 from neurobasis.core.plotting import new_figure
 from neurobasis.tfa import HTFA, TFA, dynamic_connectivity, isfc, make_htfa_data, plotting
-from neurobasis.tfa._models.base import factor_table
 
 CENTERS = np.array([[-35, -60, 20], [35, -55, 15], [-25, 30, 15], [25, 10, 35]], dtype=float)
 EDGES = np.array(
@@ -75,7 +74,7 @@ def test_nodes_lie_where_they_belong_in_the_glass_brain(brain):
 
 def test_views_keep_distances_and_hemispheres_show_their_own_nodes(brain):
     ax = plotting.plot_network(brain, EDGES, views="xyzlr", ax=axes())
-    centroids = factor_table(brain).filter(like="centroid").to_numpy()
+    centroids = brain.factor_table().filter(like="centroid").to_numpy()
     for panel, plane in enumerate([[1, 2], [0, 2], [0, 1]]):
         assert_allclose(np.diff(places(ax, panel), axis=0), np.diff(centroids[:, plane], axis=0))
     assert_allclose(np.diff(places(ax, 3), axis=0)[0], (centroids[2] - centroids[0])[1:] * [-1, 1])

@@ -10,7 +10,6 @@ from sklearn.exceptions import NotFittedError
 from neurobasis.core.images import mni152_space
 from neurobasis.core.plotting import Scene, new_figure
 from neurobasis.tfa import TFA, make_tfa_data, plotting
-from neurobasis.tfa._models.base import factor_table
 
 OBLIQUE = nibabel.affines.from_matvec(Rotation.from_rotvec([0.3, 0.2, 0.1]).as_matrix() * 2)
 POINTS = np.random.default_rng(0).random((600, 3))
@@ -53,7 +52,7 @@ def fitted():
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_discs_lie_on_the_peaks_of_their_maps(name):
     model, truth = fit(**LAYOUTS[name])
-    spread = factor_table(model)["spread"][1]
+    spread = model.factor_table()["spread"][1]
     discs = plotting.plot_factors(model, 1, ax=axes()).collections
     maps = plotting.plot_factor_maps(model, 1, ax=axes()).images[1::2]
     assert len(discs) == len(maps) == (1 if "2-D" in name or "slice" in name else 3)
@@ -66,7 +65,7 @@ def test_discs_lie_on_the_peaks_of_their_maps(name):
 
 def test_centroid_and_spread_of_a_gaussian_are_its_centre_and_sigma():
     model, _ = fit(shape=(60, 60), width_range=(4, 6))
-    table = factor_table(model)
+    table = model.factor_table()
     assert_allclose(table[["centroid_x", "centroid_y"]], model.centers_, atol=0.01)
     assert_allclose(table["spread"], np.sqrt(model.widths_ / 2), rtol=0.01)
     parts = model.weights_.T[:, :, None] * model.factors_[:, None]

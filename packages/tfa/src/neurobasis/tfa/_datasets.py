@@ -16,7 +16,7 @@ from neurobasis.core.memory import require_memory
 from neurobasis.core.seeds import as_generator
 from neurobasis.core.typing import FloatArray, RandomStateLike
 from neurobasis.tfa._inputs.recording import check_coords
-from neurobasis.tfa._math.factors import evaluate_factors
+from neurobasis.tfa._math.factors import Factors
 
 _TRIES = 1000
 _BLOCK_VALUES = 2**21
@@ -60,18 +60,21 @@ class TFAData(Saveable):
     @property
     def centers(self) -> FloatArray:
         """Mean centre of each factor's components, of shape (n_factors, n_dimensions)."""
-        return np.asarray((self.component_proportions[..., None] * self.component_centers).sum(1))
+        return self._factors.mean_centers
 
     @property
     def widths(self) -> FloatArray:
         """Mean width of each factor's components, of shape (n_factors,)."""
-        return np.asarray((self.component_proportions * self.component_widths).sum(1))
+        return self._factors.mean_widths
 
     @property
     def factors(self) -> FloatArray:
         """The true maps, of shape (n_factors, n_voxels), computed on each use."""
-        parts = self.component_centers, self.component_widths, self.component_proportions
-        return np.asarray(evaluate_factors(self.coords, *parts, self.kernel))
+        return self._factors.evaluate(self.coords, self.kernel)
+
+    @property
+    def _factors(self) -> Factors:
+        return Factors(self.component_centers, self.component_widths, self.component_proportions)
 
     @property
     def image(self) -> Any:
@@ -185,10 +188,9 @@ def make_tfa_data(
 
 def add_signal(truth: TFAData) -> TFAData:
     """Add ``weights @ factors`` to the noise in ``truth.data``, in place."""
-    parts = truth.component_centers, truth.component_widths, truth.component_proportions
     step = max(1, _BLOCK_VALUES // max(len(truth.weights), truth.component_widths.size))
     for start in range(0, len(truth.coords), step):
-        factors = evaluate_factors(truth.coords[start : start + step], *parts, truth.kernel)
+        factors = truth._factors.evaluate(truth.coords[start : start + step], truth.kernel)
         truth.data[:, start : start + step] += truth.weights @ factors
     return truth
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from neurobasis.core.plotting import new_figure
 from neurobasis.core.report import Report
@@ -106,7 +107,9 @@ def add_factors(report: Report, model: TFA) -> None:
     report.figure(figure, f"The strongest factors, each in {view}.")
 
 
-def add_parameters(report: Report, model: TFA, table: Any, settings: dict[str, Any]) -> None:
+def add_parameters(
+    report: Report, model: TFA, table: pd.DataFrame, settings: Mapping[str, object]
+) -> None:
     """Add the sections with a model's factor ``table`` and its ``settings``."""
     report.section("Parameters")
     report.table(
@@ -214,13 +217,12 @@ def write_group_report(
 def add_test(report: Report, test: GroupTest) -> Report:
     """Add a section on a :class:`~neurobasis.tfa.GroupTest`."""
     report.section("Group test" + (f", level {test.level}" if test.level else ""))
-    found = test.significant()
     report.facts(
         {
             "Groups": ", ".join(map(group_name, test.groups)),
             "Method": test.method,
             "Permutations": len(test.labels),
-            "Differences at a corrected 5 %": len(found),
+            "Differences at a corrected 5 %": len(test.significant()),
         }
     )
     report.text(
@@ -228,12 +230,8 @@ def add_test(report: Report, test: GroupTest) -> Report:
         "assumes independent, exchangeable subjects: motion or registration that differs between "
         "groups shows as a difference too. Finding none does not show that the groups are alike."
     )
-    figure = new_figure(9, 2.1 * len(test.null))
-    for name, (ax,) in zip(test.null, figure.subplots(len(test.null), squeeze=False), strict=True):
-        test.plot(name, ax=ax)
-    report.figure(figure, "Root-mean-square distance of the groups from their mean, by factor.")
-    strongest = test.table.sort_values(["p_corrected", "p"]).head(max(10, len(found)))
-    return report.table(strongest, "The smallest corrected p-values.")
+    caption = "Root-mean-square distance of the groups from their mean, by factor."
+    return _add_outcome(report, test, caption)
 
 
 def add_effect(report: Report, test: EffectTest) -> Report:
@@ -244,11 +242,17 @@ def add_effect(report: Report, test: EffectTest) -> Report:
         "or registration that goes with the tested term shows as an effect too, unless it is in "
         "the formula. Finding no effect does not show that there is none."
     )
+    caption = "A dot is one measure. An edge is drawn at both of its factors."
+    return _add_outcome(report, test, caption)
+
+
+def _add_outcome(report: Report, test: GroupTest | EffectTest, caption: str) -> Report:
+    """Add a panel for each statistic, and a table of the smallest p-values."""
     names = test.table["statistic"].unique()
     figure = new_figure(9, 2.1 * len(names))
     for name, (ax,) in zip(names, figure.subplots(len(names), squeeze=False), strict=True):
         test.plot(name, ax=ax)
-    report.figure(figure, "A dot is one measure. An edge is drawn at both of its factors.")
+    report.figure(figure, caption)
     strongest = test.table.sort_values(["p_corrected", "p"]).head(max(10, len(test.significant())))
     return report.table(strongest.reset_index(drop=True), "The smallest corrected p-values.")
 

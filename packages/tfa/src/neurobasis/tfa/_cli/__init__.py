@@ -1,9 +1,8 @@
 """The ``neurobasis tfa`` commands. The library is imported only once one of them runs."""
 
 import time
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -17,7 +16,9 @@ from neurobasis.core.cli import (
 )
 
 if TYPE_CHECKING:
+    from neurobasis.tfa._inputs.recording import Recording
     from neurobasis.tfa._models.htfa import HTFA
+    from neurobasis.tfa._models.tfa import TFA
 
 _MAPS = ("factors", "mask")
 _RESULTS = ("centers.tsv", "components.tsv", "weights.tsv", "model.zip", "report.html")
@@ -40,40 +41,22 @@ app = typer.Typer(
 )
 
 
-class Kernel(StrEnum):
-    rbf = "rbf"
-    laplace = "laplace"
-    mexican_hat = "mexican_hat"
-
-
-class Shape(StrEnum):
-    radial = "radial"
-    free = "free"
-
-
-class Loss(StrEnum):
-    linear = "linear"
-    soft_l1 = "soft_l1"
-    huber = "huber"
-    cauchy = "cauchy"
-    arctan = "arctan"
-    linear_soft_l1 = "linear+soft_l1"
-
-
 Out = Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="Folder for the results.")]
 Factors = Annotated[
     int, typer.Option("--factors", "-k", metavar="K", min=1, help="Number of factors.")
 ]
-KernelOption = Annotated[
-    Kernel, typer.Option(case_sensitive=False, help="A factor's radial profile.")
+Kernel = Annotated[
+    Literal["rbf", "laplace", "mexican_hat"],
+    typer.Option(case_sensitive=False, help="A factor's radial profile."),
 ]
-ShapeOption = Annotated[
-    Shape,
+Shape = Annotated[
+    Literal["radial", "free"],
     typer.Option(case_sensitive=False, help="free lets each factor take the shape of the data."),
 ]
 Components = Annotated[int, typer.Option(metavar="M", min=1, help="Components in each factor.")]
-LossOption = Annotated[
-    Loss, typer.Option(case_sensitive=False, help="All but linear resist outlying values.")
+Loss = Annotated[
+    Literal["linear", "soft_l1", "huber", "cauchy", "arctan", "linear+soft_l1"],
+    typer.Option(case_sensitive=False, help="All but linear resist outlying values."),
 ]
 Seed = Annotated[int, typer.Option(metavar="N", min=0, help="Equal seeds give equal results.")]
 Device = Annotated[
@@ -121,14 +104,6 @@ ConfoundColumns = Annotated[
 ]
 
 
-def model_settings(
-    factors: int, kernel: Kernel, components: int, loss: Loss, seed: int, device: str | None
-) -> dict[str, Any]:
-    """Return these options as arguments of an estimator."""
-    shape = {"n_factors": factors, "kernel": kernel.value, "components_per_factor": components}
-    return shape | {"loss": loss.value, "random_state": seed, "device": device}
-
-
 def mesh_argument(given: list[str] | None) -> str | list[str] | None:
     """Return ``--mesh`` as an estimator takes it. Paths become absolute, for the saved model."""
     if not given:
@@ -138,7 +113,7 @@ def mesh_argument(given: list[str] | None) -> str | list[str] | None:
     return [str(Path(item).expanduser().absolute()) for item in given]
 
 
-def where_to_look(out: Path, report: bool) -> str:
+def where_to_look(out: Path, *, report: bool) -> str:
     """Return a command's last line."""
     if report:
         return f"Open {out / 'report.html'}; the maps, tables and model are beside it."
@@ -164,10 +139,10 @@ def fit(
     confound_columns: ConfoundColumns = None,
     confound_strategy: ConfoundStrategy = None,
     standardize: Standardize = True,
-    shape: ShapeOption = Shape.radial,
-    kernel: KernelOption = Kernel.rbf,
+    shape: Shape = "radial",
+    kernel: Kernel = "rbf",
     components: Components = 1,
-    loss: LossOption = Loss.linear,
+    loss: Loss = "linear",
     seed: Seed = 0,
     device: Device = None,
     report: WithReport = True,
@@ -184,42 +159,52 @@ def fit(
     from neurobasis.tfa._cli.recordings import Request, find_recording
     from neurobasis.tfa._inputs.recording import describe_mesh, read_recording
     from neurobasis.tfa._models.tfa import TFA
+    from neurobasis.tfa._report import write_report
 
     request = Request(bold, select, mask, coords, confounds, confound_columns, confound_strategy)
     found = find_recording(request)
     writes = [*map_patterns(*_MAPS), *_RESULTS, "runs.tsv", "factors.npy"]
     with fit_folder(out, writes=writes, inputs=[found.files, mask, coords]) as stage:
-        reading: dict[str, Any] = {"mask": found.mask, "mesh": mesh_argument(mesh)}
-        recording = read_recording(
-            found.images, coords=request.positions(), confounds=found.confounds, **reading
-        )
-        facts = found.facts | {"In the mask": _describe_columns(recording)}
-        if recording.space is not None and recording.chart is not None:
-            facts["Mesh"] = describe_mesh(recording.space, reading["mesh"])
-        print_understood(facts)
-        settings = model_settings(factors, kernel, components, loss, seed, device)
         model = TFA(
-            shape=shape.value,
-            mask=found.mask,
-            mesh=reading["mesh"],
+            factors,
+            shape=shape,
+            kernel=kernel,
+            components_per_factor=components,
+            loss=loss,
             standardize="auto" if standardize else False,
-            **settings,
+            mask=found.mask,
+            mesh=mesh_argument(mesh),
+            device=device,
+            random_state=seed,
         )
-        seconds = _fit(model, recording)
+        recording = read_recording(
+            found.images,
+            coords=request.positions(),
+            confounds=found.confounds,
+            mask=model.mask,
+            mesh=model.mesh,
+        )
+        facts = found.facts | {"In the mask": f"{len(recording.coords):,} columns"}
+        if recording.space is not None:
+            facts["In the mask"] = f"{len(recording.coords):,} of {recording.space.describe()}"
+            if recording.chart is not None:
+                facts["Mesh"] = describe_mesh(recording.space, model.mesh)
+        print_understood(facts)
+        summary = _fit(model, recording)
         _write(stage, model)
         if found.runs is not None:
             write_table(found.runs, stage / "runs.tsv")
         if report:
-            _report(stage, model, recording, found.title)
-    _announce(model, seconds, out, report=report)
+            write_report(model, stage / "report.html", recording, subtitle=found.title)
+    print(summary, where_to_look(out, report=report), sep="\n")
 
 
 def demo(
     out: Out = Path("tfa-demo"),
     factors: Factors = 20,
-    kernel: KernelOption = Kernel.rbf,
+    kernel: Kernel = "rbf",
     components: Components = 1,
-    loss: LossOption = Loss.linear,
+    loss: Loss = "linear",
     seed: Seed = 0,
     device: Device = None,
 ) -> None:
@@ -229,15 +214,16 @@ def demo(
     true_centers.tsv.
     """
     import numpy as np
-    import pandas as pd
-    from scipy.optimize import linear_sum_assignment
 
     from neurobasis.core.images import map_patterns
+    from neurobasis.core.linalg import match_components
     from neurobasis.core.outputs import fit_folder
     from neurobasis.core.tables import write_table
     from neurobasis.tfa._datasets import make_tfa_data
     from neurobasis.tfa._inputs.recording import Recording
+    from neurobasis.tfa._models.base import place_table
     from neurobasis.tfa._models.tfa import TFA
+    from neurobasis.tfa._report import write_report
 
     writes = [*map_patterns(*_MAPS), *_RESULTS, "true_centers.tsv"]
     with fit_folder(out, writes=writes) as stage:
@@ -246,7 +232,7 @@ def demo(
             n_samples=168,
             n_factors=factors,
             noise=0.5,
-            kernel=kernel.value,
+            kernel=kernel,
             components_per_factor=components,
             width_range=(150, 450),
             min_separation=20,
@@ -257,32 +243,42 @@ def demo(
         recording = Recording(
             truth.data, np.asarray(truth.coords, np.float64), runs, truth.space, owned=False
         )
-        settings = model_settings(factors, kernel, components, loss, seed, device)
-        model = TFA(standardize=False, **settings)
-        seconds = _fit(model, recording)
-        distances = np.linalg.norm(model.centers_[:, None] - truth.centers, axis=2)
-        found, true = linear_sum_assignment(distances)
-        verdict = f"Every centre is within {distances[found, true].max():.2f} mm of the truth."
-        table = pd.DataFrame(truth.centers[true], columns=list("xyz")).rename_axis("factor")
-        write_table(table.assign(width=truth.widths[true]), stage / "true_centers.tsv")
+        model = TFA(
+            factors,
+            kernel=kernel,
+            components_per_factor=components,
+            loss=loss,
+            standardize=False,
+            device=device,
+            random_state=seed,
+        )
+        summary = _fit(model, recording)
+        true = match_components(model.centers_, truth.centers)
+        worst = np.linalg.norm(model.centers_ - truth.centers[true], axis=1).max()
+        verdict = f"Every centre is within {worst:.2f} mm of the truth."
+        write_table(
+            place_table(truth.centers[true], truth.widths[true]), stage / "true_centers.tsv"
+        )
         _write(stage, model)
-        _report(stage, model, recording, f"A simulated brain. {verdict}")
-    _announce(model, seconds, out, verdict)
+        subtitle = f"A simulated brain. {verdict}"
+        write_report(model, stage / "report.html", recording, subtitle=subtitle)
+    print(summary, verdict, where_to_look(out, report=True), sep="\n")
 
 
-def _describe_columns(recording: Any) -> str:
-    if recording.space is None:
-        return f"{len(recording.coords):,} columns"
-    return f"{len(recording.coords):,} of {recording.space.describe()}"
-
-
-def _fit(model: Any, recording: Any) -> float:
+def _fit(model: "TFA", recording: "Recording") -> str:
+    """Fit the model, and return a line on how that went."""
     start = time.perf_counter()
     model.fit(recording)
-    return time.perf_counter() - start
+    seconds = time.perf_counter() - start
+    n_samples, n_voxels = recording.data.shape
+    return (
+        f"Fitted {model.n_factors} factors to {n_samples:,} x {n_voxels:,} values "
+        f"(samples x voxels) in {seconds:.1f} s: R2 = {model.statistics_.r2:.3f}."
+    )
 
 
-def _write(folder: Path, model: Any) -> None:
+def _write(folder: Path, model: "TFA") -> None:
+    """Write one subject's model, its maps and its tables."""
     import numpy as np
 
     from neurobasis.core.tables import write_table
@@ -296,29 +292,6 @@ def _write(folder: Path, model: Any) -> None:
     write_table(model.component_table(), folder / "components.tsv")
     write_table(model.weight_table(), folder / "weights.tsv")
     model.save(folder / "model.zip")
-
-
-def _report(folder: Path, model: Any, recording: Any, subtitle: str) -> None:
-    from neurobasis.tfa._report import write_report
-
-    write_report(model, folder / "report.html", recording, subtitle=subtitle)
-
-
-def _announce(model: Any, seconds: float, out: Path, *notes: str, report: bool = True) -> None:
-    n_samples, n_factors = model.weights_.shape
-    print(
-        f"Fitted {n_factors} factors to {n_samples:,} x {len(model.coords_):,} values "
-        f"(samples x voxels) in {seconds:.1f} s: R2 = {model.statistics_.r2:.3f}.",
-        *notes,
-        where_to_look(out, report),
-        sep="\n",
-    )
-
-
-class Update(StrEnum):
-    empirical = "empirical"
-    fixed = "fixed"
-    brainiak = "brainiak"
 
 
 def fit_group(
@@ -386,17 +359,18 @@ def fit_group(
     confound_columns: ConfoundColumns = None,
     confound_strategy: ConfoundStrategy = None,
     template_update: Annotated[
-        Update, typer.Option(case_sensitive=False, help="How the subjects' spread is set.")
-    ] = Update.empirical,
+        Literal["empirical", "fixed", "brainiak"],
+        typer.Option(case_sensitive=False, help="How the subjects' spread is set."),
+    ] = "empirical",
     prior_strength: Annotated[
         float | None,
         typer.Option(metavar="X", min=0, help="Default: chosen on held-out data."),
     ] = None,
     standardize: Standardize = True,
-    shape: ShapeOption = Shape.radial,
-    kernel: KernelOption = Kernel.rbf,
+    shape: Shape = "radial",
+    kernel: Kernel = "rbf",
     components: Components = 1,
-    loss: LossOption = Loss.linear,
+    loss: Loss = "linear",
     seed: Seed = 0,
     device: Device = None,
     report: WithReport = True,
@@ -430,14 +404,19 @@ def fit_group(
     ):
         print_understood(found.facts | questions.facts)
         model = HTFA(
-            shape=shape.value,
-            template_update=template_update.value,
+            factors,
+            shape=shape,
+            template_update=template_update,
             prior_strength="auto" if prior_strength is None else prior_strength,
             mask=found.mask,
             mesh=mesh_argument(mesh),
             standardize="auto" if standardize else False,
             n_jobs=n_jobs,
-            **model_settings(factors, kernel, components, loss, seed, device),
+            kernel=kernel,
+            components_per_factor=components,
+            loss=loss,
+            device=device,
+            random_state=seed,
         )
         start = time.perf_counter()
         model.fit(
@@ -464,7 +443,7 @@ def fit_group(
         f"Fitted {factors} factors to {found.title} in {seconds:.1f} s: "
         f"R2 = {model.statistics_.r2:.3f}."
     )
-    print(*questions.verdicts(tests), where_to_look(out, report), sep="\n")
+    print(*questions.verdicts(tests), where_to_look(out, report=report), sep="\n")
 
 
 def _write_group(folder: Path, model: "HTFA", *, orthogonalize: bool) -> None:

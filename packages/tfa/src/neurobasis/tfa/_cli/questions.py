@@ -1,6 +1,7 @@
 """What ``fit-group`` is asked about its subjects: groups to compare, and terms of a formula."""
 
 from collections import Counter
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from neurobasis.core.checks import listing
 from neurobasis.core.inference import formula_terms
 from neurobasis.core.tables import find_column, label_column
+from neurobasis.core.typing import IntArray
 from neurobasis.tfa._cli.recordings import Found
 from neurobasis.tfa._inference.permutation import EffectTest, GroupTest, permutation_test, rehearse
 from neurobasis.tfa._inputs.participants import (
@@ -213,7 +216,7 @@ def _describe_table(table: pd.DataFrame, chosen: list[int], file: Path) -> str:
     if not unused:
         return str(file)
     names = [str(name).strip() for name in table[find_column(table, ID)].iloc[unused]]
-    return f"{file}; left out for want of images: {_listed(names)}"
+    return f"{file}; left out for want of images: {listing(names, _MOST_LISTED)}"
 
 
 def _describe_predictors(design: Design) -> dict[str, str]:
@@ -229,7 +232,7 @@ def _describe_predictors(design: Design) -> dict[str, str]:
     return facts
 
 
-def _group_verdict(column: str, test: GroupTest, observed: Any) -> str:
+def _group_verdict(column: str, test: GroupTest, observed: IntArray) -> str:
     text = f"Differences by {column} at a corrected 5 %: {_findings(test)}."
     # A shuffle that makes the same groups under other names ties with the observed labels.
     n_ties = sum(
@@ -260,12 +263,5 @@ def _quoted(name: str) -> str:
     return name if name.isidentifier() else f"`{name}`"
 
 
-def _counts(values: Any) -> str:
-    return _listed([f"{label} {count}" for label, count in Counter(values).items()])
-
-
-def _listed(items: list[str]) -> str:
-    text = ", ".join(items[:_MOST_LISTED])
-    if len(items) > _MOST_LISTED:
-        text += f" and {len(items) - _MOST_LISTED:,} more"
-    return text
+def _counts(values: Iterable[Hashable]) -> str:
+    return listing([f"{label} {count}" for label, count in Counter(values).items()], _MOST_LISTED)

@@ -1,6 +1,5 @@
 """What a command's arguments mean to an estimator: the runs and the subjects."""
 
-import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,15 +9,15 @@ from typing import Any
 import pandas as pd
 
 from neurobasis.core.bids import Run, Runs, gather_runs, is_study
+from neurobasis.core.checks import listing
 from neurobasis.core.images import companion_tables, inspect_images, read_images
 from neurobasis.core.tables import read_table, select_columns
-from neurobasis.tfa._inputs.participants import file_names
+from neurobasis.tfa._inputs.participants import entity, file_names
 from neurobasis.tfa._inputs.recording import list_files
 from neurobasis.tfa._inputs.study import named
 
 #: Values of the ``space`` entity under which a position means another place in each subject.
 _OWN_SPACES = (None, "T1w", "T2w", "anat", "func", "run", "boldref", "sbref", "fsnative")
-_SUBJECT = re.compile(r"(?<![a-z0-9])sub-[a-z0-9]+", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -200,8 +199,9 @@ def _sessions(runs: Runs) -> dict[str, Runs]:
 def _one_subject_each(runs: Runs) -> dict[str, Runs]:
     """Name loose images by their ``sub-`` entity, or else by their files or their folders."""
     files = [run.files[0] for run in runs]
-    names = [_subject_in(file) for file in files]
-    if all(names):
+    labels = [entity("sub", f"{file.parent.name}/{file.name}") for file in files]
+    if all(labels):
+        names = [f"sub-{label}" for label in labels]
         name, count = Counter(names).most_common(1)[0]
         if count > 1:
             raise ValueError(
@@ -214,12 +214,6 @@ def _one_subject_each(runs: Runs) -> dict[str, Runs]:
     if len(set(names)) < len(names):
         raise ValueError(f"{Counter(names).most_common(1)[0][0]} is given twice. Give it once.")
     return {name: runs[i : i + 1] for i, name in enumerate(names)}
-
-
-def _subject_in(file: Path) -> str:
-    """Return the last ``sub-`` entity in the names of a file's folder and itself, or nothing."""
-    found: list[str] = _SUBJECT.findall(f"{file.parent.name}/{file.name}")
-    return found[-1] if found else ""
 
 
 def _check_standard_space(run: Run) -> None:
@@ -261,6 +255,4 @@ def _describe_mask(request: Request, masks: list[Any]) -> str:
 
 
 def _first_and_more(files: list[Path]) -> str:
-    if len(files) == 1:
-        return files[0].name
-    return f"{files[0].name} and {len(files) - 1:,} more"
+    return listing([file.name for file in files], most=1)

@@ -43,7 +43,7 @@ class KernelComparison(Saveable):
         That sample's data, in the fitted space.
     """
 
-    models: dict[tuple[str, int], Any]
+    models: dict[tuple[str, int], TFA | HTFA]
     sample: int
     frame: FloatArray
 
@@ -185,8 +185,8 @@ def compare_kernels(
     return KernelComparison(models, sample, standardized_sample(fit, first, sample))
 
 
-def _first_subject(model: Any) -> Any:
-    return getattr(model, "subjects_", [model])[0]
+def _first_subject(model: TFA | HTFA) -> TFA:
+    return model.subjects_[0] if isinstance(model, HTFA) else model
 
 
 def _name(key: tuple[str, int]) -> str:

@@ -345,7 +345,7 @@ class Segments:
 
 def is_group_model(model: object) -> bool:
     """Tell an HTFA from a TFA, and refuse anything else."""
-    if not hasattr(model, "get_params") or not hasattr(model, "n_factors"):
+    if not isinstance(model, TFA | HTFA):
         raise TypeError(f"model must be a TFA or an HTFA; found {type(model).__name__}.")
     return not isinstance(model, TFA)
 
@@ -385,7 +385,7 @@ def split_subjects(
 
 def fit_training(
     model: TFA | HTFA, subjects: list[Segments], **settings: Any
-) -> tuple[Any, list[Any]]:
+) -> tuple[TFA | HTFA, list[TFA]]:
     """Fit a copy of the model to the training segments as they are; return it and its subjects."""
     fit = clone(model).set_params(standardize=False, mask=None, **settings)
     if not is_group_model(model):

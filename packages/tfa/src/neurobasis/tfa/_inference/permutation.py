@@ -30,6 +30,7 @@ from neurobasis.tfa._inputs.participants import Design, check_design, is_measure
 from neurobasis.tfa._inputs.study import labels_in_order
 from neurobasis.tfa._math.hierarchy import alternate
 from neurobasis.tfa._math.template import Tree, from_table
+from neurobasis.tfa._math.weights import gram_matrix, orthogonalizer
 from neurobasis.tfa._models.htfa import HTFA
 from neurobasis.tfa._models.tfa import TFA
 
@@ -187,13 +188,14 @@ def subject_measures(fits: Sequence[TFA], *, orthogonalize: bool) -> Measures:
     means = np.stack([fit.weights_.mean(axis=0) for fit in fits])
     sizes = np.array([np.sqrt(np.mean(fit.weights_**2)) for fit in fits])
     have_means = (np.abs(means).max(axis=1) > _NO_MEAN * sizes).all()
-    if have_means and orthogonalize:
-        means = np.stack([_activation(fit) for fit in fits])
+    courses = [fit.weights_ for fit in fits]
+    if orthogonalize:
+        courses = [_activations(fit) for fit in fits]
+        means = np.stack([each.mean(axis=0) for each in courses])
     edges = None
     # Two samples are always perfectly correlated.
-    if means.shape[1] > 1 and min(len(fit.weights_) for fit in fits) > 2:
-        each = [static_connectivity(f, condensed=True, orthogonalize=orthogonalize) for f in fits]
-        edges = fisher_z(each)
+    if means.shape[1] > 1 and min(map(len, courses)) > 2:
+        edges = fisher_z([static_connectivity(each, condensed=True) for each in courses])
     return Measures(
         centers=np.stack([fit._factors.mean_centers for fit in fits]),
         log_widths=np.log([fit._factors.mean_widths for fit in fits]),
@@ -202,14 +204,18 @@ def subject_measures(fits: Sequence[TFA], *, orthogonalize: bool) -> Measures:
     )
 
 
-def _activation(fit: TFA) -> FloatArray:
-    """Return the orthogonalised factors' mean weights; a lone factor's is its least-squares weight.
+def _activations(fit: TFA) -> FloatArray:
+    """Return the orthogonalised factors' weights; a lone factor's are its least-squares weights.
 
     The weights themselves will not do: between two active regions, an overlapping factor gets a
     negative weight although its own voxels are active too.
     """
-    lengths = np.sqrt(fit._gram.diagonal())
-    return np.asarray(fit.time_courses().mean(axis=0) / np.where(lengths > 0, lengths, 1))
+    gram = gram_matrix(fit._factors, fit.coords_, fit.kernel)
+    weights = fit.weights_ if fit._radial_weights is None else fit._radial_weights
+    lengths = np.sqrt(gram.diagonal())
+    return np.asarray(
+        weights @ orthogonalizer(gram, fit.ridge_) / np.where(lengths > 0, lengths, 1)
+    )
 
 
 def rehearse(design: Design, term: str | None) -> GroupTestResult:

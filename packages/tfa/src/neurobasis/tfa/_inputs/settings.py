@@ -1,77 +1,16 @@
 """Checks of the estimators' arguments, by themselves and against the data."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from neurobasis.core.checks import check_choice, check_integer, check_number
-from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray
-from neurobasis.tfa._math.factors import PROFILES, Factors
-from neurobasis.tfa._math.penalties import LOSSES, FactorPrior
+from neurobasis.tfa._math.factors import Factors
+from neurobasis.tfa._math.penalties import FactorPrior
 from neurobasis.tfa._math.scaling import Standardized
 from neurobasis.tfa._math.search import CLUSTER_STARTS
-from neurobasis.tfa._math.settings import TUNING, GroupSettings, Settings
-from neurobasis.tfa._math.template import UPDATES
-
-
-def check_settings(arguments: Mapping[str, Any]) -> Settings:
-    """Check the arguments that TFA and HTFA share, as far as one can without the data."""
-    n_factors = check_integer("n_factors", arguments["n_factors"], minimum=1)
-    n_components = check_integer(
-        "components_per_factor", arguments["components_per_factor"], minimum=1, maximum=3
-    )
-    loss = check_choice("loss", arguments["loss"], [*LOSSES, "linear+soft_l1"])
-    mode = check_choice("mode", arguments["mode"], ("fast", "exact"))
-    weight_method = check_choice("weight_method", arguments["weight_method"], ("ridge", "ols"))
-    check_choice("standardize", arguments["standardize"], ("auto", True, False))
-    free = check_choice("shape", arguments["shape"], ("radial", "free")) == "free"
-    if free and loss != "linear":
-        raise ValueError(
-            f"shape='free' fits each voxel by least squares, which would undo loss={loss!r}. "
-            "Remove outliers with confounds, and use loss='linear'."
-        )
-    prior = arguments.get("prior")
-    if prior is not None and not isinstance(prior, FactorPrior):
-        raise TypeError(f"prior must be a FactorPrior; found {type(prior).__name__}.")
-    return Settings(
-        n_factors=n_factors,
-        n_components=n_components,
-        kernel=check_choice("kernel", arguments["kernel"], PROFILES),
-        free=free,
-        losses=tuple(loss.split("+")),
-        standardize=arguments["standardize"],
-        ridge=weight_method == "ridge",
-        n_init=check_integer("n_init", arguments["n_init"], minimum=1),
-        width_bounds=_width_bounds(arguments["width_bounds"]),
-        subsample=_subsample(arguments["subsample"]),
-        exact=mode == "exact",
-        max_iter=check_integer("max_iter", arguments["max_iter"], minimum=0),
-        tol=_tolerance(arguments["tol"], mode, loss, n_factors, n_components),
-        device=arguments["device"],
-    )
-
-
-def check_group_settings(arguments: Mapping[str, Any]) -> GroupSettings:
-    """Check the arguments of HTFA, as far as one can without the data."""
-    update = check_choice("template_update", arguments["template_update"], UPDATES)
-    strength = None
-    if isinstance(arguments["prior_strength"], str):
-        check_choice("prior_strength", arguments["prior_strength"], ["auto"])
-        if update == "brainiak":
-            strength = 1.0
-    else:
-        strength = check_number("prior_strength", arguments["prior_strength"], minimum=0)
-    if isinstance(arguments["init"], str):
-        check_choice("init", arguments["init"], ["pooled", "subject"])
-    return GroupSettings(
-        subject=check_settings(arguments),
-        template_update=update,
-        prior_strength=strength,
-        max_rounds=check_integer("max_rounds", arguments["max_rounds"], minimum=1),
-        seed=spawn_seeds(arguments["random_state"], 1)[0],
-    )
+from neurobasis.tfa._math.settings import TUNING, Settings
 
 
 def check_locations(coords: FloatArray, n_factors: int) -> None:
@@ -164,7 +103,8 @@ def _pair(name: str, value: Any, form: str) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
-def _width_bounds(value: Any) -> tuple[float, float] | None:
+def check_width_bounds(value: Any) -> tuple[float, float] | None:
+    """Return the narrowest and the widest factor, if they were given."""
     if value is None:
         return None
     low, high = _pair("width_bounds", value, "(lowest, highest)")
@@ -172,7 +112,9 @@ def _width_bounds(value: Any) -> tuple[float, float] | None:
     return low, check_number("The upper of width_bounds", high, minimum=low)
 
 
-def _subsample(value: Any) -> tuple[float | None, float | None] | None:
+def check_subsample(value: Any) -> tuple[float | None, float | None] | None:
+    """Return the voxels and samples of a subset, each as a count, a share or None."""
+
     def size(request: Any) -> float | None:
         if isinstance(request, float | np.floating):
             return check_number("A share in subsample", request, above=0, maximum=1)
@@ -186,7 +128,8 @@ def _subsample(value: Any) -> tuple[float | None, float | None] | None:
     return size(locations), size(samples)
 
 
-def _tolerance(tol: object, mode: str, loss: str, n_factors: int, n_components: int) -> float:
+def check_tolerance(tol: object, mode: str, loss: str, n_factors: int, n_components: int) -> float:
+    """Return the given tolerance, or the one that suits the model."""
     if tol is not None:
         return check_number("tol", tol, minimum=0)
     if mode == "exact":

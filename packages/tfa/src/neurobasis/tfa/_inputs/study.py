@@ -7,7 +7,7 @@ waits in a temporary file, so memory does not grow with the number of subjects.
 import glob
 import os
 from collections import Counter
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -250,9 +250,9 @@ class Study:
 
     def map_sketches(
         self, label: str, task: Callable[..., Result], *columns: Iterable[Any]
-    ) -> Generator[Result, None, None]:
-        """Yield ``task(sketch, *row)`` for each subject and its row of ``columns``."""
-        return self._map(label, task, self.sketches(), *columns)
+    ) -> list[Result]:
+        """Return ``task(sketch, *row)`` for each subject and its row of ``columns``."""
+        return list(self._map(label, task, self.sketches(), *columns))
 
     def map_data(self, task: Callable[..., Result], *columns: Iterable[Any]) -> list[Result]:
         """Return ``task(data, coords, *row)`` for each subject and its row of ``columns``."""
@@ -318,9 +318,7 @@ class Study:
         _save_temporary(path, sketch.rows)
         self._sketches.append((replace(sketch, rows=np.empty((0, 0))), path))
 
-    def _map(
-        self, label: str, task: Callable[..., Any], *columns: Iterable[Any]
-    ) -> Generator[Any, None, None]:
+    def _map(self, label: str, task: Callable[..., Any], *columns: Iterable[Any]) -> Iterator[Any]:
         rows = zip(*columns, strict=True)
         results = parallel_map(partial(_apply, task), rows, n_jobs=self.n_jobs, batch_size=1)
         total = len(self.subjects)

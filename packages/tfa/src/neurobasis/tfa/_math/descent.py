@@ -13,7 +13,6 @@ from neurobasis.tfa._math.geometry import Layout, on_spheres, parameter_bounds, 
 from neurobasis.tfa._math.objective import Evaluation, Objective, add_diagonal_blocks
 from neurobasis.tfa._math.products import TiledData
 from neurobasis.tfa._math.settings import TUNING
-from neurobasis.tfa._math.sketch import Sketch
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,19 +27,17 @@ class Descent:
     box: tuple[FloatArray, FloatArray]
     width_bounds: tuple[float, float]
     layout: Layout | None = None
-    guide: Sketch | None = None
     parts_twins: bool = True
 
-    def on(self, sketch: Sketch) -> Self:
-        """Return plain least squares on a sketch, with widths that its cells can resolve."""
+    def on(self, cells: TiledData, edge: float) -> Self:
+        """Return plain least squares on a sketch, with widths that cells of this edge resolve."""
         low, high = self.width_bounds
-        resolved = 0.4 * sketch.edge**2 * PROFILES[self.objective.kernel].relative_width
+        resolved = 0.4 * edge**2 * PROFILES[self.objective.kernel].relative_width
         return replace(
             self,
             objective=replace(self.objective, loss="linear", penalty=None),
-            data=sketch.data,
+            data=cells,
             width_bounds=(min(max(low, resolved), high), high),
-            guide=None,
         )
 
     def run(self, start: Factors, tol: float, max_iter: int) -> Minimum[Evaluation]:
@@ -49,23 +46,20 @@ class Descent:
         Twins are penalised if the fit has false ones. Where the start misjudged that, the descent
         goes on under the other objective.
         """
-        exact, linear = self.data.backend.exact, self.objective.loss == "linear"
-        # A mixture's Hessian is indefinite for most of the way, which forces short steps.
-        newton = exact or (linear and start.n_components == 1)
-        objective = replace(self.objective, newton=newton, cautious=True)
         x = np.clip(start.parameters().ravel(), *self._bounds(start))
         start = self._held(Factors.from_parameters(x, start.centers.shape))
-        first = objective.at(self.data, start, self.guide)
+        first = self.objective.at(self.data, start)
         if not (self.parts_twins and max_iter):
             return self._minimize(first, tol, max_iter)
 
         stiffness = TUNING.twin_cost * self.data.energy / 2 / len(start)
         penalised = first.has_false_twins()
         minimum = self._minimize(first.with_stiffness(penalised * stiffness), tol, max_iter)
-        end = minimum.point
-        if end.twins and end.has_false_twins() != penalised:
-            end = end.with_stiffness(0.0 if penalised else stiffness)
-            minimum = self._minimize(end, tol, max_iter)
+        if penalised and minimum.point.twins and not minimum.point.has_false_twins():
+            penalised = False
+            minimum = self._minimize(minimum.point.with_stiffness(0.0), tol, max_iter)
+        if not penalised and minimum.point.has_false_twins():
+            minimum = self._minimize(minimum.point.with_stiffness(stiffness), tol, max_iter)
 
         # A gentle penalty converges fast, but a strong pair may overcome it.
         for _ in range(TUNING.most_stiffenings):
@@ -93,29 +87,27 @@ class Descent:
             factors = Factors.from_parameters(x, start.centers.shape)
             point = first
             if not np.array_equal(x, x0):
-                point = objective.at(self.data, self._held(factors), self.guide)
+                point = objective.at(self.data, self._held(factors))
             return _Step(point, tangent_maps(factors) if self.layout else None)
 
         def tolerance(step: _Step) -> float:
             return step.point.negligible(tol)
 
-        # A Hessian's cost grows with the cube of K. Among many factors each meets only a few
+        # The Gauss–Newton matrix costs the cube of K. Among many factors each meets only a few
         # others, so its own curvature is a preconditioner that leaves L-BFGS little to learn.
-        if start.widths.size > TUNING.many_factors and not self.data.backend.exact:
+        exact = self.data.backend.exact
+        if start.widths.size > TUNING.many_factors and not exact:
             found = minimize_lbfgs(evaluate, x0, *bounds, tolerance=tolerance, max_iter=max_iter)
-            return Minimum(found.x, found.point.point, found.trace, found.reason)
-        refresh = TUNING.steps_per_hessian * start.n_components
-        if self.data.backend.exact and objective.loss == "linear":
-            refresh = 1
-        found = minimize_newton(
-            evaluate,
-            x0,
-            *bounds,
-            tolerance=tolerance,
-            max_iter=max_iter,
-            refresh=refresh,
-            damping=TUNING.first_damping,
-        )
+        else:
+            found = minimize_newton(
+                evaluate,
+                x0,
+                *bounds,
+                tolerance=tolerance,
+                max_iter=max_iter,
+                refresh=max_iter,  # BFGS updates do better than a new Gauss–Newton matrix
+                damping=TUNING.first_damping,
+            )
         return Minimum(found.x, found.point.point, found.trace, found.reason)
 
 
@@ -151,18 +143,14 @@ class _Step:
         return scales
 
     def curvature(self) -> FloatArray:
-        hessian = self.point.curvature()
-        if self.tangents is not None:
-            hessian = self._chained(self._chained(hessian).T)
-            add_diagonal_blocks(hessian, self._radial_curvature)
-        return hessian
-
-    @cached_property
-    def _radial_curvature(self) -> FloatArray:
-        """A move off the sphere changes nothing, and gets a curvature that keeps it at zero."""
-        assert self.tangents is not None
+        matrix = self.point.curvature()
+        if self.tangents is None:
+            return matrix
+        matrix = self._chained(self._chained(matrix).T)
+        # A move off the sphere changes nothing, and gets a curvature that keeps it at zero.
         radial = self.tangents[1]
-        return radial * self.metric().reshape(len(radial), -1)[:, :1, None]
+        add_diagonal_blocks(matrix, radial * self.metric().reshape(len(radial), -1)[:, :1, None])
+        return matrix
 
     def _chained(self, rows: FloatArray) -> FloatArray:
         """Apply the chain rule along the first axis."""

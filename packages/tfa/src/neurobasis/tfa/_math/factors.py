@@ -1,7 +1,7 @@
 """Radial factors: their profiles, their parameters, and the fields that these describe.
 
 A profile is a function of y = −‖r − c‖² / w that equals 1 at the centre c. Working in y rather than
-in −y makes the Gaussian's value and derivatives one array.
+in −y makes the Gaussian's value and slope one array.
 """
 
 from collections.abc import Callable
@@ -25,39 +25,31 @@ _LEAST_LOGIT = -200.0  # keeps every proportion positive, so that any fit can be
 class Profile:
     """A radial profile and how fast it decays."""
 
-    #: ``(xp, y, n_dimensions, order)`` -> the value and the derivatives up to ``order``.
-    derivatives: Callable[[ModuleType, Array, int, int], list[Array]]
+    #: ``(xp, y, n_dimensions)`` -> the value and its slope by y.
+    evaluate: Callable[[ModuleType, Array, int], tuple[Array, Array]]
     #: Maps ``n`` to a value of −y beyond which the profile is smaller than about exp(−n).
     reach: Callable[[float], float]
     #: Width, relative to a Gaussian's, at which the profile covers a similar region.
     relative_width: float
 
 
-def _rbf(xp: ModuleType, y: Array, n_dimensions: int, order: int) -> list[Array]:
-    return [xp.exp(y)] * (order + 1)
+def _rbf(xp: ModuleType, y: Array, n_dimensions: int) -> tuple[Array, Array]:
+    gaussian = xp.exp(y)
+    return gaussian, gaussian
 
 
-def _laplace(xp: ModuleType, y: Array, n_dimensions: int, order: int) -> list[Array]:
-    u = xp.abs(y)  # rounding can leave y just above zero
-    u += _TIP**2
-    u = xp.sqrt(u)
-    terms = [xp.exp(_TIP - u)]
-    if order >= 1:
-        half_inverse = 0.5 / u
-        terms.append(terms[0] * half_inverse)
-    if order >= 2:
-        terms.append(terms[1] * half_inverse * (1 + 2 * half_inverse))
-    return terms
+def _laplace(xp: ModuleType, y: Array, n_dimensions: int) -> tuple[Array, Array]:
+    radius = xp.sqrt(xp.abs(y) + _TIP**2)  # rounding can leave y just above zero
+    values = xp.exp(_TIP - radius)
+    return values, values / (2 * radius)
 
 
-def _mexican_hat(xp: ModuleType, y: Array, n_dimensions: int, order: int) -> list[Array]:
+def _mexican_hat(xp: ModuleType, y: Array, n_dimensions: int) -> tuple[Array, Array]:
     gaussian = xp.exp(y)
     increment = gaussian * (2 / n_dimensions)
-    terms = [y * increment]
-    terms[0] += gaussian
-    for _ in range(order):
-        terms.append(terms[-1] + increment)
-    return terms
+    values = y * increment
+    values += gaussian
+    return values, values + increment
 
 
 PROFILES = {
@@ -165,57 +157,25 @@ class Factors:
         """Each factor's proportion-weighted width, of shape (K,)."""
         return np.asarray((self.proportions * self.widths).sum(axis=1))
 
-    def split(self, ratios: ArrayLike) -> Self:
-        """Turn single components into equal concentric ones, with widths in the given ratios."""
-        widths = self.widths * np.asarray(ratios, dtype=float)
-        count = widths.shape[1]
+    def with_components(self, count: int) -> Self:
+        """Split single components into concentric ones. Identical ones would never separate."""
+        if self.n_components >= count:
+            return self
+        widths = self.widths * 0.25 ** np.arange(count)
         centers = np.repeat(self.centers, count, axis=1)
         return type(self)(centers, widths, np.full_like(widths, 1 / count))
 
-    def with_components(self, count: int) -> Self:
-        """Split single components, if need be. Identical ones would never separate."""
-        if self.n_components >= count:
-            return self
-        return self.split(0.25 ** np.arange(count))
-
     def evaluate(self, coords: FloatArray, kernel: str) -> FloatArray:
-        """Return the fields at ``coords`` (V, D), as a float64 array of shape (K, V)."""
-        return evaluate_factors(coords, *self.arrays, kernel)
+        """Return F[k, v] = Σₘ π[k, m] φ(‖r[v] − c[k, m]‖² / w[k, m]) for r = ``coords`` (V, D)."""
+        profile = PROFILES[check_choice("kernel", kernel, PROFILES)]
 
+        def component(m: int) -> FloatArray:
+            y = cdist(self.centers[:, m], coords, "sqeuclidean")
+            y /= -self.widths[:, m, None]
+            np.maximum(y, -profile.reach(300), out=y)  # denormal numbers would slow later products
+            return np.asarray(profile.evaluate(np, y, coords.shape[1])[0])
 
-def evaluate_factors(
-    coords: FloatArray,
-    centers: FloatArray,
-    widths: FloatArray,
-    proportions: FloatArray,
-    kernel: str,
-) -> FloatArray:
-    """Return F[k, v] = Σₘ π[k, m] φ(‖r[v] − c[k, m]‖² / w[k, m]), in float64.
-
-    Parameters
-    ----------
-    coords : ndarray of shape (V, D)
-    centers : ndarray of shape (K, M, D)
-    widths, proportions : ndarray of shape (K, M)
-    kernel : {"rbf", "laplace", "mexican_hat"}
-    """
-    profile = PROFILES[check_choice("kernel", kernel, PROFILES)]
-
-    def component(m: int) -> FloatArray:
-        y = cdist(centers[:, m], coords, "sqeuclidean")
-        y /= -widths[:, m, None]
-        np.maximum(y, -profile.reach(300), out=y)  # denormal numbers would slow later products
-        return np.asarray(profile.derivatives(np, y, coords.shape[1], 0)[0])
-
-    fields = component(0)
-    if widths.shape[1] > 1:
-        fields *= proportions[:, :1]
-        for m in range(1, widths.shape[1]):
-            fields += proportions[:, m, None] * component(m)
-    return fields
-
-
-def by_factor(blocks: FloatArray) -> FloatArray:
-    """Place the components' blocks (K, M, n, n) on the diagonal of their factor's (K, Mn, Mn)."""
-    k, m, n, _ = blocks.shape
-    return np.asarray(np.einsum("kaij,ab->kaibj", blocks, np.eye(m)).reshape(k, m * n, m * n))
+        if self.n_components == 1:
+            return component(0)
+        parts = (self.proportions[:, m, None] * component(m) for m in range(self.n_components))
+        return np.asarray(sum(parts))

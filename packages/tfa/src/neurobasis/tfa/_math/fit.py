@@ -21,7 +21,7 @@ from neurobasis.tfa._math.objective import Evaluation, Objective
 from neurobasis.tfa._math.penalties import FactorPrior, Penalty
 from neurobasis.tfa._math.products import Backend, TiledData, open_backend
 from neurobasis.tfa._math.scaling import Standardized
-from neurobasis.tfa._math.search import CLUSTER_STARTS, Search, cluster_start
+from neurobasis.tfa._math.search import CLUSTER_STARTS, Search
 from neurobasis.tfa._math.settings import TUNING, Settings
 from neurobasis.tfa._math.weights import FitStatistics, fit_statistics, solve_weights
 
@@ -178,11 +178,7 @@ class Problem:
 
     def search_from(self, name: str, prior: FactorPrior | None, seed: int) -> Factors:
         """Make the named start and improve it. A prior then gives the factors their numbers."""
-        if name == "pursuit":
-            start = self.search.pursuit_start()
-        else:
-            n_factors, bounds = self.settings.n_factors, self.full.width_bounds
-            start = cluster_start(name, self.data, self.coords, n_factors, bounds, seed)
+        start = self.search.start(name, self.data, seed)
         if self.settings.max_iter:
             start = self.search.improve(start)
         if prior is not None:
@@ -215,21 +211,19 @@ class Problem:
             sizes = n_rows, subset_size(samples, n_samples)
             if sizes != (n_locations, n_samples):
                 return descend_on_subsets(descent, start, sizes, settings.max_iter, seed)
-        if descent.objective.loss == "linear" and not settings.exact:
-            descent = replace(descent, guide=self.search.middle)  # a cheaper Hessian
         return descent.run(start, settings.tol, settings.max_iter)
 
 
 def _peak_bytes(data: FloatArray, settings: Settings, backend: Backend) -> float:
-    """The data, their tiles, two evaluations that each reach a fifth of them, and Hessians."""
+    """The data, their tiles, two evaluations that each reach a fifth of them, and curvature."""
     n_fields = settings.n_factors * settings.n_components
     itemsize = np.dtype(backend.dtype).itemsize
     reached = 1.0 if backend.exact else 0.2  # the exact mode skips no tails
     field_entries = 2 * reached * n_fields * int(data.shape[1])
-    hessian_bytes = 6 * 8 * (4 * n_fields) ** 2
+    curvature_bytes = 4 * 8 * (4 * n_fields) ** 2
     if n_fields > TUNING.many_factors and not backend.exact:
-        hessian_bytes = 12 * 8 * n_fields**2  # only matrices like FFᵀ
-    return int(data.nbytes) + (data.size + field_entries) * itemsize + hessian_bytes
+        curvature_bytes = 12 * 8 * n_fields**2  # only matrices like FFᵀ
+    return int(data.nbytes) + (data.size + field_entries) * itemsize + curvature_bytes
 
 
 def subset_size(request: float | None, available: int) -> int:
@@ -265,20 +259,22 @@ def descend_on_subsets(
         ridge = full.objective.ridge * len(rows) / n_locations
         objective = replace(full.objective, ridge=ridge, penalty=penalty)
         data = TiledData(read, full.data.coords[rows], full.data.backend)
-        return replace(full, objective=objective, data=data, guide=None)
+        return replace(full, objective=objective, data=data)
 
     tracked = subset(max(2 * sizes[0], TUNING.least_tracked), n_samples)
     best = tracked.run(start, 0, 0).point
     current, lows = best.factors, [best.value]
     reason: StopReason = "max_iter"
     for _ in range(max_iter):
-        current = subset(*sizes).run(current, 1e-4, TUNING.steps_per_subset).point.factors
+        current = (
+            subset(*sizes).run(current, TUNING.middle_tol, TUNING.steps_per_subset).point.factors
+        )
         point = tracked.objective.at(tracked.data, current)
         if point.value < best.value:
             best = point
         lows.append(best.value)
         # Stop once the last three subsets together have gained next to nothing.
-        if len(lows) > 5 and lows[-4] - lows[-1] <= 3e-4 * lows[-1]:
+        if len(lows) > 5 and lows[-4] - lows[-1] <= TUNING.least_subset_gain * lows[-1]:
             reason = "converged"
             break
     return replace(full.run(best.factors, 0, 0), trace=np.array(lows), reason=reason)

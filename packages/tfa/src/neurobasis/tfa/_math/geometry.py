@@ -50,10 +50,9 @@ def bounding_box(coords: FloatArray) -> tuple[FloatArray, FloatArray]:
 
 def spacing(coords: FloatArray) -> float:
     """Return the typical distance from a location to the nearest other one."""
-    probes = coords[:: max(1, len(coords) // _SPACING_PROBES)]
-    tree = KDTree(coords, leafsize=64, balanced_tree=False, compact_nodes=False)
-    distances = tree.query(probes, k=[2])[0]
-    if not distances.all():  # some locations are repeated
+    here, beside = coords[neighbour_pairs(coords, _SPACING_PROBES)]
+    distances = np.linalg.norm(here - beside, axis=1)
+    if len(coords) > 1 and not distances.all():  # some locations are repeated
         return spacing(np.unique(coords, axis=0))
     return float(np.median(distances))
 

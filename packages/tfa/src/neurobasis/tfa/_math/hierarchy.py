@@ -4,8 +4,7 @@ Until the last round each subject is represented by its sketch, so its data are 
 Free shapes take two more readings.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -18,16 +17,11 @@ from neurobasis.core.typing import BoolArray, FloatArray
 from neurobasis.tfa._math.factors import Factors
 from neurobasis.tfa._math.fit import FactorFit, fit_factors, list_starts
 from neurobasis.tfa._math.geometry import squared_scale
-from neurobasis.tfa._math.initialization import (
-    Initialization,
-    fit_freely,
-    pooled_template,
-    search_alone,
-)
+from neurobasis.tfa._math.initialization import Initialization, fit_freely, pooled_template
 from neurobasis.tfa._math.penalties import FactorPrior
 from neurobasis.tfa._math.scaling import Standardized
 from neurobasis.tfa._math.settings import TUNING, GroupSettings, Settings
-from neurobasis.tfa._math.shapes import Locations, ShapePrior, fit_shapes
+from neurobasis.tfa._math.shapes import ShapePrior, fit_shapes, nearest_locations, resample
 from neurobasis.tfa._math.subject_sketch import SubjectSketch, fit_under, held_out_errors
 from neurobasis.tfa._math.template import Hierarchy, Rounds, Spread, Tree, matching, reorder
 
@@ -45,8 +39,8 @@ class Subjects(Protocol):
 
     def map_sketches(
         self, label: str, task: Callable[..., Result], *columns: Iterable[Any]
-    ) -> Generator[Result, None, None]:
-        """Yield ``task(sketch, *row)`` for each subject and its row of ``columns``."""
+    ) -> list[Result]:
+        """Return ``task(sketch, *row)`` for each subject and its row of ``columns``."""
 
     def map_data(self, task: Callable[..., Result], *columns: Iterable[Any]) -> list[Result]:
         """Return ``task(data, coords, *row)`` for each subject and its row of ``columns``."""
@@ -160,7 +154,7 @@ def fit_subject(
     """Fit one subject under each prior from its start, and number the factors as the prior does."""
     results = []
     for prior, start in zip(priors, starts, strict=True):
-        init = Factors.of(*start.arrays)
+        init = Factors.of(*start.arrays)  # rounded as the subject's own TFA would round it
         fit = fit_factors(data, coords, settings.subject, init, prior, settings.seed)
         order, within = matching(prior.mean, fit.factors)
         factors = reorder(fit.factors, order, within)
@@ -218,8 +212,8 @@ def _shapes_to_pool(
 ) -> tuple[sparse.csc_array, BoolArray]:
     """Return a subject's own deviations at the template's locations, and which of those it has."""
     deviations = fit_shapes(data, coords, fit, settings, n_pooled=n_pooled).deviations
-    locations = Locations(coords)
-    return locations.resample(deviations, template_coords), locations.nearest(template_coords)[1]
+    covered = nearest_locations(coords, template_coords)[1]
+    return resample(deviations, coords, template_coords), covered
 
 
 def _shapes_towards(
@@ -231,7 +225,7 @@ def _shapes_towards(
     settings: Settings,
     template_coords: FloatArray,
 ) -> FactorFit:
-    here = Locations(template_coords).resample(expected, coords)
+    here = resample(expected, template_coords, coords)
     return fit_shapes(data, coords, fit, settings, here)
 
 
@@ -242,8 +236,7 @@ def _initialize(
     given: Sequence[Factors] | None,
 ) -> Initialization:
     """Fit every subject without a prior, unless the fits are ``given``, and match them."""
-    own, n_subjects = settings.subject, len(subjects.lengths)
-    template = None
+    own = settings.subject
     if isinstance(init, Factors):
         template = init
     elif init == "subject":
@@ -251,28 +244,14 @@ def _initialize(
             given = subjects.map_data(partial(_fit_alone, settings=own, seed=settings.seed))
         longest = np.flatnonzero(np.equal(subjects.lengths, max(subjects.lengths)))
         template = given[as_generator(settings.seed).choice(longest)]
-
-    def first_template() -> Factors:
-        if template is not None:
-            return template
+    else:
         names = [str(name) for name in list_starts("auto", None, own.n_init)]
         seeds = spawn_seeds(settings.seed, len(names))
-        return pooled_template(subjects.sketches, own, list(zip(names, seeds, strict=True)))
+        template = pooled_template(subjects.sketches, own, list(zip(names, seeds, strict=True)))
 
-    if given is not None:
-        first = first_template()
-        task = partial(fit_freely, found=None, steps=0)
-        fits = subjects.map_sketches("Free fits", task, given)
-    else:
-        # This process fits the pooled template while the workers run the subjects' own searches.
-        search = partial(search_alone, n_factors=own.n_factors, n_components=own.n_components)
-        with closing(subjects.map_sketches("Searching", search)) as searches:
-            found = [next(searches)]  # sets the workers going
-            first = first_template()
-            found += searches
-        task = partial(fit_freely, steps=TUNING.free_steps)
-        fits = subjects.map_sketches("Free fits", task, [first] * n_subjects, found)
-    return Initialization.of(first, list(fits), pooled=template is None)
+    task = partial(fit_freely, known=given is not None)
+    fits = subjects.map_sketches("Free fits", task, given or [template] * len(subjects.lengths))
+    return Initialization.of(template, fits, pooled=init == "pooled")
 
 
 def _fit_alone(data: Standardized, coords: FloatArray, settings: Settings, seed: int) -> Factors:
@@ -315,11 +294,8 @@ def _sketched_rounds(
     length = float(np.sqrt(squared_scale(subjects.coords) / 2))
     state = Rounds(hierarchy, start.free_fits, length, (hierarchy.template,))
 
-    # In the first round a subject also starts from the template, which suits a strong prior.
-    starts = [[hierarchy.template, fit] for fit in state.fits]
     while state.reason is None and state.hierarchy.n_rounds < settings.max_rounds - 1:
-        results = subjects.map_sketches("Round", fit_under, state.hierarchy.priors(), starts)
+        results = subjects.map_sketches("Round", fit_under, state.hierarchy.priors(), state.fits)
         fits, objectives = zip(*results, strict=True)
         state = state.after(fits, sum(objectives)).accelerated()
-        starts = [[fit] for fit in fits]
     return state

@@ -22,11 +22,11 @@ from neurobasis.core.typing import FloatArray
 from neurobasis.tfa._math.factors import Factors
 from neurobasis.tfa._math.geometry import cubic_cells, part_of
 from neurobasis.tfa._math.scaling import Standardized
-from neurobasis.tfa._math.search import cluster_start
+from neurobasis.tfa._math.search import n_temporal_components
 from neurobasis.tfa._math.settings import TUNING, Settings
-from neurobasis.tfa._math.sketch import n_temporal_components
 from neurobasis.tfa._math.subject_sketch import SubjectSketch
 from neurobasis.tfa._math.template import Spread, align, from_table, to_table
+from neurobasis.tfa._math.weights import inverse_root
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,31 +43,20 @@ class FreeFit:
     curvature: float
 
 
-#: The factors that a subject's own search found, with their objective.
-Found = tuple[Factors, float]
-
-
 @single_threaded()
-def search_alone(subject: SubjectSketch, n_factors: int, n_components: int) -> Found | None:
-    """Run a subject's own search, which needs no template. Its factors keep their blur."""
-    if not subject.max_iter or not subject.split:  # a few samples hide some factors
-        return None
+def fit_freely(subject: SubjectSketch, start: Factors, *, known: bool) -> FreeFit:
+    """Descend from ``start`` without a prior, and search anew. A ``known`` fit stays as it is."""
     descent = subject.descent()
-    search = subject.search(descent, n_factors, n_components)
-    own = descent.run(search.improve(search.pursuit_start()), TUNING.middle_tol, 5).point
-    return own.factors, own.value
-
-
-@single_threaded()
-def fit_freely(subject: SubjectSketch, start: Factors, found: Found | None, steps: int) -> FreeFit:
-    """Descend from ``start`` without a prior, and compare the result with what was ``found``."""
-    point = subject.solve(subject.descent(), start, None, steps)
+    point = subject.solve(descent, start, None, 0 if known else TUNING.free_steps)
     # The first of a component's parameters is a coordinate of its centre.
     curvature = float(np.median(point.metric().reshape(*start.widths.shape, -1)[..., 0]))
-    descended = subject.sharp(point.factors) if steps else start
-    if found is None:
+    descended = start if known else subject.sharp(point.factors)
+    if known or not subject.max_iter or not subject.split:  # a few samples hide some factors
         return FreeFit(descended, descended, 0.0, curvature)
-    own, value = found
+
+    search = subject.search(descent, *start.widths.shape)
+    own = search.improve(search.dictionary.choose(len(start))[0])
+    value = descent.objective.at(descent.data, own).value
     gaps = cdist(own.mean_centers, descended.mean_centers, "sqeuclidean").min(axis=1)
     agreement = float(np.mean(gaps < TUNING.same_place**2 * own.mean_widths))
     # Factors cannot be matched across hemispheres, so both fits must have as many in each.
@@ -146,10 +135,10 @@ def pooled_template(
     shape = len(common.coords), n_temporal_components(settings.n_factors)
     rough = times(np.random.default_rng(0).standard_normal(shape, dtype=np.float32))
     # An orthonormal basis of that, without the directions that are lost in rounding.
-    basis = (rough @ _inverse_root(rough.T @ rough, 1e-12)).astype(np.float32)
+    basis = (rough @ inverse_root(rough.T @ rough, 1e-12)).astype(np.float32)
     product = times(basis)
     # A square root of C ≈ CQ (QᵀCQ)⁻¹ QᵀC, for the basis Q, serves as the pooled data.
-    rows = product @ _inverse_root(basis.T @ product, 1e-6) / np.sqrt(common.counts)[:, None]
+    rows = product @ inverse_root(basis.T @ product, 1e-6) / np.sqrt(common.counts)[:, None]
     return _fit_pooled(replace(common, rows=rows), settings, starts)
 
 
@@ -196,20 +185,9 @@ def _fit_pooled(
     data = Standardized(pooled.rows.T, np.zeros(pooled.rows.shape[1], dtype=np.intp), None, None)
     points = []
     for name, seed in starts:
-        if name == "pursuit":
-            start = search.pursuit_start()
-        else:
-            bounds = descent.width_bounds
-            start = cluster_start(name, data, pooled.coords, settings.n_factors, bounds, seed)
+        start = search.start(name, data, seed)
         if settings.max_iter:
             start = search.improve(start)
         start = start.with_components(settings.n_components)
         points.append(descent.run(start, max(settings.tol, 1e-6), settings.max_iter).point)
     return pooled.sharp(min(points, key=lambda point: point.value).factors)
-
-
-def _inverse_root(matrix: FloatArray, rtol: float) -> FloatArray:
-    """Return R with RRᵀ the pseudo-inverse of a positive semi-definite ``matrix``."""
-    values, vectors = np.linalg.eigh(matrix)
-    kept = values > rtol * values[-1]
-    return np.asarray(vectors[:, kept] / np.sqrt(values[kept]))

@@ -16,15 +16,13 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from scipy.linalg.lapack import dpotrf
 
 from neurobasis.core.linalg import solve_psd
 from neurobasis.core.typing import FloatArray
-from neurobasis.tfa._math.factors import PROFILES, Factors, by_factor
+from neurobasis.tfa._math.factors import PROFILES, Factors
 from neurobasis.tfa._math.penalties import LOSSES, Penalty
 from neurobasis.tfa._math.products import Products, TiledData
 from neurobasis.tfa._math.settings import TUNING
-from neurobasis.tfa._math.sketch import Sketch
 
 _ROUNDING = 1e-6  # of float32's products, against the largest eigenvalue of FFᵀ
 _SPAN = math.log(TUNING.most_cosine / TUNING.onset_cosine)
@@ -39,23 +37,18 @@ class Objective:
     ridge: float = 0.0
     penalty: Penalty | None = None
     stiffness: float = 0.0  # of the penalty on twins
-    newton: bool = True  # False: curvature is the Gauss–Newton matrix
-    cautious: bool = False  # True: so it is where the Hessian is far from definite
 
-    def at(self, data: TiledData, factors: Factors, guide: Sketch | None = None) -> "Evaluation":
-        """Evaluate it. ``guide`` is a sketch of ``data`` on which the curvature is cheaper."""
-        return Evaluation(self, data, factors, guide)
+    def at(self, data: TiledData, factors: Factors) -> "Evaluation":
+        """Evaluate it."""
+        return Evaluation(self, data, factors)
 
 
 class Evaluation:
     """The objective at one set of factors. Nothing is shared between evaluations."""
 
-    def __init__(
-        self, objective: Objective, data: TiledData, factors: Factors, guide: Sketch | None
-    ) -> None:
-        self.objective, self.data, self.factors, self.guide = objective, data, factors, guide
+    def __init__(self, objective: Objective, data: TiledData, factors: Factors) -> None:
+        self.objective, self.data, self.factors = objective, data, factors
         self.loss = LOSSES[objective.loss]
-        self.robust = objective.loss != "linear"
         self.products = Products(data, factors, PROFILES[objective.kernel])
 
         # The ridge weights (K, T), and how much they lower the objective from ½‖X‖².
@@ -66,13 +59,13 @@ class Evaluation:
         self.misfit = data.energy / 2 - self.explained
         # That difference cancels when the fit is close, and then the residuals are formed.
         close = self.misfit < (1e-3 if data.backend.exact else 1e-2) * data.energy
-        self.explicit = self.robust or close
+        self.explicit = objective.loss != "linear" or close
         if self.explicit:
             self.misfit = self._residuals[0] / 2 + self.shrinkage
 
         self.twins = Twins(self.products.gram, objective.stiffness)
         self.value = self.misfit + self.twins.value
-        #: The prior's value, gradient and Hessian blocks.
+        #: The prior's value, gradient and blocks of curvature.
         self.prior: tuple[float, FloatArray, FloatArray] | None = None
         if objective.penalty is not None:
             self.prior = objective.penalty.derivatives(factors, self.loss)
@@ -95,109 +88,79 @@ class Evaluation:
     def with_stiffness(self, stiffness: float) -> Self:
         """Return the evaluation under another penalty on twins, from the same products."""
         other = copy(self)
-        vars(other).pop("_slopes", None)
         other.objective = replace(self.objective, stiffness=stiffness)
         other.twins = Twins(self.products.gram, stiffness)
         other.value = self.misfit + other.twins.value + (self.prior[0] if self.prior else 0.0)
         return other
 
     def has_false_twins(self) -> bool:
-        """Whether some factors overlap too much, in a fit that leaves a smooth residual."""
-        if not self.twins:
-            return False
-        coords = self.data.coords[self.data.neighbours.ravel()]
-        fields = self.factors.evaluate(coords, self.objective.kernel)
-        return leaves_structure(self.data, fields, self.weights, self.inverse, len(self.twins))
+        """Whether some factors overlap too much for a reason that is not in the data.
+
+        True sources need not oppose each other, and where they are all that is smooth in the data,
+        the factors leave a white residual.
+        """
+        sizes = np.linalg.norm(self.weights, axis=1, keepdims=True)
+        courses = self.weights / (sizes + 1e-100)
+        agreement = np.vecdot(courses[self.twins.first], courses[self.twins.second])
+        return bool((agreement < TUNING.opposed_weights).any()) and self._residual_is_smooth()
+
+    def _residual_is_smooth(self) -> bool:
+        """Judge the residual by its correlation between a sample of neighbouring locations."""
+        data, locations = self.data, self.data.neighbours.ravel()
+        gains = np.ones(len(locations)) if data.counts is None else np.sqrt(data.counts[locations])
+        fields = self.factors.evaluate(data.coords[locations], self.objective.kernel) * gains
+        fitted = fields.T @ self.weights
+        residual = data.read(locations) * gains[:, None] - fitted
+        here, beside = np.split(residual, 2)
+        energy = float(np.vdot(residual, residual)) / 2
+
+        # Fitting the weights makes even white residuals of neighbours oppose, by their hat value.
+        near, far = np.hsplit(fields, 2)
+        hat = float(np.vdot(self.inverse, near @ far.T)) / len(here)
+        smooth = float(np.vdot(here, beside)) + hat * energy
+
+        # Forcing true sources apart leaves a little structure too, which must not count.
+        share = TUNING.parting_loss * len(self.twins) / len(self.factors)
+        forced = min(share, TUNING.most_parting_loss) * float(np.vdot(fitted, fitted)) / 2
+        return smooth > max(TUNING.white_correlation * energy, forced)
 
     @cached_property
     def _residuals(self) -> tuple[float, FloatArray, FloatArray]:
         return self.products.residuals(self.weights, self.loss)
 
-    @cached_property
-    def _slopes(self) -> FloatArray:
-        """The gradient (K, M, n) without the prior, by free log proportions, not by logits."""
-        w, repulsion = self.weights, self.twins.repulsion()
-        if not self.explicit:
-            return -self.products.pull(w, w @ w.T + repulsion)
-        _, cross, pulled = self._residuals
-        # For the linear loss the adjoint is zero but for rounding in W, which it then corrects.
-        adjoint = self.inverse @ (cross - self.objective.ridge * w)
-        return -pulled - self.products.pull(adjoint, adjoint @ w.T + w @ adjoint.T + repulsion)
-
     def gradient(self) -> FloatArray:
         """Return ∂Φ/∂θ for θ = ``factors.parameters().ravel()``."""
-        gradient = self._to_logits(self._slopes.ravel().copy())
+        w, repulsion = self.weights, self.twins.repulsion()
+        if self.explicit:
+            _, cross, pulled = self._residuals
+            # For the linear loss the adjoint is zero but for rounding in W, which it then corrects.
+            adjoint = self.inverse @ (cross - self.objective.ridge * w)
+            pulled = pulled + self.products.pull(adjoint, adjoint @ w.T + w @ adjoint.T + repulsion)
+        else:
+            pulled = self.products.pull(w, w @ w.T + repulsion)
+        gradient = self._to_logits(-pulled.ravel())
         if self.prior:
             gradient += self.prior[1].ravel()
         return gradient
 
     def curvature(self) -> FloatArray:
-        """Return the Hessian of Φ, from the guide if there is one that resolves every factor.
+        """Return the Gauss–Newton matrix of least squares, which serves the robust losses too.
 
-        Under a robust loss, every residual's curvature weight max(ρ′ + 2E²ρ″, 0) is replaced by
-        their mean, which also scales β, and W is taken to be stationary: the exact matrix would
-        cost T times more.
+        The minimiser's BFGS updates learn what it leaves out, at less cost than the full Hessian.
         """
-        if self.guide and self.factors.widths.min() > self.guide.edge**2:
-            guided = self.objective.at(self.guide.data, self.factors)
-            guided.twins = self.twins  # the sketch's cosines differ too much for a steep penalty
-            return guided.curvature()
         k, m, n = self.products.shape
-        newton = self.objective.newton
-        repulsion = self.twins.repulsion() if self.twins.value else None
-        loss = self.loss if self.robust else None
-        sums = self.products.curvatures(self.weights, loss, newton, repulsion)
-        w, weight = self.weights, max(sums.weight, 1e-3)
+        gg, gf = self.products.jacobian_products()
 
-        def scaled(matrix: FloatArray, scales: FloatArray) -> FloatArray:
-            """Multiply the block of factors i and j by ``scales[i, j]``, in place."""
-            blocks = matrix.reshape(k, m * n, -1)
-            blocks *= np.repeat(scales, m * n, axis=1)[:, None]
-            return matrix
-
-        # Gauss–Newton: (GGᵀ − GFᵀ(FFᵀ + βI)⁻¹FGᵀ) ∘ WWᵀ, with G = ∂F/∂θ of shape (K·M·n, V).
-        projected = sums.gf @ self.inverse
-        gauss: FloatArray = projected @ sums.gf.T
-        gauss = scaled(np.subtract(sums.gg, gauss, out=gauss), weight * (w @ w.T))
-        if newton:
-            # The residual's terms: the weights' response to it, their coupling with the factors'
-            # move, and the factors' own second derivatives.
-            mixed = np.repeat(projected, m * n, axis=1)
-            mixed.reshape(k, m * n, -1)[...] *= (w @ sums.g_psi.T)[:, None]
-            hessian = scaled(sums.g_psi @ sums.g_psi.T, -self.inverse / weight)
-            hessian += gauss
-            hessian += mixed
-            hessian += mixed.T
-            add_diagonal_blocks(hessian, -by_factor(sums.second))
-            if repulsion is not None:
-                hessian += scaled(sums.gg, repulsion)
-                self._add_twins(hessian, sums.gf, newton=True)
-            hessian = self._completed(hessian, sums.second[..., -1, -1].sum(axis=1))
-            if not self.objective.cautious or _is_definite(hessian, 0.1 * self.metric(), mixed):
-                return hessian
-        self._add_twins(gauss, sums.gf, newton=False)
-        return self._completed(gauss, np.zeros(k))
-
-    def _add_twins(self, hessian: FloatArray, gf: FloatArray, *, newton: bool) -> None:
-        """Add each pair of twins' own block, in place."""
-        k = len(self.factors)
-        blocks = self.twins.pair_curvatures(gf.reshape(k, -1, k), newton=newton)
-        places = np.arange(len(hessian)).reshape(k, -1)
-        index = np.hstack([places[self.twins.first], places[self.twins.second]])
-        np.add.at(hessian, (index[:, :, None], index[:, None, :]), blocks)
-
-    def _completed(self, hessian: FloatArray, along: FloatArray) -> FloatArray:
-        """Change to logits, given the slope ``along`` each factor's amplitude; add the prior."""
-        k, m, n = self.products.shape
-        if m > 1:
-            hessian = self._to_logits(self._to_logits(hessian).T)
-            p, blocks = self.factors.proportions, np.zeros((k, m * n, m * n))
-            spread = p[:, :, None] * (np.eye(m) - p[:, None, :])  # −∂² log softmax
-            blocks[:, n - 1 :: n, n - 1 :: n] = along[:, None, None] * spread
-            add_diagonal_blocks(hessian, blocks)
+        # (GGᵀ − GFᵀ(FFᵀ + βI)⁻¹FGᵀ) ∘ WWᵀ, where an entry of WWᵀ scales a block of two factors.
+        gg -= gf @ self.inverse @ gf.T
+        blocks = gg.reshape(k, m * n, -1)
+        blocks *= np.repeat(self.weights @ self.weights.T, m * n, axis=1)[:, None]
+        if self.twins.value:
+            gg += self.twins.curvature(gf.reshape(k, -1, k))
+        matrix = self._to_logits(self._to_logits(gg).T)
         if self.prior:
-            add_diagonal_blocks(hessian, self.prior[2])
-        return hessian
+            add_diagonal_blocks(matrix, self.prior[2])
+        return matrix
 
     def negligible(self, tol: float) -> float:
         """Return ``tol`` times the smaller of Φ and what the factors explain, or else rounding."""
@@ -231,13 +194,6 @@ class Evaluation:
         return table.reshape(rows.shape)
 
 
-def _is_definite(matrix: FloatArray, shift: FloatArray, scratch: FloatArray) -> bool:
-    """Whether ``matrix`` plus the diagonal ``shift`` is positive definite."""
-    scratch[...] = matrix
-    scratch[np.diag_indices_from(scratch)] += shift
-    return not dpotrf(scratch.T, lower=True, clean=False, overwrite_a=True)[1]
-
-
 def add_diagonal_blocks(matrix: FloatArray, blocks: FloatArray) -> None:
     """Add square ``blocks`` along the diagonal of ``matrix``, in place."""
     index = np.arange(len(matrix)).reshape(blocks.shape[:2])
@@ -245,7 +201,13 @@ def add_diagonal_blocks(matrix: FloatArray, blocks: FloatArray) -> None:
 
 
 class Twins:
-    """The pairs of factors that overlap too much, given ``gram`` = FFᵀ, and their penalty."""
+    """The pairs of factors that overlap too much, given ``gram`` = FFᵀ, and their penalty.
+
+    Where radial factors cannot explain all that is smooth in the data, two of them move into one
+    place and take opposite weights, which models a slope. Neither then stands for a region. So each
+    pair whose cosine exceeds an onset adds s·u³ to the objective, where u is the log of the cosine,
+    scaled to run from 0 at the onset to 1 at the limit.
+    """
 
     def __init__(self, gram: FloatArray, stiffness: float) -> None:
         self.gram = gram
@@ -271,51 +233,13 @@ class Twins:
             np.subtract.at(repulsion, (own, own), self._slopes / gram[own, own])
         return repulsion
 
-    def pair_curvatures(self, gf: FloatArray, *, newton: bool) -> FloatArray:
-        """Return each pair's Hessian (pairs, 2n, 2n), but for the part that acts through R.
-
-        ``gf`` (K, n, K) holds the products of each factor's n derivatives with all factors.
-        Without ``newton`` only the definite term is kept.
-        """
-        i, j, gram = self.first, self.second, self.gram
-        # The gradients of the logs of the pair's overlap, and of its two factors' norms.
-        zeros = np.zeros((len(self), gf.shape[1]))
-        overlap = np.hstack([gf[i, :, j], gf[j, :, i]]) / gram[i, j, None]
-        first = np.hstack([gf[i, :, i], zeros]) / gram[i, i, None]
-        second = np.hstack([zeros, gf[j, :, j]]) / gram[j, j, None]
-
-        def outer(rows: FloatArray, scales: FloatArray) -> FloatArray:
-            return np.asarray(np.einsum("p,pa,pb->pab", scales, rows, rows))
-
-        blocks = outer(overlap - first - second, self._bends)
-        if newton:
-            blocks -= outer(overlap, self._slopes)
-            blocks += outer(first, 2 * self._slopes) + outer(second, 2 * self._slopes)
-        return blocks
-
-
-def leaves_structure(
-    data: TiledData, fields: FloatArray, weights: FloatArray, inverse: FloatArray, n_twins: int
-) -> bool:
-    """Whether a fit's residual is smooth, judged by its correlation between neighbours.
-
-    ``fields`` (K, n) are the factors at the n locations of ``data.neighbours``, ``weights`` is
-    (K, T), and ``inverse`` is (FFᵀ + βI)⁻¹.
-    """
-    locations = data.neighbours.ravel()
-    gains = np.ones(len(locations)) if data.counts is None else np.sqrt(data.counts[locations])
-    fields = fields * gains
-    fitted = fields.T @ weights
-    residual = data.read(locations) * gains[:, None] - fitted
-    here, beside = np.split(residual, 2)
-    energy = float(np.vdot(residual, residual)) / 2
-
-    # Fitting the weights makes even white residuals of neighbours oppose, by their hat value.
-    near, far = np.hsplit(fields, 2)
-    hat = float(np.vdot(inverse, near @ far.T)) / len(here)
-    smooth = float(np.vdot(here, beside)) + hat * energy
-
-    # Forcing true sources apart leaves a little structure too, which must not count.
-    share = min(TUNING.parting_loss * n_twins / len(weights), TUNING.most_parting_loss)
-    forced = share * float(np.vdot(fitted, fitted)) / 2
-    return smooth > max(TUNING.white_correlation * energy, forced)
+    def curvature(self, gf: FloatArray) -> FloatArray:
+        """Return the Gauss–Newton matrix (Kn, Kn), given GFᵀ as ``gf`` (K, n, K)."""
+        # The gradient of the log of each pair's cosine, (pairs, K, n).
+        slopes = np.zeros((len(self), *gf.shape[:2]))
+        for own, other in (self.first, self.second), (self.second, self.first):
+            overlap = gf[own, :, other] / self.gram[own, other, None]
+            norm = gf[own, :, own] / self.gram[own, own, None]
+            slopes[range(len(self)), own] = overlap - norm
+        slopes = slopes.reshape(len(self), -1)
+        return np.asarray(slopes.T * self._bends @ slopes)

@@ -10,49 +10,33 @@ from numpy.typing import ArrayLike
 
 from neurobasis.core.checks import check_number
 from neurobasis.core.typing import Array, FloatArray
-from neurobasis.tfa._math.factors import Factors, by_factor
+from neurobasis.tfa._math.factors import Factors
 
-#: ``(xp, q, order)`` -> ``[ρ, ρ′]``, and for order 2 also the curvature weight ρ′ + 2qρ″.
-Loss = Callable[[ModuleType, Array, int], list[Array]]
-
-
-def _linear(xp: ModuleType, q: Array, order: int) -> list[Array]:
-    return [q] + [xp.ones_like(q)] * order
+#: ``(xp, q)`` -> ρ(q) and ρ′(q), for a squared residual q.
+Loss = Callable[[ModuleType, Array], tuple[Array, Array]]
 
 
-def _soft_l1(xp: ModuleType, q: Array, order: int) -> list[Array]:
+def _linear(xp: ModuleType, q: Array) -> tuple[Array, Array]:
+    return q, xp.ones_like(q)
+
+
+def _soft_l1(xp: ModuleType, q: Array) -> tuple[Array, Array]:
     root = xp.sqrt(1 + q)
-    slope = 1 / root
-    root += 1
-    terms = [2 * q / root, slope]  # 2(√(1 + q) − 1), without its cancellation
-    if order == 2:
-        terms.append(slope * slope * slope)
-    return terms
+    return 2 * q / (root + 1), 1 / root  # 2(√(1 + q) − 1), without its cancellation
 
 
-def _huber(xp: ModuleType, q: Array, order: int) -> list[Array]:
+def _huber(xp: ModuleType, q: Array) -> tuple[Array, Array]:
     one = xp.asarray(1, dtype=q.dtype, device=q.device)
     slope = 1 / xp.sqrt(xp.maximum(q, one))
-    terms = [q * slope * (2 - slope), slope]
-    if order == 2:
-        terms.append(xp.astype(q <= 1, q.dtype))
-    return terms
+    return q * slope * (2 - slope), slope
 
 
-def _cauchy(xp: ModuleType, q: Array, order: int) -> list[Array]:
-    slope = 1 / (1 + q)
-    terms = [xp.log1p(q), slope]
-    if order == 2:
-        terms.append((1 - q) * slope * slope)
-    return terms
+def _cauchy(xp: ModuleType, q: Array) -> tuple[Array, Array]:
+    return xp.log1p(q), 1 / (1 + q)
 
 
-def _arctan(xp: ModuleType, q: Array, order: int) -> list[Array]:
-    slope = 1 / (1 + q * q)
-    terms = [xp.atan(q), slope]
-    if order == 2:
-        terms.append((4 * slope - 3) * slope)
-    return terms
+def _arctan(xp: ModuleType, q: Array) -> tuple[Array, Array]:
+    return xp.atan(q), 1 / (1 + q * q)
 
 
 LOSSES: dict[str, Loss] = {
@@ -147,35 +131,37 @@ class Penalty:
         return scaled
 
     def derivatives(self, factors: Factors, loss: Loss) -> tuple[float, FloatArray, FloatArray]:
-        """Return the value, the gradient (K, M, n) and each factor's Hessian (K, Mn, Mn)."""
+        """Return the value, the gradient (K, M, n) and the Gauss–Newton blocks (K, Mn, Mn)."""
         k, m, d = factors.centers.shape
-        n = d + 1 + (m > 1)  # a component's parameters
         if not self.robust:
             loss = LOSSES["linear"]
-        deviations = [
-            factors.centers - self.mean.centers,
-            (factors.widths - self.mean.widths)[..., None],
-            (factors.logits - self.mean.logits)[..., None],
-        ]
-        value, gradient, blocks = 0.0, np.zeros((k, m, n)), np.zeros((k, m, n, n))
+
         # Centre, width and logit each add ½ ρ(q), for q = Δᵀ P Δ with precision P.
+        deviations = [factors.centers - self.mean.centers]
+        deviations.append((factors.widths - self.mean.widths)[..., None])
+        if m > 1:
+            deviations.append((factors.logits - self.mean.logits)[..., None])
+        n = d + len(deviations) - 1  # a component's parameters
         spans = (slice(d), slice(d, d + 1), slice(d + 1, n))
+        value, gradient, blocks = 0.0, np.zeros((k, m, n)), np.zeros((k, m, n, n))
         for precision, deviation, span in zip(self.precisions, deviations, spans, strict=False):
             pull = (precision @ deviation[..., None])[..., 0]
-            q = (pull * deviation).sum(axis=2)
-            rho, slope, weight = loss(np, q, 2)
-            bend = np.divide(weight - slope, q, out=np.zeros_like(q), where=q > 0)  # 2ρ″
+            rho, slope = loss(np, np.vecdot(pull, deviation))
             value += float(rho.sum()) / 2
             gradient[..., span] = slope[..., None] * pull
             blocks[..., span, span] = slope[..., None, None] * precision
-            blocks[..., span, span] += bend[..., None, None] * pull[..., None] * pull[..., None, :]
-        gradient[..., d] *= factors.widths  # from widths to log widths
-        blocks[..., d, d] = blocks[..., d, d] * factors.widths**2 + gradient[..., d]
-        hessians = by_factor(blocks)
+
+        # The solver moves log widths.
+        gradient[..., d] *= factors.widths
+        blocks[..., d, d] *= factors.widths**2
+        if m == 1:
+            return value, gradient, blocks[:, 0]
+
+        # Join each factor's components. The prior is on each logit less the first.
+        joined = np.einsum("kaij,ab->kaibj", blocks, np.eye(m)).reshape(k, m * n, m * n)
         chain = np.eye(m * n)
-        if m > 1:  # the prior is on each logit less the first
-            chain[n - 1 :: n, n - 1] -= 1
-        return value, (gradient.reshape(k, -1) @ chain).reshape(k, m, n), chain.T @ hessians @ chain
+        chain[n - 1 :: n, n - 1] -= 1
+        return value, (gradient.reshape(k, -1) @ chain).reshape(k, m, n), chain.T @ joined @ chain
 
 
 def _by_component(

@@ -32,9 +32,6 @@ from neurobasis.tfa._math.geometry import compact_groups, neighbour_pairs
 from neurobasis.tfa._math.penalties import Loss
 from neurobasis.tfa._math.settings import TUNING
 
-_FEWEST_THREADED = 8  # tiles; for fewer, waking the threads costs more than they save
-_CPU_TILE, _GPU_TILE = 2048, 32768
-
 
 @dataclass(frozen=True)
 class Backend:
@@ -52,10 +49,10 @@ class Backend:
     def tile_size(self, n_samples: int) -> int:
         """Return the most locations in a tile: fewer for long recordings, to stay in cache."""
         if "cpu" not in str(self.device).lower():
-            return _GPU_TILE
-        if n_samples < 512:
-            return _CPU_TILE
-        return _CPU_TILE // 4
+            return TUNING.gpu_tile
+        if n_samples < TUNING.long_recording:
+            return TUNING.cpu_tile
+        return TUNING.cpu_tile // 4
 
     @property
     def decay(self) -> tuple[float, float]:
@@ -87,7 +84,7 @@ def open_backend(device: str | None, exact: bool) -> Iterator[Backend]:
     ):
 
         def spread(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
-            if n_threads == 1 or len(items) < _FEWEST_THREADED:
+            if n_threads == 1 or len(items) < TUNING.fewest_threaded:
                 yield from map(function, items)
                 return
             held = single_threaded()(function)  # MKL's limit holds only for the thread that sets it
@@ -184,30 +181,20 @@ class _Patch:
     active: IntArray
     forms: FloatArray  # (active, M, D + 1, D + 2): ∂y/∂centre and ∂y/∂log w = −y, in monomials
     fields: Array  # (active, locations)
-    terms: list[Array]  # the profile and its slope, each (active, M, locations)
-
-
-@dataclass(frozen=True)
-class Curvatures:
-    """Sums over the locations for a Hessian. G is ∂F/∂θ (P, V), and Ψ = ρ′E."""
-
-    gg: FloatArray  # (P, P)
-    gf: FloatArray  # (P, K)
-    g_psi: FloatArray  # (P, T)
-    second: FloatArray  # (K, M, n, n): Σ (WΨ − RF) ∘ ∂²F
-    weight: float  # the mean curvature weight of the loss
+    values: Array  # each component's profile, (active, M, locations)
+    slopes: Array  # its slope by y
 
 
 class Products:
     """Factors evaluated on tiled data, with ``gram`` = FFᵀ and ``cross`` = FXᵀ."""
 
     def __init__(self, data: TiledData, factors: Factors, profile: Profile) -> None:
-        self.data, self.factors, self.profile = data, factors, profile
+        self.data, self.factors = data, factors
         self.xp, self.put, self.map = data.backend.xp, data.backend.put, data.backend.map
         k, m, self.d = factors.centers.shape
         self.shape = (k, m, self.d + 1 + (m > 1))
         skip, floor = map(profile.reach, data.backend.decay)
-        self.floor = self.put(-floor)
+        lowest = self.put(-floor)
 
         # Which factors reach which tile, from each centre's distance to the tile's box. The axes
         # are (tiles, K, M[, D]).
@@ -226,12 +213,16 @@ class Products:
         def evaluate(i: int) -> tuple[_Patch, FloatArray, FloatArray]:
             tile, active = data.tiles[i], np.flatnonzero(reached[i])
             own = forms[i, active]
-            terms = self._terms(tile, own, order=1)
-            mixed = terms[0]  # (active, M, locations)
+            y = self.xp.maximum(self._polynomials(-own[:, :, self.d], tile), lowest)
+            values, slopes = profile.evaluate(self.xp, y, self.d)
+            if tile.gains is not None:
+                values *= tile.gains
+                if slopes is not values:  # a Gaussian's are one array
+                    slopes *= tile.gains
+            fields = values[:, 0, :]
             if m > 1:
-                mixed = self.put(factors.proportions[active, None]) @ mixed
-            fields = mixed[:, 0, :]
-            patch = _Patch(tile, active, own, fields, terms)
+                fields = (self.put(factors.proportions[active, None]) @ values)[:, 0, :]
+            patch = _Patch(tile, active, own, fields, values, slopes)
             return patch, to_numpy(fields @ fields.T), to_numpy(fields @ tile.data)
 
         # Sum FFᵀ (K, K) and FXᵀ (K, T) over the tiles.
@@ -258,7 +249,7 @@ class Products:
         def one(patch: _Patch) -> tuple[float, FloatArray, FloatArray]:
             own = self.put(weights[patch.active])
             psi = patch.tile.data - patch.fields.T @ own
-            values, slopes = loss(self.xp, psi * psi, 1)
+            values, slopes = loss(self.xp, psi * psi)
             psi *= slopes
             total = float(self.xp.sum(values))
             return total, to_numpy(patch.fields @ psi), self._moments(patch, own @ psi.T)
@@ -277,84 +268,31 @@ class Products:
             energy[patch.tile.members] = to_numpy(self.xp.vecdot(residual, residual))
         return energy
 
-    def curvatures(
-        self,
-        weights: FloatArray,
-        loss: Loss | None,
-        newton: bool = True,
-        repulsion: FloatArray | None = None,
-    ) -> Curvatures:
-        """Return the sums that a Hessian needs; ``loss`` is None for least squares.
+    def jacobian_products(self) -> tuple[FloatArray, FloatArray]:
+        """Return GGᵀ (P, P) and GFᵀ (P, K), for the Jacobian G = ∂F/∂θ of shape (P, V)."""
+        k, m, n = self.shape
 
-        Without ``newton``, those that involve the residual are left at zero. ``repulsion``
-        is R (K, K) of a penalty whose derivative by F is RF.
-        """
-        xp, (k, m, n), d = self.xp, self.shape, self.d
-
-        def one(patch: _Patch) -> tuple[float, list[FloatArray]]:
-            tile, own, weight = patch.tile, self.put(weights[patch.active]), 1.0
-            values, slopes = patch.terms
+        def one(patch: _Patch) -> tuple[FloatArray, FloatArray]:
             # G on this tile: (active, M, n, locations), then with the first three axes joined.
-            changes = self._polynomials(patch.forms, tile)
-            rows = changes * slopes[:, :, None, :]
+            rows = self._polynomials(patch.forms, patch.tile)
+            rows *= patch.slopes[:, :, None, :]
             if m > 1:
-                rows = xp.concat([rows, values[:, :, None, :]], axis=2)
-            flat = (-1, len(tile.members))
-            rows = xp.reshape(rows, flat)
-            parts = [rows @ rows.T, rows @ patch.fields.T]
-            if newton or loss is not None:
-                psi = tile.data - patch.fields.T @ own
-            if loss is not None:
-                _, damping, weighting = loss(xp, psi * psi, 2)
-                psi *= damping
-                weight = float(xp.mean(xp.maximum(weighting, self.put(0))))
-            if newton:
-                image = own @ psi.T
-                if repulsion is not None:
-                    image -= self.put(repulsion[patch.active][:, patch.active]) @ patch.fields
-                bent = self._terms(tile, patch.forms, order=2)[2] * image[:, None, :]
-                # Moments of pairs of monomials would cancel too much for float32 at a sharp tip.
-                changes *= bent[:, :, None, :]
-                moments = xp.reshape(changes, flat) @ tile.monomials.T
-                parts += [rows @ psi, moments, slopes @ image[:, :, None]]
-            return weight * len(tile.members), [*map(to_numpy, parts)]
+                rows = self.xp.concat([rows, patch.values[:, :, None, :]], axis=2)
+            rows = self.xp.reshape(rows, (-1, len(patch.tile.members)))
+            return to_numpy(rows @ rows.T), to_numpy(rows @ patch.fields.T)
 
         # Scatter each tile's sums to the rows of the factors that reach it.
-        size = k * m * n
-        gg, gf = np.zeros((size, size)), np.zeros((size, k))
-        g_psi, second = np.zeros((size, self.data.n_samples)), np.zeros((k, m, n, n))
-        sloped, weight = np.zeros((k, m, 1)), 0.0
-        for patch, (share, parts) in zip(self.patches, self.map(one, self.patches), strict=True):
+        gg, gf = np.zeros((k * m * n, k * m * n)), np.zeros((k * m * n, k))
+        for patch, (own_gg, own_gf) in zip(self.patches, self.map(one, self.patches), strict=True):
             index = (patch.active[:, None] * (m * n) + np.arange(m * n)).ravel()
-            _add_block(gg, index, index, parts[0])
-            _add_block(gf, index, patch.active, parts[1])
-            weight += share / len(self.data.coords)
-            if newton:
-                g_psi[index] += parts[2]
-                moments = parts[3].reshape(patch.forms.shape)
-                second[patch.active, :, : d + 1, : d + 1] += moments @ patch.forms.mT
-                sloped[patch.active] += parts[4]
-        # Complete the second derivatives, and weight every component by its proportion.
-        second = (second + second.mT) / 2
-        first = np.einsum("kpt,kt->kp", g_psi.reshape(k, m * n, -1), weights).reshape(k, m, n)
-        if repulsion is not None:
-            first -= np.vecdot(gf.reshape(k, m, n, k), repulsion[:, None, None])
-        second += _slope_terms(first, -2 * sloped / self.factors.widths[..., None], d)
-        second *= self.factors.proportions[..., None, None]
+            _add_block(gg, index, index, own_gg)
+            _add_block(gf, index, patch.active, own_gf)
+
+        # Weight every component by its proportion.
         shares = np.repeat(self.factors.proportions.ravel(), n)[:, None]
         gg *= shares
         gg *= shares.T
-        return Curvatures(gg, shares * gf, shares * g_psi, second, weight)
-
-    def _terms(self, tile: _Tile, forms: FloatArray, order: int) -> list[Array]:
-        """Return the profile and its derivatives, each (active, M, locations)."""
-        y = self.xp.maximum(self._polynomials(-forms[:, :, self.d], tile), self.floor)
-        terms = self.profile.derivatives(self.xp, y, self.d, order)
-        if tile.gains is not None:
-            # A Gaussian's terms are one array, which must be multiplied only once.
-            for term in {id(term): term for term in terms}.values():
-                term *= tile.gains
-        return terms
+        return gg, shares * gf
 
     def _polynomials(self, forms: FloatArray, tile: _Tile) -> Array:
         values = self.put(forms.reshape(-1, self.d + 2)) @ tile.monomials
@@ -362,14 +300,13 @@ class Products:
 
     def _moments(self, patch: _Patch, image: Array) -> FloatArray:
         """Return Σᵥ image ∘ ∂φ/∂θ on one tile, with shape (active, M, n)."""
-        values, slopes = patch.terms
-        sloped = self.xp.reshape(slopes * image[:, None, :], (-1, image.shape[1]))
+        sloped = self.xp.reshape(patch.slopes * image[:, None, :], (-1, image.shape[1]))
         moments = to_numpy(sloped @ patch.tile.monomials.T).reshape(
             len(patch.active), -1, 1, self.d + 2
         )
         pulled = (patch.forms * moments).sum(axis=3)
         if self.shape[1] > 1:
-            pulled = np.concatenate([pulled, to_numpy(values @ image[:, :, None])], axis=2)
+            pulled = np.concatenate([pulled, to_numpy(patch.values @ image[:, :, None])], axis=2)
         return np.asarray(pulled)
 
     def _total(self, moments: Iterable[FloatArray]) -> FloatArray:
@@ -388,20 +325,6 @@ def _linear_forms(offsets: FloatArray, widths: FloatArray) -> FloatArray:
     forms[..., d, d] = 1
     forms[..., d, -1] = (offsets**2).sum(axis=-1)
     return forms / widths[..., None, None]
-
-
-def _slope_terms(first: FloatArray, along_centers: FloatArray, d: int) -> FloatArray:
-    """Return the second derivatives that follow from the first ones (K, M, n).
-
-    ∂²y/∂c² is the constant −2/w, differentiating by log w changes the sign of any ∂y, and
-    differentiating by the log proportion changes nothing.
-    """
-    second = np.zeros((*first.shape, first.shape[2]))
-    second[..., range(d), range(d)] = along_centers
-    second[..., d, :] = second[..., d] = -first
-    if first.shape[2] > d + 1:
-        second[..., d + 1, :] = second[..., d + 1] = first
-    return second
 
 
 def _add_block(total: FloatArray, rows: IntArray, columns: IntArray, block: FloatArray) -> None:

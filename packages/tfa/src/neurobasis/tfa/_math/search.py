@@ -9,7 +9,7 @@ finer one, where the same is done again.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
 
@@ -24,11 +24,17 @@ from neurobasis.core.memory import require_memory
 from neurobasis.core.typing import FloatArray
 from neurobasis.tfa._math.descent import Descent
 from neurobasis.tfa._math.factors import PROFILES, Factors
-from neurobasis.tfa._math.geometry import cubic_cells, is_laid_out, on_spheres, squared_scale
+from neurobasis.tfa._math.geometry import (
+    cubic_cells,
+    is_laid_out,
+    on_spheres,
+    spacing,
+    squared_scale,
+)
 from neurobasis.tfa._math.objective import Evaluation
+from neurobasis.tfa._math.products import TiledData
 from neurobasis.tfa._math.scaling import Standardized, column_blocks
 from neurobasis.tfa._math.settings import TUNING
-from neurobasis.tfa._math.sketch import Sketch, make_sketch, n_temporal_components
 
 _VALUE = attrgetter("value")
 _NEGLIGIBLE = 1e-8  # of an atom's peak: less than float32 resolves
@@ -56,7 +62,8 @@ class Search:
 
     @cached_property
     def middle(self) -> Sketch | None:
-        n_cells = min(max(4000, 120 * self.n_factors), len(self.full.data.coords) // 3)
+        n_cells = max(TUNING.fewest_fine_cells, TUNING.fine_cells_per_factor * self.n_factors)
+        n_cells = min(n_cells, len(self.full.data.coords) // TUNING.locations_per_cell)
         if n_cells < 2 * self.n_cells:
             return None
         return make_sketch(self.full.data, n_cells, self.n_samples, self.limit)
@@ -75,16 +82,19 @@ class Search:
         objective = self.full.objective
         return Dictionary(self.coarse, objective.kernel, objective.ridge, self.full.width_bounds)
 
-    def pursuit_start(self) -> Factors:
-        """Return the greedy choice of single-component factors."""
-        return self.dictionary.choose(self.n_factors)[0]
+    def start(self, name: str, data: Standardized, seed: int) -> Factors:
+        """Return single-component factors: the greedy choice, or one of the clusterings."""
+        if name == "pursuit":
+            return self.dictionary.choose(self.n_factors)[0]
+        coords, bounds = self.full.data.coords, self.full.width_bounds
+        return cluster_start(name, data, coords, self.n_factors, bounds, seed)
 
     def improve(self, start: Factors) -> Factors:
         """Take single-component factors to a good basin, and give them their components."""
         finest = self.middle or self.coarse
         # Until the sources are found, true overlaps cannot be told from twins.
-        coarse = replace(self.full.on(self.coarse), parts_twins=False)
-        middle = self.full.on(finest)
+        coarse = replace(self.full.on(self.coarse.data, self.coarse.edge), parts_twins=False)
+        middle = self.full.on(finest.data, finest.edge)
 
         def atoms(point: Evaluation, count: int) -> tuple[Factors, FloatArray]:
             return self.dictionary.choose(count, point.factors)
@@ -103,7 +113,7 @@ class Search:
             return singles.factors
 
         # 3. Components may refine one source's shape, or be separate sources that act together.
-        starts = [_divided(singles, self.n_components)]
+        starts = [_divided(singles, finest, self.n_components)]
         if self.full.layout is None:  # on the cortex, such sources would join the hemispheres
             starts.append(self._grouped(coarse, singles.factors))
         trials = (
@@ -138,8 +148,11 @@ class Search:
 
 
 def coarse_cells(n_factors: int, n_components: int) -> int:
-    """Return the size of a coarse sketch: a few dozen cells per factor, or six among hundreds."""
-    return max(800, min(12 * (n_components + 1) * n_factors, 4000), 6 * n_factors)
+    """Return the size of a coarse sketch."""
+    usual = TUNING.coarse_cells_per_factor * (n_components + 1) * n_factors
+    return max(
+        int(np.clip(usual, *TUNING.coarse_cells)), TUNING.fewest_cells_per_factor * n_factors
+    )
 
 
 def _settle(descent: Descent, factors: Factors) -> Evaluation:
@@ -192,18 +205,76 @@ def _twin(point: Evaluation) -> int | None:
     return int(pair[sizes[pair].argmin()]) if likeness.max() > 0.5 else None
 
 
-def _divided(singles: Evaluation, n_components: int) -> Factors:
+def _divided(singles: Evaluation, sketch: Sketch, n_components: int) -> Factors:
     """Spread each factor's components along the axis on which the residual wants it longer."""
-    factors, d = singles.factors, singles.factors.centers.shape[2]
-    bends = singles.products.curvatures(singles.weights, None).second[:, :, :d, :d]
-    axes = np.linalg.eigh(bends)[1][..., -1] * np.sqrt(factors.widths)[..., None]
+    factors, weights = singles.factors, singles.weights
+    fields = factors.evaluate(sketch.coords, singles.objective.kernel)
+    # Where each factor should be higher, (K, cells), and the second moments of that, (K, D, D).
+    wanted = weights @ sketch.rows.T - weights @ weights.T @ fields
+    wanted *= np.abs(fields) * sketch.counts
+    offsets = sketch.coords - factors.centers
+    moments = (offsets * wanted[..., None]).mT @ offsets
+    axes = np.linalg.eigh(moments)[1][:, None, :, -1] * np.sqrt(factors.widths)[..., None]
     steps = np.linspace(-1, 1, n_components)
-    parts = factors.split(1.2**steps)
-    return replace(parts, centers=parts.centers + 0.2 * steps[:, None] * axes)
+    return Factors.of(factors.centers + 0.2 * steps[:, None] * axes, factors.widths * 1.2**steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Sketch:
+    """Means over cubic cells: ``rows`` (cells, samples), at ``coords``, of ``counts`` locations.
+
+    Smooth factors hardly notice when neighbouring locations are averaged, and K factors explain
+    little outside the leading temporal components. The objective on such a sketch differs from the
+    full one by nearly a constant.
+    """
+
+    rows: FloatArray
+    coords: FloatArray
+    counts: FloatArray
+    edge: float
+    data: TiledData
+
+
+def make_sketch(
+    data: TiledData, n_cells: int, n_samples: int, limit: float | None = None
+) -> Sketch:
+    """Average ``data`` in about ``n_cells`` cells, and keep about ``n_samples`` components.
+
+    Values beyond ±``limit`` are clipped first, so that outliers do not attract factors.
+    """
+    if len(data.coords) > 1.5 * n_cells:
+        labels, edge = cubic_cells(data.coords, n_cells)
+    else:
+        labels, edge = np.arange(len(data.coords)), spacing(data.coords)
+    rows, coords, counts = data.pool(labels, limit)
+    if rows.shape[1] > 2 * n_samples:
+        rows = rows @ leading_components(rows, counts, n_samples)
+    return Sketch(
+        rows, coords, counts, edge, TiledData(rows.__getitem__, coords, data.backend, counts)
+    )
+
+
+def leading_components(rows: FloatArray, counts: FloatArray, count: int) -> FloatArray:
+    """Return an orthonormal basis (T, count) by randomised subspace iteration (Halko et al.)."""
+    basis = np.random.default_rng(0).standard_normal((rows.shape[1], count)).astype(rows.dtype)
+    weights = counts[:, None].astype(rows.dtype)
+    for _ in range(2):
+        basis = np.linalg.qr(rows.T @ (weights * (rows @ basis)))[0]
+    return basis
+
+
+def n_temporal_components(n_factors: int) -> int:
+    """Return how many temporal components a sketch keeps: well over what the factors can span."""
+    spare = min(n_factors + 10, TUNING.most_spare_temporal)
+    return max(n_factors + spare, TUNING.fewest_temporal)
 
 
 class Dictionary:
-    """Candidate factors on a sketch: narrow ones at every cell, and wider ones more sparsely."""
+    """Candidate factors on a sketch: narrow ones at every cell, and wider ones more sparsely.
+
+    The pursuit among these atoms is orthogonal least squares (Chen, Billings and Luo, 1989): each
+    step adds the one that lowers the objective most once all weights are refitted.
+    """
 
     def __init__(
         self, sketch: Sketch, kernel: str, ridge: float, width_bounds: tuple[float, float]

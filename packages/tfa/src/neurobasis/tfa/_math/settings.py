@@ -41,12 +41,18 @@ class GroupSettings:
 class Tuning:
     """Constants that trade time against the quality of a minimum, each with its reason."""
 
+    # Products.
+    #: Locations in a tile. A CPU's must stay in cache, so a long recording gets a quarter.
+    cpu_tile: int = 2048
+    gpu_tile: int = 32768
+    long_recording: int = 512
+    #: For fewer tiles, waking the threads costs more than they save.
+    fewest_threaded: int = 8
+
     # Descent.
-    #: A Hessian costs several gradients, and a slightly stale one steers as well.
-    steps_per_hessian: int = 6
-    #: Beyond this many components, L-BFGS reaches a minimum sooner than Newton's method.
+    #: Beyond this many components, L-BFGS reaches a minimum sooner than Gauss–Newton steps.
     many_factors: int = 100
-    #: Starts are rough, so the first Newton step is damped.
+    #: Starts are rough, so the first step is damped.
     first_damping: float = 1e-2
     #: Under a robust loss, sketches clip the scaled data here, at 2.8 standard deviations.
     outlier: float = 2.0
@@ -56,9 +62,11 @@ class Tuning:
     onset_cosine: float = 0.6
     most_cosine: float = 0.7
     #: A pair at the limit costs this much of a factor's even share of the data's energy.
-    twin_cost: float = 0.003
+    twin_cost: float = 0.01
     #: While a pair stays beyond the limit, the penalty is raised tenfold, at most so often.
     most_stiffenings: int = 3
+    #: Twins' weights oppose each other: on real recordings, the worst pair's cosine is below −0.5.
+    opposed_weights: float = -0.3
     #: A residual is white below this correlation between neighbours, which as many pairs measure.
     white_correlation: float = 0.05
     neighbour_pairs: int = 1000
@@ -68,6 +76,18 @@ class Tuning:
     most_parting_loss: float = 0.05
 
     # The search for a basin. test_search.py holds it to the fit that starts from the truth.
+    #: A coarse sketch has a few dozen cells per factor, but among hundreds of factors only six.
+    coarse_cells_per_factor: int = 12
+    coarse_cells: tuple[int, int] = (800, 4000)
+    fewest_cells_per_factor: int = 6
+    #: A fine sketch resolves all but the narrowest factors.
+    fine_cells_per_factor: int = 120
+    fewest_fine_cells: int = 4000
+    #: Smaller cells would save too little time.
+    locations_per_cell: int = 3
+    #: A sketch keeps twice the temporal components that the factors can span, within these limits.
+    fewest_temporal: int = 128
+    most_spare_temporal: int = 110
     #: Sketches only have to rank basins, so their descents stop early.
     coarse_tol: float = 2e-4
     middle_tol: float = 1e-4
@@ -96,6 +116,8 @@ class Tuning:
     # Descent on subsets.
     #: More steps on one subset would fit its noise.
     steps_per_subset: int = 3
+    #: The descent ends once three subsets together gain less than this share of the objective.
+    least_subset_gain: float = 3e-4
     #: Progress is judged on at least this many locations, which keeps the judge's noise low.
     least_tracked: int = 6000
 
@@ -122,6 +144,9 @@ class Tuning:
     least_deviation: float = 0.02
 
     # HTFA's first template.
+    #: A subject's sketch stands in for it in all rounds but the last, so few cells will not do.
+    subject_cells_per_factor: int = 100
+    fewest_subject_cells: int = 2000
     #: Free fits start from the pooled template, which may lie far from a subject.
     free_steps: int = 20
     #: Two fits found the same factor if its centres are within this share of its radius, √w.
@@ -147,8 +172,12 @@ class Tuning:
 
     # HTFA's rounds.
     #: A subject's fit is continued in the next round, so it need not converge in this one.
-    round_tol: float = 1e-5
     round_steps: int = 10
+    #: The rounds end below this move of the templates, or this relative change of the objective.
+    least_template_move: float = 1e-3
+    least_objective_change: float = 1e-5
+    #: They have stalled if three rounds do not shrink the smallest move to this share.
+    stalled_share: float = 0.9
     #: Anderson acceleration: the updates that it recalls, and its longest move in a node's units.
     anderson_memory: int = 3
     longest_leap: float = 0.1

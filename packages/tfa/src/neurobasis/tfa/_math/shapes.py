@@ -16,7 +16,7 @@ from neurobasis.core.memory import require_memory
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.tfa._math.fit import FactorFit
-from neurobasis.tfa._math.geometry import is_laid_out, part_of
+from neurobasis.tfa._math.geometry import is_laid_out, part_of, spacing
 from neurobasis.tfa._math.products import open_backend
 from neurobasis.tfa._math.scaling import Standardized, column_blocks
 from neurobasis.tfa._math.settings import TUNING, Settings
@@ -181,25 +181,17 @@ def _explained(X: FloatArray, maps: FloatArray, ridge: float) -> float:
     return float(np.vdot(weights, cross + ridge * weights))
 
 
-class Locations:
-    """The locations at which deviations are known, to be looked up from other points."""
+def nearest_locations(coords: FloatArray, points: FloatArray) -> tuple[IntArray, BoolArray]:
+    """Return each point's nearest location, and whether that is closer than a neighbour."""
+    if np.array_equal(points, coords):
+        return np.arange(len(points)), np.ones(len(points), dtype=bool)
+    distances, columns = KDTree(coords).query(points)
+    return columns, distances <= 0.99 * spacing(coords)
 
-    def __init__(self, coords: FloatArray) -> None:
-        self.coords = coords
-        self.tree = KDTree(coords)
-        sample = coords[:: max(1, len(coords) // 1000)]
-        self.spacing = float(np.median(self.tree.query(sample, k=2)[0][:, 1]))
 
-    def nearest(self, points: FloatArray) -> tuple[IntArray, BoolArray]:
-        """Return each point's nearest location, and whether that is closer than a neighbour."""
-        if np.array_equal(points, self.coords):
-            return np.arange(len(points)), np.ones(len(points), dtype=bool)
-        distances, columns = self.tree.query(points)
-        return columns, distances <= 0.99 * self.spacing
-
-    def resample(self, deviations: sparse.csc_array, points: FloatArray) -> sparse.csc_array:
-        """Return ``deviations`` (K, locations) at the points. Far from all locations they are 0."""
-        columns, near = self.nearest(points)
-        return sparse.csc_array(
-            deviations[:, columns] @ sparse.diags_array(near.astype(np.float32))
-        )
+def resample(
+    deviations: sparse.csc_array, coords: FloatArray, points: FloatArray
+) -> sparse.csc_array:
+    """Return ``deviations`` (K, V) at other points. Far from all ``coords`` they are 0."""
+    columns, near = nearest_locations(coords, points)
+    return sparse.csc_array(deviations[:, columns] @ sparse.diags_array(near.astype(np.float32)))

@@ -20,9 +20,14 @@ from neurobasis.tfa._math.geometry import Layout, cubic_cells
 from neurobasis.tfa._math.objective import Evaluation, Objective
 from neurobasis.tfa._math.penalties import FactorPrior, Penalty
 from neurobasis.tfa._math.products import Backend, TiledData
-from neurobasis.tfa._math.search import Search, coarse_cells
+from neurobasis.tfa._math.search import (
+    Search,
+    Sketch,
+    coarse_cells,
+    leading_components,
+    make_sketch,
+)
 from neurobasis.tfa._math.settings import TUNING
-from neurobasis.tfa._math.sketch import Sketch, leading_components, make_sketch
 from neurobasis.tfa._math.template import align
 
 
@@ -55,8 +60,11 @@ class SubjectSketch:
         """Sketch a subject. Each half of a long recording keeps its own leading components."""
         full, n_samples = problem.full, problem.full.data.n_samples
         # As in a single fit, cells hold three or more locations, unless there are few.
-        most_cells = max(len(problem.coords) // 3, 2000)
-        n_cells = min(max(4000, 100 * problem.settings.n_factors), most_cells)
+        n_cells = TUNING.subject_cells_per_factor * problem.settings.n_factors
+        most_cells = len(problem.coords) // TUNING.locations_per_cell
+        n_cells = min(
+            max(n_cells, TUNING.fewest_fine_cells), max(most_cells, TUNING.fewest_subject_cells)
+        )
         sketch = make_sketch(full.data, n_cells, n_samples, problem.limit)
         rows, most = sketch.rows.astype(np.float32), problem.search.n_samples
         split = n_samples // 2 if n_samples >= TUNING.fewest_halved_samples else 0
@@ -112,7 +120,7 @@ class SubjectSketch:
         descent = Descent(replace(self.objective, ridge=ridge), data, self.box, bounds, self.layout)
         if not self.blur:  # every cell is one location
             return descent
-        return descent.on(Sketch(rows, coords, counts, self.edge, data))
+        return descent.on(data, self.edge)
 
     def search(self, descent: Descent, n_factors: int, n_components: int) -> Search:
         """Return a search for factors whose finer sketch is this one, laid out as ``descent``."""
@@ -132,9 +140,7 @@ class SubjectSketch:
             penalty = Penalty(replace(prior, widths=np.add(prior.widths, self.blur)))
             descent = replace(descent, objective=replace(descent.objective, penalty=penalty))
         blurred = replace(start, widths=start.widths + self.blur)
-        many = start.widths.size > TUNING.many_factors
-        tol = TUNING.middle_tol if many else TUNING.round_tol
-        return descent.run(blurred, tol, min(steps, self.max_iter)).point
+        return descent.run(blurred, TUNING.middle_tol, min(steps, self.max_iter)).point
 
     def sharp(self, factors: Factors) -> Factors:
         """Return the factors of a result without the blur."""
@@ -157,13 +163,10 @@ def _blur(fine: Descent, sketch: Sketch) -> float:
 
 
 @single_threaded()
-def fit_under(
-    subject: SubjectSketch, prior: FactorPrior, starts: Sequence[Factors]
-) -> tuple[Factors, float]:
-    """Return the best fit from these starts, matched to the prior, and its objective."""
-    descent = subject.descent()
-    best = min((subject.solve(descent, start, prior) for start in starts), key=lambda p: p.value)
-    return align(prior.mean, subject.sharp(best.factors)), best.value
+def fit_under(subject: SubjectSketch, prior: FactorPrior, start: Factors) -> tuple[Factors, float]:
+    """Return the fit from this start, matched to the prior, and its objective."""
+    point = subject.solve(subject.descent(), start, prior)
+    return align(prior.mean, subject.sharp(point.factors)), point.value
 
 
 @single_threaded()
@@ -179,13 +182,11 @@ def held_out_errors(
     if subject.split:
         subject = subject.coarsened(coarse_cells(*priors[0].mean.widths.shape))
         early, late = slice(subject.split), slice(subject.split, None)
-        halves = [subject.descent(columns=early), subject.descent(columns=late)]
+        folds = [(subject.descent(columns=early), subject.descent(columns=late))]
     else:
-        halves = [subject.descent(cells) for cells in _slabs(subject, priors[0].mean)]
+        even, odd = map(subject.descent, _slabs(subject, priors[0].mean))
+        folds = [(even, odd), (odd, even)] if swap else [(even, odd)]
     errors = np.zeros(len(priors))
-    folds = [halves]
-    if swap and not subject.split:
-        folds.append(halves[::-1])
     for train, test in folds:
         factors = priors[0].mean
         for i, prior in enumerate(priors):

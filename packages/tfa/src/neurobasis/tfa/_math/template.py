@@ -228,9 +228,7 @@ class Rounds:
         if self.reason or self.hierarchy.accumulates or len(self.steps) < 2:
             return self
         units = self._units()
-        before, after = np.moveaxis(
-            np.array(self.steps), 1, 0
-        )  # each (updates, nodes, K, M, D + 2)
+        before, after = np.swapaxes(self.steps, 0, 1)  # each (updates, nodes, K, M, D + 2)
         moves = ((after - before) / units).reshape(len(after), -1)
         # Find the mixture of recent updates whose moves cancel best, and go to its end.
         shares = np.linalg.lstsq(np.diff(moves, axis=0).T, moves[-1], rcond=1e-3)[0]
@@ -248,11 +246,12 @@ class Rounds:
 
 def stop_reason(changes: Sequence[float], objectives: Sequence[float]) -> str | None:
     """Say why the rounds should end, given each one's template change and summed objective."""
-    if changes[-1] <= 1e-3:
+    if changes[-1] <= TUNING.least_template_move:
         return "converged"
-    if len(changes) > 3 and min(changes[-3:]) >= 0.9 * min(changes[:-3]):
+    if len(changes) > 3 and min(changes[-3:]) >= TUNING.stalled_share * min(changes[:-3]):
         return "stalled"
-    if len(objectives) > 2 and np.abs(np.diff(objectives[-3:])).max() < 1e-5 * objectives[-1]:
+    recent = np.abs(np.diff(objectives[-3:]))
+    if len(recent) == 2 and recent.max() < TUNING.least_objective_change * objectives[-1]:
         return "objective"
     return None
 

@@ -83,12 +83,17 @@ def orthogonalizer(gram: FloatArray, ridge: float) -> FloatArray:
     energies = gram.diagonal()
     present = energies > _NEGLIGIBLE * energies.max()
     gains = present / np.sqrt(np.where(present, energies, 1))
-    values, vectors = np.linalg.eigh(gains[:, None] * gram * gains)
-    kept = values > _NEGLIGIBLE * values[-1]
-    inverse_root = (vectors[:, kept] / np.sqrt(values[kept])) @ vectors[:, kept].T
+    root = inverse_root(gains[:, None] * gram * gains, _NEGLIGIBLE)
 
     # The weights times FFᵀ + βI are X Fᵀ.
-    return np.asarray(((gram + ridge * np.eye(len(gram))) * gains) @ inverse_root * present)
+    return np.asarray(((gram + ridge * np.eye(len(gram))) * gains) @ root * present)
+
+
+def inverse_root(matrix: FloatArray, rtol: float) -> FloatArray:
+    """Return the symmetric square root of a positive semi-definite matrix's pseudo-inverse."""
+    values, vectors = np.linalg.eigh(matrix)
+    kept = values > rtol * values[-1]
+    return np.asarray(vectors[:, kept] / np.sqrt(values[kept]) @ vectors[:, kept].T)
 
 
 @dataclass(frozen=True)

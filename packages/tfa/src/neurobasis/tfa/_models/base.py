@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from copy import deepcopy
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -15,12 +14,17 @@ from scipy.spatial import KDTree
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
+from neurobasis.core.checks import check_choice, check_integer
 from neurobasis.core.images import ImageSpace
 from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.tfa._inputs.recording import check_coords
-from neurobasis.tfa._math.factors import Factors
+from neurobasis.tfa._inputs.settings import check_subsample, check_tolerance, check_width_bounds
+from neurobasis.tfa._math.factors import PROFILES, Factors
 from neurobasis.tfa._math.geometry import VOLUME, part_of, place_points, to_anatomy
-from neurobasis.tfa._math.shapes import Locations
+from neurobasis.tfa._math.penalties import LOSSES
+from neurobasis.tfa._math.scaling import column_blocks
+from neurobasis.tfa._math.settings import Settings
+from neurobasis.tfa._math.shapes import resample
 from neurobasis.tfa._math.weights import FitStatistics
 
 if TYPE_CHECKING:
@@ -42,7 +46,6 @@ FITTED_FACTORS: dict[str, Any] = {
     "stop_reason_": str,
     "converged_": bool,
 }
-_BLOCK_VOXELS = 8192
 
 
 class FactorModel(BaseEstimator):  # type: ignore[misc]
@@ -109,7 +112,24 @@ class FactorModel(BaseEstimator):  # type: ignore[misc]
             On the cortex, ``structure`` and ``vertex`` name the centre, all positions are
             anatomical, and ``width`` and ``spread`` are in mm² and mm of cortex.
         """
-        return factor_table(self)
+        centroids, variances, mean_squares = self._moments()
+        table = place_table(self.centers_, self.widths_)
+        n_axes: int | IntArray = max(1, np.count_nonzero(np.ptp(self.coords_, axis=0)))
+        if self._chart is not None:
+            # On the cortex: name each centre's vertex, and measure along the two axes of the sheet.
+            tree, centers = KDTree(self.coords_), self._factors.mean_centers
+            centroids = self._chart[tree.query(centroids)[1], :3]
+            variances *= self.widths_ / self._factors.mean_widths
+            n_axes = np.where(part_of(centers) == VOLUME, 3, 2)
+            if self.space_ is not None:
+                nearest = self.space_.column_table().iloc[tree.query(centers)[1]]
+                table.insert(0, "vertex", nearest["vertex"].array)
+                table.insert(0, "structure", nearest["structure"].array)
+        table[[f"centroid_{axis}" for axis in "xyz"[: centroids.shape[1]]]] = centroids
+        table["spread"] = np.sqrt(variances / n_axes)
+        weights = np.vstack(list(self.weights_))
+        table["strength"] = np.sqrt(mean_squares * np.mean(weights**2, axis=0))
+        return table
 
     def component_table(self) -> pd.DataFrame:
         """Describe the components of each factor, as the command's ``components.tsv`` does.
@@ -119,7 +139,11 @@ class FactorModel(BaseEstimator):  # type: ignore[misc]
         DataFrame
             The centre, ``width`` and ``proportion``, by factor and component.
         """
-        return component_table(self._in_brain(self._factors))
+        factors = self._in_brain(self._factors)
+        k, m, d = factors.centers.shape
+        table = place_table(factors.centers.reshape(-1, d), factors.widths.ravel())
+        index = pd.MultiIndex.from_product([range(k), range(m)], names=["factor", "component"])
+        return table.assign(proportion=factors.proportions.ravel()).set_axis(index)
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the factors as numbered discs; see :func:`~neurobasis.tfa.plotting.plot_factors`.
@@ -148,9 +172,60 @@ class FactorModel(BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         return Factors(self.component_centers_, self.component_widths_, self.component_proportions_)
 
-    @cached_property
-    def _locations(self) -> Locations:
-        return Locations(self.coords_)
+    def _settings(self) -> Settings:
+        """Check the arguments that TFA and HTFA share, as far as one can without the data."""
+        n_factors = check_integer("n_factors", self.n_factors, minimum=1)
+        n_components = check_integer(
+            "components_per_factor", self.components_per_factor, minimum=1, maximum=3
+        )
+        loss = check_choice("loss", self.loss, [*LOSSES, "linear+soft_l1"])
+        mode = check_choice("mode", self.mode, ("fast", "exact"))
+        check_choice("standardize", self.standardize, ("auto", True, False))
+        free = check_choice("shape", self.shape, ("radial", "free")) == "free"
+        if free and loss != "linear":
+            raise ValueError(
+                f"shape='free' fits each voxel by least squares, which would undo loss={loss!r}. "
+                "Remove outliers with confounds, and use loss='linear'."
+            )
+        return Settings(
+            n_factors=n_factors,
+            n_components=n_components,
+            kernel=check_choice("kernel", self.kernel, PROFILES),
+            free=free,
+            losses=tuple(loss.split("+")),
+            standardize=self.standardize,
+            ridge=check_choice("weight_method", self.weight_method, ("ridge", "ols")) == "ridge",
+            n_init=check_integer("n_init", self.n_init, minimum=1),
+            width_bounds=check_width_bounds(self.width_bounds),
+            subsample=check_subsample(self.subsample),
+            exact=mode == "exact",
+            max_iter=check_integer("max_iter", self.max_iter, minimum=0),
+            tol=check_tolerance(self.tol, mode, loss, n_factors, n_components),
+            device=self.device,
+        )
+
+    def _moments(self) -> tuple[FloatArray, FloatArray, FloatArray]:
+        """Return the centroid and variance of each radial map's positive part, and mean squares."""
+        factors, coords = self._factors, self.coords_
+        origin = coords.mean(axis=0)
+        moments = np.zeros((len(factors), coords.shape[1] + 2))  # of (1, ‖r‖², r)
+        energy = np.zeros(len(factors))
+        for block in column_blocks((len(factors), len(coords))):
+            maps = factors.evaluate(coords[block], self.kernel)
+            offsets = coords[block] - origin
+            powers = np.column_stack([np.ones(len(offsets)), (offsets**2).sum(axis=1), offsets])
+            moments += np.maximum(maps, 0) @ powers
+            # A free shape's faint, distant parts would draw the centroid off, so count only here.
+            if self.shape_deviations_ is not None:
+                maps += self.shape_deviations_[:, block].toarray()
+            energy += np.vecdot(maps, maps)
+
+        # A factor that vanishes inside the mask keeps its centre as its centroid.
+        present = moments[:, :1] > 0
+        means = moments / np.where(present, moments[:, :1], 1)
+        variances = np.maximum(means[:, 1] - (means[:, 2:] ** 2).sum(axis=1), 0)
+        centroids = np.where(present, means[:, 2:] + origin, factors.mean_centers)
+        return centroids, variances, energy / len(coords)
 
     def _maps(self, points: FloatArray, factors: Any = slice(None)) -> FloatArray:
         """Evaluate some of the factors at any points, as (n_factors, n_points)."""
@@ -163,11 +238,9 @@ class FactorModel(BaseEstimator):  # type: ignore[misc]
     def _deviations_at(self, points: FloatArray) -> sparse.csc_array | None:
         if self.shape_deviations_ is None or points is self.coords_:
             return self.shape_deviations_
-        return self._locations.resample(self.shape_deviations_, points)
+        return resample(self.shape_deviations_, self.coords_, points)
 
     def _store(self, factors: Factors, deviations: sparse.csc_array | None = None) -> None:
-        for cached in "_locations", "_gram":
-            self.__dict__.pop(cached, None)
         self.shape_deviations_ = deviations
         self.centers_, self.widths_ = self._places(factors)
         self.component_centers_ = factors.centers
@@ -198,85 +271,6 @@ class FactorModel(BaseEstimator):  # type: ignore[misc]
         if coords.shape[1] != d:
             raise ValueError(f"coords has {coords.shape[1]} columns, but the factors are {d}-D.")
         return coords
-
-
-class FittedFactors(Protocol):
-    """What a table needs of a fitted model. ``weights_`` may be a list, with an array a subject."""
-
-    coords_: NDArray[np.float64]
-    centers_: FloatArray
-    widths_: FloatArray
-    space_: ImageSpace | None
-    _chart: FloatArray | None
-    kernel: str
-    shape_deviations_: Any
-
-    @property
-    def weights_(self) -> FloatArray | list[FloatArray]: ...
-
-    @property
-    def _factors(self) -> Factors: ...
-
-    def _maps(self, points: FloatArray) -> FloatArray: ...
-
-
-def factor_table(model: FittedFactors) -> pd.DataFrame:
-    """Give each factor's place, footprint and strength; ``TFA.factor_table`` has the columns."""
-    factors = model._factors
-    coords, centers = model.coords_, factors.mean_centers
-    # Sum the moments (1, ‖r‖², r) of the positive part of each map, a block of voxels at a time.
-    origin = coords.mean(axis=0)
-    moments = np.zeros((len(centers), coords.shape[1] + 2))
-    energy = np.zeros(len(centers))
-    for start in range(0, len(coords), _BLOCK_VOXELS):
-        points = coords[start : start + _BLOCK_VOXELS]
-        maps = model._maps(points)
-        energy += np.einsum("kv,kv->k", maps, maps)
-        if model.shape_deviations_ is not None:  # Faint, distant parts would draw the centroid off.
-            maps = factors.evaluate(points, model.kernel)
-        offsets = points - origin
-        powers = np.column_stack([np.ones(len(points)), (offsets**2).sum(axis=1), offsets])
-        moments += np.maximum(maps, 0) @ powers
-    # A factor that vanishes inside the mask keeps its centre as its centroid.
-    present = moments[:, :1] > 0
-    means = moments / np.where(present, moments[:, :1], 1)
-    variances = np.maximum(means[:, 1] - (means[:, 2:] ** 2).sum(axis=1), 0)
-    centroids = np.where(present, means[:, 2:] + origin, centers)
-    axes = "xyz"[: coords.shape[1]]
-    table = place_table(model.centers_, model.widths_)
-    n_axes: Any = max(1, np.count_nonzero(np.ptp(coords, axis=0)))
-    if model._chart is not None:
-        # On the cortex: name each centre's vertex, and measure along the two axes of the sheet.
-        tree = KDTree(coords)
-        centroids = model._chart[tree.query(centroids)[1], :3]
-        variances *= model.widths_ / factors.mean_widths
-        n_axes = np.where(part_of(centers) == VOLUME, 3, 2)
-        if model.space_ is not None:
-            nearest = model.space_.column_table().iloc[tree.query(centers)[1]]
-            table.insert(0, "vertex", nearest["vertex"].array)
-            table.insert(0, "structure", nearest["structure"].array)
-    table[[f"centroid_{axis}" for axis in axes]] = centroids
-    table["spread"] = np.sqrt(variances / n_axes)
-    weights = np.vstack(list(model.weights_))
-    table["strength"] = np.sqrt(energy / len(coords) * np.mean(weights**2, axis=0))
-    return table
-
-
-def component_table(factors: Factors) -> pd.DataFrame:
-    """Give the centre, width and proportion of every component, one row each."""
-    k, m, d = factors.centers.shape
-    index = pd.MultiIndex.from_product([range(k), range(m)], names=["factor", "component"])
-    table = pd.DataFrame(factors.centers.reshape(-1, d), index, list("xyz"[:d]))
-    table["width"] = factors.widths.ravel()
-    table["proportion"] = factors.proportions.ravel()
-    return table
-
-
-def weight_table(weights: FloatArray, runs: IntArray) -> pd.DataFrame:
-    """Give the run and the weights of every sample, one row each."""
-    table = pd.DataFrame(weights).add_prefix("factor_").rename_axis("sample")
-    table.insert(0, "run", runs)
-    return table
 
 
 def group_name(key: Hashable) -> str:

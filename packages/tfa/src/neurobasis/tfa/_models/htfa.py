@@ -5,17 +5,20 @@ from collections.abc import Hashable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from neurobasis.core.archive import Saveable, StoredState
 from neurobasis.core.arrays import check_device
+from neurobasis.core.checks import check_choice, check_integer, check_number
+from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray, PathLike, RandomStateLike
 from neurobasis.tfa._inputs.recording import in_layout
-from neurobasis.tfa._inputs.settings import check_group_settings, explicit_start
+from neurobasis.tfa._inputs.settings import explicit_start
 from neurobasis.tfa._inputs.study import Study, check_place, labels_in_order, list_subjects, named
 from neurobasis.tfa._math.factors import Factors
 from neurobasis.tfa._math.hierarchy import (
@@ -28,13 +31,16 @@ from neurobasis.tfa._math.hierarchy import (
 )
 from neurobasis.tfa._math.penalties import FactorPrior
 from neurobasis.tfa._math.settings import GroupSettings, Standardize
-from neurobasis.tfa._math.template import Tree, from_table
+from neurobasis.tfa._math.template import UPDATES, Tree, from_table
 from neurobasis.tfa._math.weights import FitStatistics
-from neurobasis.tfa._models.base import FITTED_FACTORS, FactorModel
+from neurobasis.tfa._models.base import (
+    FITTED_FACTORS,
+    FactorModel,
+    group_name,
+    place_table,
+    stack_tables,
+)
 from neurobasis.tfa._models.tfa import TFA, check_cleaned_alike
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def _upgrade_from_1(state: dict[str, Any]) -> None:
@@ -336,7 +342,21 @@ class HTFA(Saveable, FactorModel):
 
     def _check(self, X: Any, **reading: Any) -> tuple[GroupSettings, Study]:
         """Check the settings, and the subjects as far as their headers allow."""
-        settings = check_group_settings(vars(self))
+        update = check_choice("template_update", self.template_update, UPDATES)
+        if isinstance(self.prior_strength, str):
+            check_choice("prior_strength", self.prior_strength, ["auto"])
+            strength = 1.0 if update == "brainiak" else None
+        else:
+            strength = check_number("prior_strength", self.prior_strength, minimum=0)
+        if isinstance(self.init, str):
+            check_choice("init", self.init, ["pooled", "subject"])
+        settings = GroupSettings(
+            subject=self._settings(),
+            template_update=update,
+            prior_strength=strength,
+            max_rounds=check_integer("max_rounds", self.max_rounds, minimum=1),
+            seed=spawn_seeds(self.random_state, 1)[0],
+        )
         check_device(self.device, self.n_jobs)
         subjects = list_subjects(X, mesh=self.mesh, **reading)
         return settings, Study(subjects, settings.subject, self.n_jobs, self.progress)
@@ -564,7 +584,7 @@ class HTFA(Saveable, FactorModel):
         check_is_fitted(self)
         return [subject.weights_ for subject in self.subjects_]
 
-    def subject_table(self) -> "pd.DataFrame":
+    def subject_table(self) -> pd.DataFrame:
         """Describe each subject, as the command's ``subjects.tsv`` does.
 
         Returns
@@ -573,10 +593,6 @@ class HTFA(Saveable, FactorModel):
             Columns ``subject``, ``group`` if there are any, ``samples``, ``voxels``, ``r2``, and
             the root-mean-square ``distance`` of the subject's centres from the template's.
         """
-        import pandas as pd
-
-        from neurobasis.tfa._models.base import group_name
-
         check_is_fitted(self)
         fits = self.subjects_
         table = pd.DataFrame({"subject": [str(name) for name in self.subject_ids_]})
@@ -590,7 +606,7 @@ class HTFA(Saveable, FactorModel):
             distance=np.sqrt((offsets**2).sum(axis=2).mean(axis=1)),
         )
 
-    def subject_center_table(self) -> "pd.DataFrame":
+    def subject_center_table(self) -> pd.DataFrame:
         """Give each subject's factors, as the command's ``subject_centers.tsv`` does.
 
         Returns
@@ -598,13 +614,11 @@ class HTFA(Saveable, FactorModel):
         DataFrame
             The centre and ``width``, by subject and factor.
         """
-        from neurobasis.tfa._models.base import place_table, stack_tables
-
         check_is_fitted(self)
         tables = [place_table(fit.centers_, fit.widths_) for fit in self.subjects_]
         return stack_tables("subject", self.subject_ids_, tables)
 
-    def group_center_table(self) -> "pd.DataFrame":
+    def group_center_table(self) -> pd.DataFrame:
         """Give each group's factors, as the command's ``group_centers.tsv`` does.
 
         Returns
@@ -612,8 +626,6 @@ class HTFA(Saveable, FactorModel):
         DataFrame
             The centre and ``width``, by group and factor.
         """
-        from neurobasis.tfa._models.base import group_name, place_table, stack_tables
-
         check_is_fitted(self)
         if self.groups_ is None:
             raise ValueError("The model was fitted without groups; use factor_table().")
@@ -621,7 +633,7 @@ class HTFA(Saveable, FactorModel):
         tables = [place_table(self.group_centers_[key], self.group_widths_[key]) for key in keys]
         return stack_tables("group", map(group_name, keys), tables)
 
-    def weight_table(self) -> "pd.DataFrame":
+    def weight_table(self) -> pd.DataFrame:
         """Give each subject's time courses, as the command's ``weights.tsv`` does.
 
         Returns
@@ -629,8 +641,6 @@ class HTFA(Saveable, FactorModel):
         DataFrame
             The ``run`` and each factor's weight, by subject and sample.
         """
-        from neurobasis.tfa._models.base import stack_tables
-
         check_is_fitted(self)
         tables = [fit.weight_table() for fit in self.subjects_]
         return stack_tables("subject", self.subject_ids_, tables)

@@ -2,10 +2,10 @@
 
 import warnings
 from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
@@ -22,7 +22,6 @@ from neurobasis.tfa._inputs.settings import (
     check_length,
     check_locations,
     check_prior,
-    check_settings,
     scaling_advice,
 )
 from neurobasis.tfa._math.fit import FactorFit, fit_factors
@@ -33,9 +32,6 @@ from neurobasis.tfa._math.settings import Standardize
 from neurobasis.tfa._math.shapes import fit_shapes
 from neurobasis.tfa._math.weights import fit_statistics, gram_matrix, orthogonalizer, solve_weights
 from neurobasis.tfa._models.base import FITTED_FACTORS, FactorModel
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Scaling = Literal["own", "fitted"]
 
@@ -97,8 +93,8 @@ class TFA(Saveable, TransformerMixin, FactorModel):  # type: ignore[misc]
     subsample : (voxels, samples), optional
         Descend on random subsets of this size: each a count, a share (float) or None for all.
     mode : {"fast", "exact"}, default "fast"
-        Products in float32 with negligible tails skipped, or everything in float64 with Newton
-        steps. The final weights and statistics are computed in float64 in both.
+        Products in float32 with negligible tails skipped, or everything in float64 down to
+        rounding. The final weights and statistics are computed in float64 in both.
     max_iter : int, default 200
         Most steps on the full data. 0 freezes the start, and fits only its weights.
     tol : float, optional
@@ -263,7 +259,9 @@ class TFA(Saveable, TransformerMixin, FactorModel):  # type: ignore[misc]
         by_voxel = np.ndim(y) == 2 and isinstance(X, np.ndarray) and X.shape[1:] == (len(y),)
         if coords is None and by_voxel and len(X) != len(y):
             raise TypeError("The second argument of fit is ignored; pass coordinates as coords=.")
-        settings = check_settings(vars(self))
+        settings = self._settings()
+        if self.prior is not None and not isinstance(self.prior, FactorPrior):
+            raise TypeError(f"prior must be a FactorPrior; found {type(self.prior).__name__}.")
         namespace_for(self.device)  # a missing GPU is reported before any file is read
         reading = {"coords": coords, "runs": runs, "mask": self.mask, "mesh": self.mesh}
         recording = read_recording(X, confounds=confounds, exact=settings.exact, **reading)
@@ -515,17 +513,13 @@ class TFA(Saveable, TransformerMixin, FactorModel):  # type: ignore[misc]
         if X is None:
             if reading:
                 raise ValueError(f"{', '.join(reading)} would describe new data; give X too.")
+            points = self.coords_
             weights = self.weights_ if self._radial_weights is None else self._radial_weights
-            return weights @ orthogonalizer(self._gram, self.ridge_)
-        data, points = self._read(X, **reading)
-        weights, _ = self._project(data, points, radial=True)
-        return weights @ orthogonalizer(
-            gram_matrix(self._factors, points, self.kernel), self.ridge_
-        )
-
-    @cached_property
-    def _gram(self) -> FloatArray:
-        return gram_matrix(self._factors, self.coords_, self.kernel)
+        else:
+            data, points = self._read(X, **reading)
+            weights, _ = self._project(data, points, radial=True)
+        gram = gram_matrix(self._factors, points, self.kernel)
+        return weights @ orthogonalizer(gram, self.ridge_)
 
     @property
     def masker_(self) -> Any:
@@ -568,7 +562,7 @@ class TFA(Saveable, TransformerMixin, FactorModel):  # type: ignore[misc]
         """
         return np.array([f"factor_{k}" for k in range(len(self._factors))], dtype=object)
 
-    def weight_table(self) -> "pd.DataFrame":
+    def weight_table(self) -> pd.DataFrame:
         """Give the time courses with their runs, as the command's ``weights.tsv`` does.
 
         Returns
@@ -576,10 +570,10 @@ class TFA(Saveable, TransformerMixin, FactorModel):  # type: ignore[misc]
         DataFrame
             One row for each sample: its ``run``, then ``factor_0``, ``factor_1`` and so on.
         """
-        from neurobasis.tfa._models.base import weight_table
-
         check_is_fitted(self)
-        return weight_table(self.weights_, self.runs_)
+        table = pd.DataFrame(self.weights_).add_prefix("factor_").rename_axis("sample")
+        table.insert(0, "run", self.runs_)
+        return table
 
     def report(self, path: PathLike, X: Any = None, *, confounds: Any = None) -> None:
         """Write a self-contained HTML report.

@@ -10,7 +10,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from neurobasis.core.checks import check_number
 from neurobasis.core.plotting import get_axes
-from neurobasis.tfa._models.base import factor_table
 from neurobasis.tfa._models.htfa import HTFA
 from neurobasis.tfa._models.tfa import TFA
 from neurobasis.tfa.plotting.levels import choose_factors, factor_color
@@ -46,7 +45,7 @@ def plot_time_courses(
     matplotlib Axes
         The axes that were drawn on.
     """
-    shown = choose_factors(factors, factor_table(model)["strength"].to_numpy(), 12)
+    shown = choose_factors(factors, model.factor_table()["strength"].to_numpy(), 12)
     step = 1.0 if t_r is None else check_number("t_r", t_r, above=0)
     weights = np.asarray(model.weights_)[:, shown]
     ax = get_axes(ax, figsize=(10, 1.2 + 0.3 * len(shown)))

@@ -5,6 +5,7 @@ from copy import copy
 from typing import Any, cast
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
@@ -43,7 +44,7 @@ def members(model: TFA | HTFA, subject: Hashable = None, group: Hashable = None)
     return [model.subjects_[s] for s in np.flatnonzero(inside)]
 
 
-def level(model: TFA | HTFA, subject: Hashable = None, group: Hashable = None) -> Any:
+def level(model: TFA | HTFA, subject: Hashable = None, group: Hashable = None) -> TFA:
     """Return a TFA to draw. A template has the weights of all its subjects."""
     fits = members(model, subject, group)
     if fits[0] is model or subject is not None:
@@ -56,7 +57,7 @@ def level(model: TFA | HTFA, subject: Hashable = None, group: Hashable = None) -
     return shown
 
 
-def as_components(model: TFA) -> Any:
+def as_components(model: TFA) -> TFA:
     """Return a TFA to draw in which every component is a factor."""
     k, m, d = model.component_centers_.shape
     centers, widths = model.component_centers_.reshape(-1, d), model.component_widths_.ravel()
@@ -66,12 +67,12 @@ def as_components(model: TFA) -> Any:
     return model
 
 
-def footprints(table: Any) -> tuple[FloatArray, FloatArray]:
+def footprints(table: pd.DataFrame) -> tuple[FloatArray, FloatArray]:
     """Return the centroids and spreads of a ``factor_table``."""
     return table.filter(like="centroid").to_numpy(), table["spread"].to_numpy()
 
 
-def _key(model: Any, group: Hashable) -> Hashable:
+def _key(model: TFA | HTFA, group: Hashable) -> Hashable:
     """Return a group's key, from the key or from the group's own label."""
     for key in model.group_centers_:
         if group == key or (isinstance(key, tuple) and group == key[-1]):

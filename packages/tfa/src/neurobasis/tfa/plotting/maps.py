@@ -15,7 +15,6 @@ from neurobasis.core.checks import check_integer
 from neurobasis.core.plotting import Cortex, Scene, Sheet, View, color_bar, get_axes, split_space
 from neurobasis.core.typing import FloatArray
 from neurobasis.tfa._inputs.recording import read_recording
-from neurobasis.tfa._models.base import factor_table
 from neurobasis.tfa._models.htfa import HTFA
 from neurobasis.tfa._models.tfa import TFA, standardized_sample, typical_sample
 from neurobasis.tfa.plotting.levels import (
@@ -112,9 +111,9 @@ def _plot_discs(
     from matplotlib.colors import to_rgba
     from matplotlib.patches import Circle
 
-    table = factor_table(model)
+    table = model.factor_table()
     strengths = table["strength"].to_numpy()
-    centroids, spreads = footprints(factor_table(as_components(model)) if components else table)
+    centroids, spreads = footprints(as_components(model).factor_table() if components else table)
     parts = np.arange(len(spreads)).reshape(len(strengths), -1)
     chosen = choose_factors(factors, strengths, None)
     shown = sorted(parts[chosen].ravel().tolist(), key=lambda i: -spreads[i])
@@ -193,7 +192,7 @@ def plot_factor_maps(
         The axes that were drawn on.
     """
     model = level(model, subject, group)
-    shown = choose_factors(factors, factor_table(model)["strength"].to_numpy(), 24)
+    shown = choose_factors(factors, model.factor_table()["strength"].to_numpy(), 24)
     if on_cortex(model):
         return paint_factor_maps(model, shown, ax)
     scene = Scene(model.anatomical_coords_, model.space_)

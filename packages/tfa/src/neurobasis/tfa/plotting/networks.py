@@ -14,7 +14,6 @@ from neurobasis.core.checks import check_choice, check_number
 from neurobasis.core.plotting import Scene, Sheet, View, color_bar, get_axes
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.tfa._inference.connectivity import dynamic_connectivity, mean_correlation
-from neurobasis.tfa._models.base import factor_table
 from neurobasis.tfa._models.htfa import HTFA
 from neurobasis.tfa._models.tfa import TFA
 from neurobasis.tfa.plotting.levels import (
@@ -379,7 +378,7 @@ class Graph:
         split = nodes == "components"
         places = model.centers_
         if nodes != "centers":
-            places = footprints(factor_table(as_components(model) if split else model))[0]
+            places = footprints((as_components(model) if split else model).factor_table())[0]
         k = len(model.centers_)
         shares = model.component_proportions_.ravel() if split else np.ones(k)
         # One threshold and one colour scale serve all frames.
