@@ -173,13 +173,14 @@ def test_lbfgs_finds_scipys_minimum(upper):
     assert minimize_lbfgs(Rosenbrock, start, upper=upper, max_iter=2).reason == "max_iter"
 
 
-def test_conjugate_gradients_solve_each_system_of_a_batch_in_any_units():
+@pytest.mark.parametrize("unit", [1e-30, 1, 1e30])
+def test_conjugate_gradients_solve_a_system_in_any_units(unit):
     rng = np.random.default_rng(0)
-    roots = rng.standard_normal((3, 6, 12))
-    A = roots @ roots.mT * np.array([1e-30, 1, 1e30])[:, None, None]
-    rhs = rng.standard_normal((3, 6, 1)) * np.array([1, 0, 1])[:, None, None]
-    system = (lambda x: A @ x, lambda r: r / np.einsum("bii->bi", A)[..., None], rhs, 0 * rhs)
-    found = conjugate_gradients(*system, axes=(1, 2))
+    root, rhs = rng.standard_normal((6, 12)), rng.standard_normal(6)
+    A = root @ root.T * unit
+    system = (A.dot, lambda r: r / A.diagonal())
+    found = conjugate_gradients(*system, rhs, 0 * rhs)
     assert found.converged
     np.testing.assert_allclose(found.x, np.linalg.solve(A, rhs), rtol=1e-7)
-    assert not conjugate_gradients(*system, axes=(1, 2), max_iter=2).converged
+    assert not conjugate_gradients(*system, rhs, 0 * rhs, max_iter=2).converged
+    assert conjugate_gradients(*system, 0 * rhs, 0 * rhs).x.tolist() == [0] * 6

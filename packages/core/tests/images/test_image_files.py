@@ -34,24 +34,23 @@ def write_afni(stem, values, step=2.5, unit=77002):
 
 
 @pytest.mark.parametrize(
-    ("kind", "name", "step", "t_r", "source"),
+    ("kind", "name", "step", "t_r"),
     [
-        (nibabel.MGHImage, "a.mgz", 720, 0.72, "the MGH header"),
-        (nibabel.MGHImage, "a.mgz", 1000, 1, "the MGH header"),
-        (nibabel.MGHImage, "a.mgz", 2, 2, "the MGH header"),  # As nibabel converts a NIfTI file.
-        (nibabel.MGHImage, "a.mgz", 0, None, None),
-        (nibabel.AnalyzeImage, "a.img", 2.4, 2.4, "the Analyze header"),
-        (nibabel.AnalyzeImage, "a.img", 2400, 2.4, "the Analyze header"),
-        (nibabel.AnalyzeImage, "a.img", 1, None, None),
-        (nibabel.Nifti1Image, "a.nii", 2000, 2, "the NIfTI header"),
+        (nibabel.MGHImage, "a.mgz", 720, 0.72),
+        (nibabel.MGHImage, "a.mgz", 1000, 1),
+        (nibabel.MGHImage, "a.mgz", 2, 2),  # As nibabel converts a NIfTI file.
+        (nibabel.MGHImage, "a.mgz", 0, None),
+        (nibabel.AnalyzeImage, "a.img", 2.4, 2.4),
+        (nibabel.AnalyzeImage, "a.img", 2400, 2.4),
+        (nibabel.AnalyzeImage, "a.img", 1, None),
+        (nibabel.Nifti1Image, "a.nii", 2000, 2),
     ],
 )
-def test_repetition_times_without_a_unit(kind, name, step, t_r, source, tmp_path, series):
+def test_repetition_times_without_a_unit(kind, name, step, t_r, tmp_path, series):
     image = kind(series, np.eye(4))
     image.header.set_zooms((1, 1, 1, step))
     image.to_filename(tmp_path / name)
-    headers = inspect_images(tmp_path / name)
-    assert (headers.t_r, headers.t_r_source) == (t_r, source)
+    assert inspect_images(tmp_path / name).t_r == t_r
 
 
 @pytest.mark.parametrize(("step", "unit", "t_r"), [(1.0, 77002, 1), (800.0, 77001, 0.8)])
@@ -66,8 +65,8 @@ def test_afni_pairs_are_read_once_with_their_repetition_time(step, unit, t_r, tm
 def test_runs_keep_their_own_repetition_times(tmp_path, series):
     write_afni(tmp_path / "a+orig", series, 2.0)
     write_afni(tmp_path / "b+orig", series, 3.0)
-    headers = inspect_images(tmp_path)
-    assert (headers.t_r, headers.run_t_rs) == (None, (2, 3))
+    assert inspect_images(tmp_path).t_r is None
+    assert [inspect_images(files).t_r for files in group_files(tmp_path)] == [2, 3]
 
 
 def test_analyze_pairs_are_read_once(tmp_path, series):

@@ -6,7 +6,7 @@ its derivatives only when asked. In variable projection (Golub and Pereyra, 1973
 gives the value, and the gradient and the curvature follow from it at rising cost.
 
 SciPy's bounded solvers take either no curvature and no preconditioner (L-BFGS-B) or the whole
-Jacobian (``least_squares``). Its ``cg`` solves one system at a time, and stops by the residual.
+Jacobian (``least_squares``). Its ``cg`` stops by the residual, which depends on the units.
 """
 
 from collections import deque
@@ -46,7 +46,7 @@ _SUFFICIENT_DECREASE = 1e-4  # Armijo's usual constant.
 # Where rounding hides any further gain, one within this factor of the tolerance is convergence.
 _HIDDEN_GAIN = 1e3
 
-# Keeps a system that is already solved from dividing zero by zero, while the others go on.
+# Keeps a system that is already solved from dividing zero by zero.
 _TINY = 1e-300
 
 
@@ -475,7 +475,7 @@ class Solution:
     x : ndarray
         The solution, in the shape of the right-hand side.
     converged : bool
-        Whether every system met the tolerance.
+        Whether it met the tolerance.
     """
 
     x: FloatArray
@@ -488,9 +488,8 @@ def conjugate_gradients(
     rhs: FloatArray,
     x0: FloatArray,
     *,
-    tolerance: Callable[[FloatArray, FloatArray], ArrayLike] = lambda x, first: 1e-20 * first,
+    tolerance: Callable[[FloatArray, float], float] = lambda x, first: 1e-20 * first,
     max_iter: int = 100,
-    axes: tuple[int, ...] | None = None,
 ) -> Solution:
     """Solve ``A x = rhs`` for a positive definite A, which minimises ``xᵀA x / 2 − rhsᵀx``.
 
@@ -507,9 +506,6 @@ def conjugate_gradients(
         Maps the current x and the gain at the start to a gain that is too small to pursue.
     max_iter : int, default 100
         The most steps to take.
-    axes : tuple of int, optional
-        The axes that hold one system's unknowns; by default all. Other axes number the systems
-        of a batch, each of which gets its own step lengths.
 
     Returns
     -------
@@ -523,12 +519,11 @@ def conjugate_gradients(
     array([1., 1.])
     """
 
-    def inner(a: FloatArray, b: FloatArray) -> FloatArray:
-        products = np.vdot(a, b) if axes is None else (a * b).sum(axis=axes, keepdims=True)
-        return np.asarray(np.maximum(products, _TINY))
+    def inner(a: FloatArray, b: FloatArray) -> float:
+        return max(float(np.vdot(a, b)), _TINY)
 
-    def settled(x: FloatArray, gain: FloatArray) -> bool:
-        return bool(np.all(gain <= np.maximum(tolerance(x, first_gain), _TINY)))
+    def settled(x: FloatArray, gain: float) -> bool:
+        return gain <= max(tolerance(x, first_gain), _TINY)
 
     x = x0
     residual = rhs - multiply(x)

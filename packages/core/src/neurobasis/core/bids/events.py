@@ -135,6 +135,7 @@ def is_events_table(table: pd.DataFrame) -> bool:
     Parameters
     ----------
     table : DataFrame
+        Such as `read_table` returns.
 
     Returns
     -------

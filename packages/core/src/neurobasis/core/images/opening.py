@@ -156,7 +156,7 @@ def _pair(left: Source, right: Source) -> Source:
     grid = replace(left.grid, mask=np.broadcast_to(True, sum(sizes.values())), sizes=sizes)
     t_r = left.t_r if left.t_r == right.t_r else None
     label = f"{left.label} with its right hemisphere"
-    return PairSource((left, right), label, grid, left.n_samples, t_r, left.format)
+    return PairSource((left, right), label, grid, left.n_samples, t_r)
 
 
 def _check_one_grid(sources: list[Source]) -> None:
@@ -264,10 +264,10 @@ def _open_volume(image: Any, name: str, side: str | None) -> Source:
             code = int(image.header["sform_code"] or image.header["qform_code"])
         grid = ImageSpace(np.broadcast_to(True, (*shape, 1)[:3]), affine, code or 2)
     if len(shape) < 4:
-        return VolumeSource(image, name, grid, 1, None, file_format)
+        return VolumeSource(image, name, grid, 1)
 
     t_r = _seconds(steps[3], _time_unit(image.header, file_format))
-    return VolumeSource(image, name, grid, shape[-1], t_r, file_format, time_axis)
+    return VolumeSource(image, name, grid, shape[-1], t_r, time_axis)
 
 
 def _minc_time_axis(image: Any, name: str) -> int:
@@ -302,7 +302,7 @@ def _open_gifti(image: Any, header: GiftiHeader, name: str, side: str | None) ->
         )
     grid = _hemisphere(header.shape[0], side, "GIFTI", np.eye(4))
     n_samples = header.n_arrays * math.prod(header.shape[1:])
-    return GiftiSource(image, name, grid, n_samples, _seconds(header.time_step), "GIFTI")
+    return GiftiSource(image, name, grid, n_samples, _seconds(header.time_step))
 
 
 def _open_cifti(image: Any, name: str) -> Source:
@@ -325,7 +325,7 @@ def _open_cifti(image: Any, name: str) -> Source:
     if isinstance(rows, cifti.SeriesAxis) and rows.unit == "SECOND":
         t_r = _seconds(rows.step, "sec")
     grid = CiftiSpace(np.broadcast_to(True, len(columns)), np.eye(4), axis=columns)
-    return CiftiSource(image, name, grid, len(rows), t_r, "CIFTI")
+    return CiftiSource(image, name, grid, len(rows), t_r)
 
 
 def _open_mesh(image: Any, name: str) -> Source:

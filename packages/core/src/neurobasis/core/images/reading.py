@@ -1,6 +1,5 @@
 """From images to a (samples, voxels) array."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -244,19 +243,13 @@ class ImageHeaders:
     run_lengths : tuple of int
         Samples in each run.
     t_r : float or None
-        Repetition time in seconds; None if a header lacks it or two runs disagree.
-    run_t_rs : tuple of float or None
-        Each run's own repetition time. Where a header gives no unit, a step of 100 or more is in
-        milliseconds, and a step of exactly 1 counts as never set.
-    t_r_source : str or None
-        Where `t_r` was found, such as ``"the NIfTI header"``.
+        Repetition time in seconds; None if a header lacks it or two runs disagree. Where a header
+        gives no unit, a step of 100 or more is in milliseconds, and exactly 1 counts as never set.
     """
 
     grid: ImageSpace
     run_lengths: tuple[int, ...]
     t_r: float | None
-    run_t_rs: tuple[float | None, ...] = ()
-    t_r_source: str | None = None
 
 
 def inspect_images(images: Any, *, mask: Any = None, name: str = "images") -> ImageHeaders:
@@ -278,19 +271,12 @@ def inspect_images(images: Any, *, mask: Any = None, name: str = "images") -> Im
     Returns
     -------
     ImageHeaders
-        The grid, and each run's length and repetition time.
+        The grid, each run's length, and the repetition time.
     """
     runs = open_runs(images, name)
     first = runs[0][0]
     if not is_automatic(mask) and not is_masker(mask):
         mask_on_grid(mask, first.grid)
     lengths = tuple(total_samples(run) for run in runs)
-    run_t_rs = tuple(_shared(source.t_r for source in run) for run in runs)
-    t_r = _shared(run_t_rs)
-    t_r_source = None if t_r is None else f"the {first.format} header"
-    return ImageHeaders(first.grid, lengths, t_r, run_t_rs, t_r_source)
-
-
-def _shared(times: Iterable[float | None]) -> float | None:
-    distinct = set(times)
-    return distinct.pop() if len(distinct) == 1 else None
+    stated = {source.t_r for run in runs for source in run}
+    return ImageHeaders(first.grid, lengths, stated.pop() if len(stated) == 1 else None)

@@ -33,7 +33,6 @@ class Source(ABC):
     grid: ImageSpace
     n_samples: int
     t_r: float | None = None
-    format: str = ""
 
     # The memory order of a (samples, voxels) array that can be filled without a transposition.
     order: ClassVar[Literal["C", "F"]] = "C"

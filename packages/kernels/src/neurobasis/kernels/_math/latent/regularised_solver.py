@@ -152,7 +152,7 @@ class RegularisedSolver:
                 guess[latent] += solve(residual[latent])
             return guess
 
-        def tolerance(Z: FloatArray, _: FloatArray) -> float:
+        def tolerance(Z: FloatArray, _: float) -> float:
             return TUNING.iteration_error * abs(float(np.vdot(rhs, Z)))
 
         found = conjugate_gradients(
