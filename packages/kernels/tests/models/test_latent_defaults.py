@@ -1,6 +1,7 @@
 """Both latent models with their default settings, and what they offer beyond a fit."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from kernels_reference import cosines, dense_covariance, ragged
 from numpy.testing import assert_allclose
@@ -174,7 +175,7 @@ def test_coloured_noise_is_estimated_and_makes_no_factor():
 
 
 @BOTH
-@pytest.mark.parametrize("other", ["latent", "many features", "noise"])
+@pytest.mark.parametrize("other", ["latent", "many features", "noise", "one factor for both"])
 def test_a_modality_that_shares_nothing_gets_no_confident_lag(kind, other):
     data, apart = simulate(seed=11), simulate(seed=100, n_features=100 if "many" in other else 5)
     if other == "noise":
@@ -182,11 +183,25 @@ def test_a_modality_that_shares_nothing_gets_no_confident_lag(kind, other):
         apart = changed(apart, lambda modality, values, times: rng.normal(size=values.shape))
     mixed = {p: {"fast": data[p]["fast"], "slow": apart[p]["slow"]} for p in data}
     with pytest.warns(UserWarning, match="may share no signal|on a bound") as caught:
-        model = kind(responses=ANY).fit(mixed)
+        model = kind(1 if "one" in other else None, responses=ANY).fit(mixed)
     assert any("['slow'] may share no signal" in str(each.message) for each in caught)
     if kind is SharedResponseGP:
         rows = model.summary().query("modality == 'slow' and parameter != 'width'")
         assert rows.lower.max() < -20 < 20 < rows.upper.min()
+
+
+def test_one_persons_breathing_has_no_lag_to_anothers_bold(recordings):
+    physiology = pd.read_csv(recordings / "picture_viewing_physiology.csv")
+    breathing = physiology.groupby(physiology.index // 50).mean()
+    bold = pd.read_csv(recordings / "mt_event_related_bold.csv").bold.to_numpy()
+    data = {
+        "fast": TimeSeries(breathing.respiration, breathing.time),
+        "slow": TimeSeries(bold[:600].reshape(8, 75).T, 2.0 * np.arange(75)),
+    }
+    with pytest.warns(UserWarning, match="may share no signal|on a bound"):
+        model = SharedResponseGP(2, responses=ANY).fit({"p": data})
+    lower, upper = limits(model, "lag")
+    assert lower < -20 < 20 < upper
 
 
 def test_intervals_admit_a_second_peak():

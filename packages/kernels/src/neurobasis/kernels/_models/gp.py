@@ -38,11 +38,10 @@ from neurobasis.kernels._inputs.streams import (
     resolve_responses,
     search_spaces,
 )
+from neurobasis.kernels._math.latent.diagnostics import active_scales, baselines_differ
 from neurobasis.kernels._math.latent.gp import (
     GPFit,
     GPSettings,
-    active_scales,
-    baselines_differ,
     fit_gp,
     rotated,
 )
@@ -314,7 +313,7 @@ class SharedResponseGP(LatentModel):
         self.solver_ = "grouped" if exact else "banded"
         self.solver_error_ = fit.solver_error
         pairs = [f"{participant}.{modality}" for participant, modality in self._rows]
-        self.active_bounds_ |= active_scales(fit.final, pairs)
+        self.active_bounds_ |= active_scales(point, pairs)
 
     def _record_uncertainty(self, slots: Slots, theta: FloatArray, found: Uncertainty) -> None:
         """Store the errors of every response, and of the group's mean under partial pooling."""

@@ -187,8 +187,9 @@ class DataTerm:
         self._products = [np.zeros((1 + len(slot.space.names),) * 2) for slot in slots]
 
         # Solve each run for its latent, and add up what each group contributes.
-        #: The evidence of each run.
+        #: The evidence of each run, and by slot the filtered latents of its groups.
         self.evidence: dict[Hashable, list[Evidence]] = {}
+        self.signals: list[list[FloatArray]] = [[] for _ in slots]
         for run, own in groups.items():
             parts = [
                 Projection(g, self.kernels[g.slot], slots[g.slot].space.names, W, noise)
@@ -199,6 +200,7 @@ class DataTerm:
             self.value += solution.value
             self.by_length += solution.by_length
             for part, moments in zip(parts, solution.moments, strict=True):
+                self.signals[part.group.slot].append(moments.means[0])
                 # The time courses that the loadings and offsets multiply: (times, K + 1).
                 courses = np.column_stack([moments.means[0], part.ones[0]])
                 self._add_features(part, moments, courses)

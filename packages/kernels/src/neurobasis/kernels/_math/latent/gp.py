@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from scipy.special import chdtri
 
 from neurobasis.core.optimize import Minimum
 from neurobasis.core.parallel import progress_bar
 from neurobasis.core.seeds import as_generator
 from neurobasis.core.threads import single_threaded
-from neurobasis.core.typing import BoolArray, FloatArray, RandomStateLike
+from neurobasis.core.typing import FloatArray, RandomStateLike
 from neurobasis.kernels._families.priors import Prior
 from neurobasis.kernels._families.response import box_width
 
 from .data_term import descend
+from .diagnostics import unrelated_modalities
 from .gp_solvers import Banded, Grouped, cubic_grid, refined_step, require_exact
 from .groups import Group, Observations, Stream, make_groups
 from .log_posterior import LogPosterior, PosteriorValue, Priors
@@ -25,10 +25,6 @@ from .slots import Slots
 from .tuning import TUNING
 
 Peak: TypeAlias = Minimum[PosteriorValue]
-
-#: The integral of a Matérn-3/2 process's squared correlation, in length scales. A correlation
-#: between two such processes is as uncertain as if there were one sample in each such stretch.
-_STRETCH = 2.5 / math.sqrt(3)
 
 
 @dataclass(frozen=True)
@@ -111,7 +107,7 @@ def fit_gp(observations: Observations, slots: Slots, settings: GPSettings) -> GP
         final = peaks[0]
         if settings.least_factors > K:
             final = _with_surplus(model, scan, final, step, bar.update)
-    unrelated = _unrelated_modalities(peaks[0].point)
+    unrelated = unrelated_modalities(peaks[0].point)
     return GPFit(peaks, final, log_evidence, model.moments[0], step, error, unrelated)
 
 
@@ -307,43 +303,6 @@ class _Model:
         return refined_step(evidence, point.length, step)
 
 
-def baselines_differ(point: PosteriorValue) -> bool:
-    """Tell whether the runs' baselines differ by more than noise and the latents' level explain."""
-    term = point.term
-    weights = term.offset_curvature
-    counted = weights.sum(axis=0) > 0
-    weights, offsets = weights[:, counted], point.offsets[:, counted]
-    areas = np.array([kernel.area for kernel in term.kernels])
-    level = (point.W * areas[term.slot_of, None])[counted]
-
-    # Take off each feature's mean, and then the level of the latents that suits each run best.
-    apart = offsets - np.average(offsets, axis=0, weights=weights)
-    squares = 0.0
-    for differences, root in zip(apart, np.sqrt(weights), strict=True):
-        design = level * root[:, None]
-        fitted = design @ np.linalg.lstsq(design, differences * root)[0]
-        squares += float(np.sum((differences * root - fitted) ** 2))
-    freedom = np.count_nonzero(weights) - len(level) - level.shape[1] * (len(weights) - 1)
-    if freedom <= 0:
-        return len(weights) > 1
-    return bool(squares > TUNING.baseline_ratio * (freedom + math.sqrt(2 * freedom)))
-
-
-def active_scales(peak: Peak, pairs: list[str]) -> dict[str, str]:
-    """Name the pairs with a noise variance on a bound, and a learned length scale on one."""
-    problem = peak.point.problem
-    parts = problem.parts
-    active = {}
-    for side, bounds in (("lower", problem.lower), ("upper", problem.upper)):
-        on_bound = peak.x == bounds
-        features = on_bound[parts.log_noise][problem.unit_of] & problem.varying
-        for pair in np.unique(problem.pair_of[features]):
-            active[f"{pairs[pair]}.noise"] = side
-        if on_bound[parts.log_length].any():
-            active["length_scale"] = side
-    return active
-
-
 def rotated(W: FloatArray, anchors: list[int]) -> FloatArray:
     """Make the anchors' rows lower triangular, or without anchors order the factors by size."""
     if anchors:
@@ -355,56 +314,3 @@ def rotated(W: FloatArray, anchors: list[int]) -> FloatArray:
         flipped = W.max(axis=0) < -W.min(axis=0)
     result: FloatArray = np.where(flipped, -W, W)
     return result
-
-
-def _unrelated_modalities(peak: PosteriorValue) -> list[Hashable]:
-    """Return the modalities whose lag was estimated, although chance explains what they share.
-
-    The fit finds the lag at which even unrelated signals agree best, and can be sharply peaked
-    there. So each must hold more than noise, and its signal must correlate with the others'.
-    """
-    problem = peak.problem
-    by_modality = problem.slots.by_modality()
-    # Where priors outweigh the data, the lag is not the one at which they agree best.
-    if len(by_modality) < 2 or problem.priors.penalty_weight != 1:
-        return []
-
-    unrelated = []
-    for number, (modality, slots) in enumerate(by_modality.items()):
-        own = (problem.modality_of[peak.term.slot_of] == number) & problem.varying
-        others = problem.varying & ~own
-        if slots[0].space.lag is None or not (own.any() and others.any()):
-            continue
-        n_free = sum(len(slot.space.names) for slot in slots)
-        if not (_holds_signal(peak, own, n_free) and _correlated(peak, own, others, n_free)):
-            unrelated.append(modality)
-    return unrelated
-
-
-def _holds_signal(peak: PosteriorValue, features: BoolArray, n_free: int) -> bool:
-    """Test by the likelihood ratio whether some features load on the factors at all."""
-    x = peak.x.copy()
-    x[peak.problem.parts.loadings] = (peak.W * ~features[:, None]).ravel()
-    deviance = 2 * (peak.problem(x).value - peak.value)
-    return bool(deviance > chdtri(peak.W[features].size + n_free, TUNING.sharing_level))
-
-
-def _correlated(peak: PosteriorValue, own: BoolArray, others: BoolArray, n_free: int) -> bool:
-    """Test the canonical correlations between the signals of two sets of features."""
-    overlap = _seen_factors(peak, own).T @ _seen_factors(peak, others)
-    unshared = np.maximum(1 - np.linalg.svdvals(overlap) ** 2, 1e-300)
-    n_samples = peak.problem.duration / (_STRETCH * peak.length)
-    deviance = -n_samples * np.log(unshared).sum()
-    return bool(deviance > chdtri(overlap.size + n_free, TUNING.sharing_level))
-
-
-def _seen_factors(peak: PosteriorValue, features: BoolArray) -> FloatArray:
-    """Return orthonormal mixtures of the factors that some features load on: one at least."""
-    K = peak.W.shape[1]
-    energies = np.einsum("pkk->p", peak.term.second)[peak.problem.pair_of] / K
-    z_scores = (peak.W * np.sqrt(peak.precisions * energies)[:, None])[features]
-    values, vectors = np.linalg.eigh(z_scores.T @ z_scores)
-
-    # Loadings that fit only noise have eigenvalues up to about this.
-    chance = (math.sqrt(len(z_scores)) + math.sqrt(K)) ** 2
-    return vectors[:, values >= min(TUNING.above_chance * chance, values[-1])]

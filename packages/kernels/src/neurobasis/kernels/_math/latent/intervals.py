@@ -56,7 +56,7 @@ def response_uncertainty(fit: GPFit, max_iter: int) -> Uncertainty:
         for i, name in enumerate(space.names):
             at = slot.part.start + i
             error = math.sqrt(covariance[at, at]) if covariance[at, at] > 0 else math.nan
-            if name == "lag" and slot.modality in fit.unrelated:
+            if slot.modality in fit.unrelated:
                 points = np.array([[slots.lower[at], slots.upper[at]], [0, 0]])
             elif slot.participant is None and (slots.anchored or name != "lag"):
                 points = _profile(peaks, at, error, paths[at], max_iter)
