@@ -266,10 +266,12 @@ def test_one_cifti_run_is_an_array_of_its_own(stored, tmp_path, values):
     image = cifti2.Cifti2Image(values, (cifti2.SeriesAxis(0, 1, len(values)), cortex))
     image.to_filename(path, dtype=stored)  # Integers are stored with a scale.
     expected = nibabel.load(path, mmap=False).get_fdata().astype(np.float32)
-    expected = expected[:, expected.any(axis=0)]
+    inside = expected.any(axis=0)
+    expected = expected[:, inside]
 
     found = [read_images(given).data for given in (path, nibabel.load(path), path)]
     found.pop()[:] = 1
+    found.append(read_images(path, mask=inside).data)
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
     for data in found:

@@ -26,6 +26,9 @@ from .screening import (
 from .sources import Source, stack_into, total_samples
 from .space import ImageSpace
 
+# With this share of a file inside the mask, all of it takes at most 1.2 times the memory.
+_LEAST_SHARE_KEPT = 0.85
+
 
 @dataclass(frozen=True, eq=False)
 class MaskedData:
@@ -115,13 +118,13 @@ def read_images(
         data, space = _read_with_default_mask(files, dtype, name)
     else:
         space = _given_space(mask, files)
-        data = _allocate(sources, space, dtype, name)
         if space.settings is not None:
+            data = _allocate(sources, space, dtype, name)
             read_through_masker(
                 data, space, files, codes, nuisance, allow_nonfinite=allow_nonfinite
             )
         else:
-            _read_into(data, sources, space)
+            data = _read_columns(sources, space, dtype, name)
         if is_mni152(mask):
             data, space = _drop_uncovered(data, space, name)
         elif not allow_nonfinite:
@@ -151,7 +154,7 @@ def _read_with_default_mask(
         return data, survey.space
 
     # Most of a surface holds data, so all is read and the rest is dropped afterwards.
-    data = _read_all_columns(sources, dtype, name)
+    data = _read_columns(sources, grid, dtype, name)
     usable = np.ones(grid.n_voxels, dtype=bool)
     anywhere = np.zeros(grid.n_voxels, dtype=bool)
     ends = np.cumsum([total_samples(run) for run in files])
@@ -161,16 +164,6 @@ def _read_with_default_mask(
         anywhere |= filled
     check_usable(usable, anywhere, len(files), dtype, name)
     return keep_columns(data, grid, usable)
-
-
-def _read_all_columns(sources: list[Source], dtype: DTypeLike, name: str) -> NDArray[Any]:
-    first = sources[0]
-    _require_room(sources, first.grid, dtype, name)
-    if len(sources) == 1 and (stored := first.as_stored(dtype)) is not None:
-        return stored
-    data = _allocate(sources, first.grid, dtype, name)
-    _read_into(data, sources, first.grid)
-    return data
 
 
 def _given_space(mask: Any, files: list[list[Source]]) -> ImageSpace:
@@ -211,12 +204,23 @@ def _require_room(sources: list[Source], space: ImageSpace, dtype: DTypeLike, na
     )
 
 
-def _read_into(data: NDArray[Any], sources: list[Source], space: ImageSpace) -> None:
+def _read_columns(
+    sources: list[Source], space: ImageSpace, dtype: DTypeLike, name: str
+) -> NDArray[Any]:
+    """Read the columns of a space. A lone file that holds little else is not copied."""
+    first = sources[0]
+    if len(sources) == 1 and space.n_voxels >= _LEAST_SHARE_KEPT * space.mask.size:
+        _require_room(sources, first.grid, dtype, name)
+        if (stored := first.as_stored(dtype)) is not None:
+            return keep_columns(stored, first.grid, space.mask)[0]
+
+    data = _allocate(sources, space, dtype, name)
     index = space.flat_index()
     start = 0
     for source in sources:
         source.read_into(data[start : start + source.n_samples], index)
         start += source.n_samples
+    return data
 
 
 def _drop_uncovered(
