@@ -182,6 +182,22 @@ def test_the_subcortex_of_cifti_has_its_own_factors(shapes, tmp_path):
     assert f"{row.name}: Subcortex" in titles
 
 
+def test_real_rest_as_cifti_gives_the_factors_of_its_own_files():
+    if "NEUROBASIS_TEST_DATA" not in os.environ:
+        pytest.skip("NEUROBASIS_TEST_DATA does not name the real recordings")
+    folder = Path(os.environ["NEUROBASIS_TEST_DATA"], "fmri/surface")
+    found = read_images(folder / "rest.*.mgz")
+    left, right = np.split(found.space.mask.ravel(), 2)
+    axes = nibabel.cifti2.BrainModelAxis
+    places = axes.from_mask(left, "CortexLeft") + axes.from_mask(right, "CortexRight")
+    image = nibabel.Cifti2Image(found.data, (nibabel.cifti2.SeriesAxis(0, 1.4, 240), places))
+    model, expected = TFA(10).fit(image), TFA(10).fit(folder / "rest.*.mgz")
+    assert_allclose(model.centers_, expected.centers_)
+    assert list(model.factor_table()["vertex"]) == list(expected.factor_table()["vertex"])
+    with pytest.raises(ValueError, match=r"32,492 vertices.*sphere\.surf\.gii"):
+        TFA(10).fit(folder / "conte69.dtseries.nii")
+
+
 @pytest.mark.parametrize("kind", ["inflated", "pial"])
 def test_real_rest_has_no_factor_in_both_hemispheres_or_across_a_sulcus(kind):
     if "NEUROBASIS_TEST_DATA" not in os.environ:

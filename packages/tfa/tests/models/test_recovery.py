@@ -286,14 +286,14 @@ def test_pytorch_finds_the_same_factors(options):
     assert_allclose(theirs.weights_, ours.weights_, atol=2e-3)
 
 
-def test_many_factors_reach_the_minimum_of_newtons_method_without_a_hessian(monkeypatch):
+def test_many_factors_reach_the_minimum_of_exact_mode_without_a_matrix(monkeypatch):
     options = {"n_factors": 120, "width_range": (4, 8), "min_separation": 3.5, "noise": 0.3}
     truth = make_tfa_data((70, 70), n_samples=60, random_state=0, **options)
     start = truth.centers, truth.widths
-    newton = TFA(120, standardize=False, init=start, mode="exact", tol=1e-7)
-    newton.fit(truth.data, coords=truth.coords)
+    exact = TFA(120, standardize=False, init=start, mode="exact", tol=1e-7)
+    exact.fit(truth.data, coords=truth.coords)
     monkeypatch.delattr("neurobasis.tfa._math.objective.Evaluation.curvature")
     model = TFA(120, standardize=False).fit(truth.data, coords=truth.coords)
-    assert model.statistics_.r2 == pytest.approx(newton.statistics_.r2, abs=2e-4)
-    order = match_components(newton.centers_, model.centers_)
-    assert np.abs(model.centers_[order] - newton.centers_).max() < 0.1
+    assert model.statistics_.r2 == pytest.approx(exact.statistics_.r2, abs=2e-4)
+    order = match_components(exact.centers_, model.centers_)
+    assert np.abs(model.centers_[order] - exact.centers_).max() < 0.1

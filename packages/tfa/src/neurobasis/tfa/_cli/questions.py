@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from neurobasis.core.checks import listing
-from neurobasis.core.inference import formula_terms
+from neurobasis.core.inference import formula_columns, formula_terms
 from neurobasis.core.tables import find_column, label_column
 from neurobasis.core.typing import IntArray
 from neurobasis.tfa._cli.recordings import Found
@@ -224,11 +224,12 @@ def _describe_predictors(design: Design) -> dict[str, str]:
     for name in names_in(design.formula):
         if column_like(design.table, name) is None:
             continue
-        values = design.table[name]
-        if pd.api.types.is_numeric_dtype(values) and f"C({_quoted(name)}" not in design.formula:
+        (columns,) = formula_columns(design.table, _quoted(name)).values()
+        if list(columns) == [name] and f"C({_quoted(name)}" not in design.formula:
+            values = columns[name]
             facts[f"Covariate {name}"] = f"numbers from {values.min():g} to {values.max():g}"
         else:
-            facts[f"Classes of {name}"] = _counts(values)
+            facts[f"Classes of {name}"] = _counts(design.table[column_like(design.table, name)])
     return facts
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neurobasis.core.tables import find_column, label_column, numeric_column, read_table
+from neurobasis.core.tables import find_column, label_column, read_table
 
 ID = "participant_id"
 SESSION = "session"
@@ -40,7 +40,7 @@ def read_participants(source: Any, text: Sequence[str] = ()) -> pd.DataFrame:
 
 
 def check_design(participants: Any, ids: Sequence[Hashable], formula: str, within: Any) -> Design:
-    """Give each recording its row of ``participants``, and check the columns of the formula."""
+    """Give each recording its row of ``participants``, with its person and session."""
     if not isinstance(formula, str):
         raise TypeError(f"formula must be text such as 'arm + age'; found {formula!r}.")
     table = _rows_of(participants, ids)
@@ -58,9 +58,8 @@ def check_design(participants: Any, ids: Sequence[Hashable], formula: str, withi
                 f"independent. Give within={ID!r}."
             )
 
-    for name in names_in(formula):
-        if column_like(table, name) is not None:
-            table[name] = _predictor(table, name)
+    if (sessions := column_like(table, SESSION)) is not None:
+        table[SESSION] = table[sessions]
     if isinstance(within, str) and within not in table.index.names:
         within = label_column(table, within)
     return Design(table, formula, within)
@@ -178,19 +177,6 @@ def _rows_of(participants: Any, ids: Sequence[Hashable]) -> pd.DataFrame:
             "to go by those numbers, or reset_index(drop=True) to go by position."
         )
     return table.copy()
-
-
-def _predictor(table: pd.DataFrame, name: str) -> Any:
-    """Return a column as numbers or as labels. One stray word must not make classes of ages."""
-    own = column_like(table, name)
-    column = table[own]
-    if isinstance(column.dtype, pd.CategoricalDtype) or pd.api.types.is_numeric_dtype(column):
-        return column
-    numbers = pd.to_numeric(column, errors="coerce")
-    if name != SESSION and 0.5 < numbers.count() / max(column.count(), 1) < 1:
-        return numeric_column(table, own)  # names the cell that is no number
-    label_column(table, own)  # refuses blanks, and two spellings of one label
-    return column.infer_objects()
 
 
 def _as_listed(names: list[str], listed: list[str]) -> list[str]:

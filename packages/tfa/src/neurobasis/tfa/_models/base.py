@@ -114,7 +114,7 @@ class FactorModel(BaseEstimator):  # type: ignore[misc]
         """
         centroids, variances, mean_squares = self._moments()
         table = place_table(self.centers_, self.widths_)
-        n_axes: int | IntArray = max(1, np.count_nonzero(np.ptp(self.coords_, axis=0)))
+        n_axes: int | IntArray = int(np.count_nonzero(np.ptp(self.coords_, axis=0))) or 1
         if self._chart is not None:
             # On the cortex: name each centre's vertex, and measure along the two axes of the sheet.
             tree, centers = KDTree(self.coords_), self._factors.mean_centers

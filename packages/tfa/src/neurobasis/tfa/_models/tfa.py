@@ -96,7 +96,8 @@ class TFA(Saveable, TransformerMixin, FactorModel):  # type: ignore[misc]
         Products in float32 with negligible tails skipped, or everything in float64 down to
         rounding. The final weights and statistics are computed in float64 in both.
     max_iter : int, default 200
-        Most steps on the full data. 0 freezes the start, and fits only its weights.
+        Most steps on the full data; mixtures in exact mode can need more. 0 freezes the start, and
+        fits only its weights.
     tol : float, optional
         Stop when a step gains less than this share of the objective (or of the part explained, if
         that is smaller). By default 1e-6, 1e-5 for robust losses, 1e-4 for mixtures or over 100
@@ -513,7 +514,7 @@ class TFA(Saveable, TransformerMixin, FactorModel):  # type: ignore[misc]
         if X is None:
             if reading:
                 raise ValueError(f"{', '.join(reading)} would describe new data; give X too.")
-            points = self.coords_
+            points: FloatArray = self.coords_
             weights = self.weights_ if self._radial_weights is None else self._radial_weights
         else:
             data, points = self._read(X, **reading)
