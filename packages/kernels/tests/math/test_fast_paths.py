@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.linalg import solve_toeplitz
 from scipy.signal import lfilter
+from scipy.signal.windows import tukey
 
 from neurobasis.kernels import (
     BatemanSCR,
@@ -21,7 +23,7 @@ from neurobasis.kernels._inputs.known import check_events
 from neurobasis.kernels._math import regressors as events
 from neurobasis.kernels._math.known import fit as known_fit
 from neurobasis.kernels._math.known import regression, uncertainty
-from neurobasis.kernels._math.known.noise import reflections
+from neurobasis.kernels._math.known.noise import NoiseEstimator, Whitener
 from neurobasis.kernels._math.known.tuning import TUNING
 from neurobasis.kernels._math.regressors import DriveDesign
 from neurobasis.kernels._math.tabulation import PhaseTable
@@ -88,15 +90,18 @@ def test_a_drive_and_its_derivatives_by_fft_equal_the_sum_of_ramps(kernel):
     assert_allclose(found, design(kernel, names), atol=1e-9 * np.abs(found).max())
 
 
-def test_burg_within_stretches_equals_its_definition():
-    x = lfilter([1], [1, -0.6, 0.2], np.random.default_rng(3).normal(size=60))
-    position = np.r_[np.arange(30), 0, 1, -1, -1, np.arange(26)]
-    stretches = [(part, part) for part in (x[:30], x[30:32], x[34:])]
-    for found in reflections(x[None, None], position[None], 4)[0]:
-        pairs = [(forward[1:], backward[:-1]) for forward, backward in stretches]
-        k = 2 * sum(a @ b for a, b in pairs) / sum(a @ a + b @ b for a, b in pairs)
-        assert found == pytest.approx(k)
-        stretches = [(a - k * b, b - k * a) for a, b in pairs]
+def test_the_noise_solves_the_yule_walker_equations_of_tapered_stretches():
+    x = lfilter([1], [1, -0.6, 0.2], np.random.default_rng(3).normal(size=82))
+    position = np.r_[np.arange(30), -1, -1, np.arange(50)][None]
+    estimator = NoiseEstimator(position, 4)
+    found = estimator.fit(estimator.lagged_sums(x[None]), np.zeros((1, 1)))
+    taper = np.concatenate([tukey(2 * n + 1, 2 * TUNING.tapered)[1::2] for n in (30, 50)])
+    tapered = np.delete(x, [30, 31]) * taper
+    sums = np.correlate(tapered, tapered, "full")[79:84] / (taper @ taper)
+    expected = solve_toeplitz(sums[:-1], sums[1:])
+    assert_allclose(found.coefficients[0], expected)
+    assert found.innovation_variance[0] == pytest.approx(sums[0] - expected @ sums[1:])
+    assert_allclose(Whitener.of_coefficients(found.coefficients, position).partial, found.partial)
 
 
 def assert_same_fit(found, expected, tolerance):

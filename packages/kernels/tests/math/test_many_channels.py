@@ -1,14 +1,18 @@
 """The fast paths of maps and free forms, each beside the plain way."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.interpolate import RegularGridInterpolator
+from scipy.signal import lfilter
 from scipy.sparse.linalg import spsolve
 
 from neurobasis.kernels import FreeForm, TimeSeries, fit_response
-from neurobasis.kernels._math.known import voxels
+from neurobasis.kernels._math.known import free_form, voxels
 from neurobasis.kernels._math.known.family import LatticeSpline
+from neurobasis.kernels._math.known.tuning import TUNING
 
 
 @pytest.mark.parametrize("sizes", [(4,), (13,), (5, 11)])
@@ -34,7 +38,8 @@ def test_the_scan_finds_the_best_regression():
     best, left = voxels.scan(basis, y @ flat.T, totals, np.ones(9))
     assert_array_equal(best, shares.argmin(axis=0))
     assert_allclose(left, shares.min(axis=0), atol=2e-5)
-    taken = np.sum((basis.vectors(flat) @ y.T) ** 2, axis=1)
+    vectors = np.einsum("klg,gr,lrn->gkn", basis.roots, weights, X)
+    taken = np.sum((vectors @ y.T) ** 2, axis=1)
     assert_allclose(1 - taken / totals, shares)
 
 
@@ -58,3 +63,34 @@ def test_a_long_free_form_equals_least_squares():
     assert_allclose(fit.curves[:, 0], weights[:-2].T, atol=1e-8)
     assert_allclose(fit.fitted, X @ weights, atol=1e-7)
     assert_allclose(fit.drift, X[:, -2:] @ weights[-2:], atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("step", "plain_way", "tolerance"),
+    [
+        (1, {"long_run": np.inf}, 0.01),
+        (2, {"long_run": np.inf}, 0.01),
+        (1, {"noise_spans": 100}, 0.05),
+    ],
+)
+def test_the_shortcuts_of_a_long_free_form_keep_its_errors(step, plain_way, tolerance, monkeypatch):
+    rng, times = np.random.default_rng(4), np.arange(70_000.0)
+    drive = lfilter([1], [1, -0.9], rng.normal(size=(70_000, 2)), axis=0)
+    drive[3:, 1] += drive[:-3, 0]
+    y = lfilter([1], [1, -0.98], rng.normal(size=(70_000, 2)), axis=0) * [1, 3] + 1e4
+    y[5:] += 0.2 * drive[:-5] + rng.normal(size=(69_995, 2))
+
+    def fit():
+        response = FreeForm(-4, 20, step, smooth=False)
+        return fit_response(TimeSeries(y, times), response, drive=TimeSeries(drive, times))
+
+    found = fit()
+    monkeypatch.setattr(free_form, "TUNING", replace(TUNING, **plain_way))
+    expected = fit()
+    assert_allclose(found.curves, expected.curves)
+    assert_allclose(found.channels.r2, expected.channels.r2)
+    for ours, plain in [
+        (found.summary(), expected.summary()),
+        (found.contrast({0: 1, 1: -1}), expected.contrast({0: 1, 1: -1})),
+    ]:
+        assert_allclose(ours.standard_error, plain.standard_error, rtol=tolerance)

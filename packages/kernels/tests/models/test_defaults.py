@@ -55,18 +55,28 @@ def test_regular_events_give_no_alias(truth, period, duration):
     assert fit.kernel.lag == pytest.approx(truth.lag, abs=0.2)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("seed", [20, 21, 22])
-def test_responses_on_a_real_wandering_baseline(recordings, seed):
+def fit_on_a_real_baseline(recordings, seed, amplitude):
     times, level = pd.read_csv(recordings / "skin_conductance.csv").to_numpy().T
     response = Response(
         BatemanSCR(), bounds={"rise": (0.1, 1.99), "decay": (2, 20), "lag": (0, 10)}
     )
     onsets = np.arange(10, 380, 18) + np.random.default_rng(seed).uniform(0, 8, 21)
-    values = level + 0.3 * regressor(BatemanSCR(lag=1.5), times, onsets)
-    fit = fit_response(TimeSeries(values, times), response, onsets=onsets)
+    values = level + amplitude * regressor(BatemanSCR(lag=1.5), times, onsets)
+    return fit_response(TimeSeries(values, times), response, onsets=onsets)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("seed", [20, 21, 22])
+def test_responses_on_a_real_wandering_baseline(recordings, seed):
+    fit = fit_on_a_real_baseline(recordings, seed, 0.3)
     assert fit.kernel.peak_time == pytest.approx(2.83, abs=1)  # the wrong peak is at 9
     assert fit.amplitudes.amplitude[0] > 0
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_response_that_is_lost_in_that_baseline_gets_an_interval_that_admits_it(recordings):
+    peak = fit_on_a_real_baseline(recordings, 6, 0.1).summary().iloc[-1]
+    assert peak.lower < 2.83 < peak.upper  # the profile alone gives 7 to 11
 
 
 def test_each_channel_has_its_own_drift_and_noise():
@@ -184,7 +194,7 @@ def test_the_likelihood_is_the_normal_density_and_prefers_the_true_family():
     assert right.aic < wrong.aic - 10
     assert right.n_parameters == 3 + 1 + 2 + 2
     residuals = y - right.fitted[:, 0]
-    memory = 2 * residuals[1:] @ residuals[:-1] / np.sum(residuals[1:] ** 2 + residuals[:-1] ** 2)
+    memory = right.ar_coefficients.item()
     shape = toeplitz(memory**TIMES)
     size = residuals @ np.linalg.solve(shape, residuals) / 300
     assert right.log_likelihood == pytest.approx(

@@ -73,14 +73,16 @@ def test_noise_free_recovery_in_any_units_and_on_any_clock(kernel, unit, shift):
 def test_channels_conditions_masks_and_runs():
     onsets, amplitudes = {"b": ONSETS[::2], "a": ONSETS[1::2]}, np.array([[1, -2], [3, 0.5]])
     y = np.stack([regressor(TRUTH, TIMES, onsets[name]) for name in "ab"], axis=1) @ amplitudes
-    y += np.c_[noise(1, 0.05), noise(2, 0.02, [1, -0.8])] + 9 * (TIMES[:, None] > 200)
+    errors = np.c_[noise(1, 0.05), noise(2, 0.02, [1, -0.8])]
+    y += errors + 9 * (TIMES[:, None] > 200)
     y[50:70, 1] = np.nan
     series = TimeSeries(y, TIMES, np.isfinite(y))
     fit = fit_response(series, WIDE, onsets=onsets, runs=TIMES > 200, channels=["x", "y"])
     table = fit.amplitudes.pivot(index="condition", columns="channel", values="amplitude")
     assert_allclose(table, amplitudes, atol=0.06)
     assert fit.kernel.lag == pytest.approx(4, abs=0.02)
-    assert_allclose(fit.ar_coefficients[:, 0], [0, 0.8], atol=0.15)
+    drawn = np.sum(errors[1:] * errors[:-1], axis=0) / np.sum(errors**2, axis=0)
+    assert_allclose(fit.ar_coefficients[:, 0], drawn, atol=0.05)
     assert list(fit.channels.n_obs) == [400, 380]
 
 

@@ -6,6 +6,7 @@ from scipy.signal import butter, filtfilt, lfilter
 
 from neurobasis.core import load
 from neurobasis.core.cli import main
+from neurobasis.core.images import read_images
 from neurobasis.kernels import (
     DoubleGamma,
     Gamma,
@@ -81,6 +82,7 @@ def test_filtered_data_keep_their_amplitudes_and_errors():
     values = filtfilt(*butter(4, 0.4), np.tile(signals(), 50) + noise(4, 300), axis=0)
     table = fit_response_maps(values, LAGGED, onsets=KINDS, durations=2, t_r=1.5).table
     assert table.amplitude_a.mean() == pytest.approx(1, abs=0.05)
+    assert not table.prewhitened.any()
     assert np.mean(abs(table.lag - np.tile(LAGS, 50)) < 1.96 * table.lag_se) > 0.88
 
 
@@ -145,6 +147,61 @@ def test_a_study_in_python_and_by_the_command(tmp_path):
     options = ["--drive", "z", "--drive-table", str(tmp_path / "z.csv"), "--family", "gaussian"]
     assert not main(["kernels", "map", image, "--confounds", table, "-o", str(out), *options])
     assert load(out / "maps.zip").conditions[-1] in (0, "drive")
+
+
+def test_surfaces_and_a_physiological_drive_by_the_command(tmp_path):
+    nibabel = pytest.importorskip("nibabel")
+    raw, prepared = tmp_path / "sub-01/func", tmp_path / "derivatives/fmriprep/sub-01/func"
+    raw.mkdir(parents=True)
+    prepared.mkdir(parents=True)
+    (tmp_path / "dataset_description.json").write_text("{}")
+
+    # The belt records at 10 Hz, from 12 s before the first volume.
+    fine = np.arange(3800) / 10 - 12
+    breath = TimeSeries(3 + Matern32(3).sample(fine, random_state=0), fine)
+    table = pd.DataFrame(np.c_[0 * fine, breath.values])
+    table.to_csv(raw / "sub-01_task-rest_physio.tsv.gz", sep="\t", index=False, header=False)
+    (raw / "sub-01_task-rest_physio.json").write_text(
+        '{"SamplingFrequency": 10, "StartTime": -12, "Columns": ["cardiac", "respiratory"]}'
+    )
+    truth = {"L": [2, 4, 6], "R": [-3, 9, 11]}
+    for seed, (side, lags) in enumerate(truth.items()):
+        values = np.hstack([filter_drive(Gaussian(1, lag), breath, TIMES) for lag in lags])
+        values = np.c_[100 + values + noise(seed, 3), 0 * TIMES]  # with a medial wall
+        arrays = [nibabel.gifti.GiftiDataArray(row) for row in values.astype(np.float32)]
+        stem = f"sub-01_task-rest_hemi-{side}_space-fsnative_bold"
+        nibabel.GiftiImage(darrays=arrays).to_filename(prepared / f"{stem}.func.gii")
+        (prepared / f"{stem}.json").write_text('{"RepetitionTime": 1.5}')
+
+    out = tmp_path / "out"
+    options = ["--drive", "respiratory", "--family", "gaussian", "--confound-columns", "none"]
+    assert not main(["kernels", "map", str(prepared.parents[1]), "-o", str(out), *options])
+    for side, lags in truth.items():
+        (path,) = out.glob(f"lag_hemi-{side}*.gii")
+        assert_allclose(nibabel.load(path).agg_data(), [*lags, np.nan], atol=0.3)
+
+
+def test_maps_of_a_fixed_response():
+    values = np.outer(signals()[:, 0], [1, 2]) + noise(6, 2, 0.1)
+    response = Response(DoubleGamma(lag=-2), estimate=False)
+    sizes = np.resize([1, 0.6], 50)
+    maps = fit_response_maps(
+        values, response, onsets=ONSETS, durations=2, amplitudes=sizes, t_r=1.5
+    )
+    assert_allclose(maps.table.amplitude, [1, 2], atol=0.05)
+
+
+def test_the_localizers_maps_agree_with_single_fits(recordings):
+    pytest.importorskip("nibabel")
+    folder = recordings.parent / "fmri/localizer"
+    events = pd.read_csv(folder / "events.tsv", sep="\t")
+    values = read_images(folder / "bold.nii.gz").data
+    table = fit_response_maps(values, LAGGED, onsets=events, t_r=2.4).table
+    for voxel, row in table.nsmallest(60, "p")[::4].iterrows():
+        fit = fit_response(
+            TimeSeries(values[:, voxel], 2.4 * np.arange(125)), LAGGED, onsets=events
+        )
+        assert row.lag == pytest.approx(fit.kernel.lag, abs=0.1 * fit.standard_errors["lag"])
 
 
 def test_the_localizer_has_interior_estimates(recordings):

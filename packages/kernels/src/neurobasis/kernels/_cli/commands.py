@@ -240,8 +240,8 @@ def fit(
         triggered_events,
     )
     from neurobasis.kernels._cli.recordings import Study, read_recording, sort_files
-    from neurobasis.kernels._families.response import Response
     from neurobasis.kernels._models.known.fit_response import fit_response
+    from neurobasis.kernels._models.known.result import ResponseFit
 
     paths, listings = sort_files(tables, events or [])
     if sum(map(bool, (listings, codes, trigger))) > 1:
@@ -308,10 +308,11 @@ def fit(
             **data,
         )
         _write_fit(stage, result, ", ".join(path.name for path in paths))
+    assert result.events is not None
     longest = result.events["duration"].max()
     kind = f"of up to {longest:.3g} s" if longest else "as impulses"
     peak = f"peak at {result.kernel.peak_time:.2f} s"
-    if isinstance(response, Response):
+    if isinstance(result, ResponseFit):
         peak += f" (standard error {result.standard_errors['peak_time']:.2g})"
     typer.echo(
         f"{len(result.events)} events {kind}: {peak}, R² {result.r2:.3f}. "

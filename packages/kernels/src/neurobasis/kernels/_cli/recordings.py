@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -196,6 +196,19 @@ def _listed(names: Sequence[Any]) -> str:
     return ", ".join(map(str, names[:_MOST_NAMES])) or "none is left"
 
 
+class Arguments(TypedDict):
+    """The keywords of `fit_response` that hold data."""
+
+    series: list[TimeSeries]
+    channels: list[str]
+    runs: IntArray
+    confounds: FloatArray | None
+    onsets: list[FloatArray]
+    durations: list[FloatArray]
+    amplitudes: list[FloatArray]
+    conditions: Sequence[Iterable[object]] | None
+
+
 @dataclass(frozen=True)
 class Study:
     """Recordings, and for each a table of events whose column ``clock`` numbers their clocks."""
@@ -216,7 +229,7 @@ class Study:
             cause = f"Left out: {left_out}." if left_out else "The tables have no rows."
             raise ValueError(f"There is no event to fit. {cause}")
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Arguments:
         """Return what `fit_response` needs of the data, with a list item for each clock."""
         series, confounds, opens, tables = [], [], [], []
         for recording, events in zip(self.recordings, self.events, strict=True):

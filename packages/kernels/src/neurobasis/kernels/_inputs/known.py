@@ -1,8 +1,7 @@
 """A recording with its events, drives and confounds: from arguments to the samples to fit."""
 
-import itertools
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from neurobasis.core.checks import check_choice, check_integer, check_number, la
 from neurobasis.core.images import confound_matrix
 from neurobasis.core.memory import require_memory
 from neurobasis.core.tables import is_frame, label_column
-from neurobasis.core.typing import FloatArray, IntArray
+from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.kernels._families.response import FreeForm, Response, refuse_envelope, within
 from neurobasis.kernels._families.series import TimeSeries, check_series, finite_vector
 from neurobasis.kernels._math.known.samples import KnownSettings, Samples, Stimulus
@@ -151,6 +150,13 @@ class Experiment:
     channels: list[Hashable]
     #: The first and the last seen time on each of the clocks that were joined.
     domains: list[tuple[float, float]]
+    #: Marks the times at which any channel was seen.
+    seen: BoolArray
+
+    @property
+    def domain(self) -> tuple[float, float]:
+        """The first and the last seen time of all."""
+        return self.domains[0][0], self.domains[-1][1]
 
 
 def check_settings(
@@ -219,10 +225,10 @@ def check_experiment(
     if high_pass is not None:
         cosines = _cosines(joined.times, numbers, check_number("high_pass", high_pass, above=0))
         nuisance = np.c_[nuisance, cosines]
-    seen = joined.mask.any(axis=1)
+    seen = np.asarray(joined.mask.any(axis=1))
     spans = np.split(joined.times[seen], np.flatnonzero(np.diff(clocks[seen])) + 1)
     domains = [(float(span[0]), float(span[-1])) for span in spans]
-    return Experiment(joined, stimulus, numbers, nuisance, names, domains)
+    return Experiment(joined, stimulus, numbers, nuisance, names, domains, seen)
 
 
 def _cosines(times: FloatArray, runs: IntArray, cutoff: float) -> FloatArray:
@@ -251,7 +257,7 @@ def select_samples(
 ) -> tuple[Samples, IntArray]:
     """Return the samples to fit, and for each time the number of its run or window, or −1."""
     series, stimulus = experiment.series, experiment.stimulus
-    valid = np.asarray(series.mask.any(axis=1))
+    valid = experiment.seen.copy()
     segments = experiment.runs
 
     if settings.edges == "drop":
@@ -267,32 +273,11 @@ def select_samples(
         if not valid.any():
             raise ValueError("No window holds a sample. Check that onsets use the same clock.")
 
-    rows = slice(None) if valid.all() else valid
-    seen = np.ascontiguousarray(series.mask[rows].T)
-    y = transposed(series.values[rows])
-    y[~seen] = 0
-    samples = Samples(
-        y=y,
-        times=series.times[rows],
-        seen=seen,
-        starts=np.diff(segments[rows], prepend=-1) != 0,
-        run_starts=np.diff(experiment.runs[rows], prepend=-1) != 0,
-        confounds=experiment.confounds[rows],
-        stimulus=stimulus,
-        channels=experiment.channels,
-        levels=settings.edges == "extend",
-    )
+    segments = np.where(valid, segments, -1)
+    samples = Samples.of(series, stimulus, experiment.confounds, experiment.runs, segments)
+    samples = replace(samples, channels=experiment.channels, levels=settings.edges == "extend")
     _require_enough(samples, response, settings)
-    return samples, np.where(valid, segments, -1)
-
-
-def transposed(values: FloatArray) -> FloatArray:
-    """Return a transposed copy, made in tiles that fit the processor's cache."""
-    result = np.empty(values.shape[::-1], np.result_type(values, np.float32))
-    for row, column in itertools.product(*(range(0, size, 256) for size in values.shape)):
-        tile = slice(row, row + 256), slice(column, column + 256)
-        result[tile[::-1]] = values[tile].T
-    return result
+    return samples, segments
 
 
 def _require_enough(
@@ -307,7 +292,7 @@ def _require_enough(
     if samples.confounds.size:
         sizes = np.add.reduceat(np.abs(samples.confounds), np.flatnonzero(samples.run_starts))
         unknowns += int(np.count_nonzero(sizes))
-    fewest = samples.seen.sum(axis=1).min()
+    fewest = samples.counts.min()
     if fewest <= unknowns:
         raise ValueError(
             f"A channel has {fewest} usable samples for {unknowns} unknowns. Use longer windows, "
@@ -329,7 +314,7 @@ def _windows(times: FloatArray, onsets: FloatArray, window: tuple[float, float])
 
 def check_durations(experiment: Experiment, reach: float) -> None:
     """Refuse durations that the recording cannot hold. `reach` is the length of the response."""
-    stimulus, (first, last) = experiment.stimulus, experiment.series.domain
+    stimulus, (first, last) = experiment.stimulus, experiment.domain
     if stimulus.labels and can_be_seconds(reach):
         refuse_milliseconds(stimulus.events[1], stimulus.codes, last - first, "The events")
 

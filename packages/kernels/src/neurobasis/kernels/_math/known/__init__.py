@@ -1,6 +1,6 @@
-"""A response to known events or to a known drive.
+"""Responses to known events or to a known drive.
 
-Start reading at `fit.fit_known`. `regression` is its objective, `least_squares` takes drift and
-amplitudes out of that, `noise` estimates and whitens autoregressive noise, and `uncertainty` gives
-the standard errors.
+There are three entries: `fit.fit_known` for one response, `maps.fit_maps` for one in each of very
+many channels, and `free_form.fit_free_form` for responses of any shape. They share `samples`,
+`drift` and `noise`.
 """

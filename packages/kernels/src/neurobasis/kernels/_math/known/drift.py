@@ -11,7 +11,7 @@ import numpy as np
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.kernels._families import Kernel
 
-from .noise import Bands, Whitener
+from .noise import Whitener
 from .samples import KnownSettings, Samples, blocks, dense, members
 from .tuning import TUNING
 
@@ -145,16 +145,6 @@ class Drift:
         left: FloatArray = np.vecdot(white, white) - taken
         return left
 
-    def leverage(self, bands: Bands) -> FloatArray:
-        """Return how many degrees of freedom the first channel loses in each band."""
-        total = np.zeros(len(bands.centres))
-        for terms in filter(None, (self.trend, self.confounds)):
-            for _, basis, _, _ in terms.stacks:
-                # Where a segment lies does not change its power.
-                for segment in basis[0, : TUNING.most_probes]:
-                    total += bands.power(segment) * max(basis.shape[1] / TUNING.most_probes, 1)
-        return total
-
     def matrix(self, channel: int) -> Any:
         """Return one channel's whitened basis as a sparse (samples, columns) matrix."""
         from scipy import sparse
@@ -179,7 +169,8 @@ def choose_degrees(samples: Samples, regressors: FloatArray) -> IntArray:
             continue
 
         # Take out a line and the confounds. Long series are judged by some of their samples.
-        some = slice(None, None, -(-n_samples // TUNING.enough_bins))
+        enough = max(TUNING.enough_for_drift, TUNING.samples_per_degree * ladder[-1] * n_segments)
+        some = slice(None, None, max(n_samples // enough, 1))
         part = part.at(np.arange(n_samples)[some])
         n_samples = len(part.times)
         line = Drift(part, ladder[:1], Whitener.none(n_samples))

@@ -1,7 +1,7 @@
 """The fit of a response to a known input, under white or autoregressive noise."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,16 +14,16 @@ from neurobasis.kernels._families.response import Response
 from neurobasis.kernels._math.shapes import kernel_measures
 
 from .drift import drift_degrees
-from .noise import Whitener, leans_on_stop_band, reflections
+from .noise import NoiseEstimator, Whitener, leans_on_stop_band
 from .regression import Projection, Regression
-from .samples import KnownSettings, Samples, refuse_no_trace, varying_channels
+from .samples import ChannelFits, KnownSettings, Samples, refuse_no_trace, varying_channels
 from .space import SearchSpace
 from .tuning import TUNING
 from .uncertainty import trace_profiles, uncertainty
 
 
 @dataclass(frozen=True)
-class KnownFit:
+class KnownFit(ChannelFits):
     """A response with its amplitudes, drift and noise."""
 
     kernel: Kernel
@@ -34,8 +34,6 @@ class KnownFit:
     profiles: dict[str, FloatArray]
     bounds: dict[str, tuple[float, float]]
     active_bounds: dict[str, str]
-    #: The channels that hold more than drift. The arrays below have only these.
-    channels: IntArray
     #: (channels, conditions), NaN where the data do not determine one.
     amplitudes: FloatArray
     amplitude_covariance: FloatArray
@@ -44,15 +42,6 @@ class KnownFit:
     #: (channels, samples): the fitted response to the input, and the fitted drift.
     signal: FloatArray
     drift: FloatArray
-    #: (channels,)
-    r2: FloatArray
-    partial_r2: FloatArray
-    innovation_sd: FloatArray
-    drift_degrees: IntArray
-    #: Of the response, the amplitudes, the drift and the confounds.
-    n_parameters: float
-    #: (channels, order)
-    ar_coefficients: FloatArray
     prewhitened: bool
     converged: bool
 
@@ -62,8 +51,6 @@ class _Optimum(NamedTuple):
 
     minimum: Minimum[Projection]
     noise: Whitener
-    #: False if noise and response were still moving when the rounds ran out.
-    settled: bool = True
     #: Where the other descents of a whitened search ended.
     other_peaks: Sequence[FloatArray] = ()
 
@@ -74,6 +61,9 @@ def fit_known(samples: Samples, response: Response, settings: KnownSettings) -> 
     X(θ) holds the input filtered by the response θ, a its amplitudes, and A whitens the noise. The
     amplitudes and the drift are solved for exactly at every θ (Golub and Pereyra, 1973).
     """
+    samples = replace(
+        samples, y=np.ascontiguousarray(samples.y), seen=np.ascontiguousarray(samples.seen)
+    )
     space = SearchSpace(response, samples, settings.window)
     order = settings.noise_order
     degrees = drift_degrees(samples, space.initial, settings)
@@ -123,7 +113,6 @@ def _result(
     standard_errors, covariance = space.errors(point.theta, errors.covariance)
     signal, drift = point.parts()
     mean = (problem.y.sum(axis=1) / problem.counts)[:, None]
-    finished = minimum.reason != "max_iter" or not space.names
 
     def squares(x: FloatArray) -> FloatArray:
         total: FloatArray = np.sum((x * problem.samples.seen) ** 2, axis=1)
@@ -170,7 +159,7 @@ def _result(
         n_parameters=float(np.sum(point.X.rank + problem.drift.rank)) + len(space.names),
         ar_coefficients=-optimum.noise.filter[:, 1:],
         prewhitened=problem.whiten.order > 0,
-        converged=optimum.settled and finished,
+        converged=minimum.reason != "max_iter" or not space.names,
     )
 
 
@@ -184,7 +173,7 @@ def _search(problem: Regression, order: int | None) -> Minimum[Projection]:
     found = problem.search(problem.space.start)
     if order == 0 or not problem.space.names:
         return found
-    partial = reflections(found.point.residuals[None], problem.position, 1)
+    partial = _noise_of(found.point, 1)
     if np.median(partial) < TUNING.wandering:
         return found
     mild = problem.under_noise(partial)
@@ -223,7 +212,7 @@ def _account_for_noise(
         return _Optimum(plain, base.whiten)
 
     # Estimate the noise from the residuals. The fallback is least squares, with errors under it.
-    problem = base.under_noise(reflections(first.residuals[None], base.position, order))
+    problem = base.under_noise(_noise_of(first, order))
     fallback = _Optimum(plain, problem.whiten)
     reference = first.parts()[0]
     if not problem.whiten.order or leans_on_stop_band(reference, problem.whiten):
@@ -249,50 +238,42 @@ def _account_for_noise(
         if _same_height(first, peak, problem.whiten):
             reference = peak.parts()[0]
 
-    # Estimate noise and response in turn, until neither moves.
-    orders: int | IntArray | None = order
-    for turn in range(TUNING.most_rounds):
+    # Estimate noise and response in turn, until the noise no longer moves.
+    for _ in range(TUNING.most_rounds):
         signal = found.point.parts()[0]
         if disagrees(signal):
             return fallback
-        partial = _restricted_noise(found.point, orders)
-        noise_settled = turn >= TUNING.most_noise_rounds or _near(partial, problem)
-        response_settled = turn > 0 and found.trace[0] - found.trace[-1] < TUNING.rough_gain
-        if noise_settled and response_settled:
-            if _responds(found.point) and not leans_on_stop_band(signal, problem.whiten):
-                return _Optimum(found, problem.whiten, other_peaks=other_peaks)
-            return fallback
-        if turn == TUNING.most_noise_rounds // 2:  # an order that kept changing could make a cycle
-            orders = np.count_nonzero(partial, axis=1)
+        partial = _noise_of(found.point, order)
+        if _near(partial, problem):
+            break
         problem = base.under_noise(partial)
         found = problem.refine(found.x)
-    return _Optimum(found, problem.whiten, settled=False, other_peaks=other_peaks)
+    if _responds(found.point) and not leans_on_stop_band(signal, problem.whiten):
+        return _Optimum(found, problem.whiten, other_peaks)
+    return fallback
 
 
-def _restricted_noise(point: Projection, order: int | IntArray | None) -> FloatArray:
-    """Return the noise's partial autocorrelations, by an EM step for the restricted likelihood.
+def _noise_of(point: Projection, order: int | None) -> FloatArray:
+    """Return the partial autocorrelations of the noise, from a fit's residuals."""
+    problem = point.problem
+    estimator = NoiseEstimator(problem.position, order)
 
-    Residuals lack the noise that amplitudes, drift and the response have absorbed, which is mostly
-    slow. So draws of that part join them.
-    """
-    problem, whiten = point.problem, point.problem.whiten
-    position = problem.position
-    count = int(np.clip(TUNING.probed_values // position.size, 1, TUNING.most_probes))
-    normals = np.random.default_rng(0).standard_normal((count, position.shape[1]))
-    spent = np.count_nonzero(point.amplitudes, axis=1) + problem.drift.rank
-    left = np.maximum(problem.counts - spent, 1)
-    draws = np.sqrt(point.squares / left / count)[:, None, None] * normals * whiten.seen[:, None]
-    series = np.concatenate([point.residuals[:, None], point.absorb(draws)], axis=1)
-    return reflections(whiten.restore(series).swapaxes(0, 1), position, order)
+    # See what the drift, and then the regressors, take of white noise. Channels share a response.
+    probes = estimator.probes() * problem.whiten.seen
+    left = problem.drift.remove(probes)
+    taken = point.X.combine(point.X.regress(left.swapaxes(0, 1))).swapaxes(0, 1)
+    n_fitted = np.count_nonzero(point.amplitudes, axis=1) + len(point.theta) / len(problem.y)
+    leverage = estimator.leverage(probes - left, problem.drift.rank)
+    leverage += estimator.leverage(taken, n_fitted)
+    residuals = problem.whiten.restore(point.residuals[:, None])[:, 0]
+    return estimator.fit(estimator.lagged_sums(residuals), leverage).partial
 
 
 def _near(partial: FloatArray, problem: Regression) -> bool:
-    """Tell whether new partial autocorrelations hardly differ from those in use."""
-    order = max(partial.shape[1], problem.whiten.order)
-    new, old = (
-        np.pad(k, [(0, 0), (0, order - k.shape[1])]) for k in (partial, problem.whiten.partial)
-    )
-    change = np.sum((new - old) ** 2 / (1 - new**2), axis=1)
+    """Tell whether new partial autocorrelations hardly differ from those in use, where both are."""
+    order = min(partial.shape[1], problem.whiten.order)
+    new, old = partial[:, :order], problem.whiten.partial[:, :order]
+    change = np.sum((new - old) ** 2 / (1 - new**2), axis=1, where=new * old != 0)
     return bool(np.mean(problem.counts * change) < TUNING.settled)
 
 

@@ -7,18 +7,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from neurobasis.core.typing import FloatArray, IntArray
+from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.kernels._families import Gaussian, SampledKernel
 from neurobasis.kernels._families.matern import Matern32
 from neurobasis.kernels._math.regressors import lattice_of
+from neurobasis.kernels._math.shapes import curve_measures
 
 from .drift import Drift, drift_degrees
-from .noise import Bands, Noise, Whitener, highest_order, lagged_sums
+from .noise import Bands, Noise, NoiseEstimator, Whitener
 from .samples import (
+    ChannelFits,
     KnownSettings,
     Samples,
     Stimulus,
-    blocks,
     dense,
     members,
     refuse_no_trace,
@@ -26,29 +27,25 @@ from .samples import (
 )
 from .tuning import TUNING
 
+#: The sizes of a prior to choose from, as multiples of the smallest.
+_SIZES = np.logspace(0, 16, 81)
+
 
 @dataclass(frozen=True)
-class FreeFormEstimate:
-    """Responses with their posterior covariance. The rest is as in `KnownFit`."""
+class FreeFormEstimate(ChannelFits):
+    """Responses with their errors. A smoothed one counts by its effective degrees of freedom."""
 
-    channels: IntArray
-    #: (channels, conditions, knots), NaN where the data do not determine a value.
+    #: (channels, conditions, knots); and where the data determine them.
     curves: FloatArray
-    #: (channels, conditions × knots, conditions × knots)
+    determined: BoolArray
+    #: (channels, knots, conditions, conditions)
     covariance: FloatArray
+    #: (channels, conditions, 3, 2): the `curve_measures`, with their standard errors.
+    measures: FloatArray
     #: Of the prior; 0 without one.
     length_scale: float
     #: The log evidence for a response against none, in the channel that has the most.
     log_evidence: float
-    signal: FloatArray
-    drift: FloatArray
-    r2: FloatArray
-    partial_r2: FloatArray
-    innovation_sd: FloatArray
-    drift_degrees: IntArray
-    #: Counts a smoothed response by its effective degrees of freedom.
-    n_parameters: float
-    ar_coefficients: FloatArray
 
 
 def lagged_design(stimulus: Stimulus, times: FloatArray, knots: FloatArray) -> FloatArray:
@@ -76,18 +73,39 @@ def lagged_design(stimulus: Stimulus, times: FloatArray, knots: FloatArray) -> F
     return X.reshape(-1, len(times))
 
 
-def pieces(X: FloatArray) -> Iterator[tuple[slice, FloatArray]]:
-    """Yield spans of samples that fit the processor's cache, each with its part of a design."""
-    for span in blocks(X.shape[1], min(len(X), TUNING.values_in_cache // TUNING.least_span)):
-        yield span, np.ascontiguousarray(X[:, span])
-
-
-def combine(weights: FloatArray, X: FloatArray, dtype: type = float) -> FloatArray:
+def combine(weights: FloatArray, X: FloatArray) -> FloatArray:
     """Return `weights` @ `X`, without a whole copy of the design."""
-    result: FloatArray = np.empty((len(weights), X.shape[1]), dtype)
-    for span, piece in pieces(X):
-        np.matmul(weights, piece, out=result[:, span])
+    result = np.empty((len(weights), X.shape[1]))
+    for span in _spans(X.shape[1]):
+        np.matmul(weights, np.ascontiguousarray(X[:, span]), out=result[:, span])
     return result
+
+
+def _spans(n_samples: int) -> list[slice]:
+    return [slice(first, first + TUNING.span) for first in range(0, n_samples, TUNING.span)]
+
+
+def fitted_parts(
+    samples: Samples, knots: FloatArray, curves: FloatArray, degrees: IntArray
+) -> tuple[FloatArray, FloatArray]:
+    """Return the signal of responses, and the drift of what it leaves: (channels, samples) each."""
+    X = lagged_design(samples.stimulus, samples.times, knots)
+    signal = combine(curves.reshape(len(curves), -1), X)
+    fitted_drift = np.zeros(signal.shape)
+    for channels, rows, complete, drift in _parts(samples, degrees):
+        left = complete.y - signal[channels][:, rows]
+        fitted_drift[np.ix_(channels, rows)] = drift.fitted(left)
+    return signal, fitted_drift
+
+
+def _parts(
+    samples: Samples, degrees: IntArray
+) -> Iterator[tuple[IntArray, IntArray, Samples, Drift]]:
+    """Yield the channels that share samples and drift, those samples, the two alone, the drift."""
+    for channels, rows, complete in samples.complete_parts():
+        for own in members(degrees[channels]):
+            drift = Drift(complete, degrees[channels[own[:1]]], Whitener.none(len(rows)))
+            yield channels[own], rows, complete.of_channels(own), drift
 
 
 def fit_free_form(
@@ -104,78 +122,67 @@ def fit_free_form(
     degrees = _drift_degrees(samples, knots, settings)
     X = lagged_design(samples.stimulus, samples.times, knots)
 
-    # Regress the channels that share their samples and their drift.
+    # Regress the channels that share their samples and their drift, and estimate their noise.
     parts = []
-    for channels, rows, complete in samples.complete_parts():
-        for own in members(degrees[channels]):
-            degree = degrees[channels[own[0]]]
-            part = _LeastSquares(complete.of_channels(own), X, rows, degree, settings.noise_order)
-            parts.append((channels[own], rows, part))
-    n_channels, n_columns = len(samples.y), len(X)
-    totals = np.zeros(n_channels)
-    for channels, _, part in parts:
-        totals[channels] = part.totals
-    varying = varying_channels(totals, np.vecdot(samples.y, samples.y), samples)
-    if not any(len(part.root) for _, _, part in parts):
+    totals, wholes = np.zeros((2, len(samples.y)))
+    for channels, rows, complete, drift in _parts(samples, degrees):
+        own_rows = X if len(rows) == X.shape[1] else X[:, rows]
+        part = _LeastSquares(complete, own_rows, knots, drift, settings.noise_order)
+        totals[channels], wholes[channels] = part.totals, part.wholes
+        parts += [(channel, i, part) for i, channel in enumerate(channels)]
+    varying = varying_channels(totals, wholes, samples)
+    parts.sort(key=lambda each: each[0])
+    kept = [parts[channel][1:] for channel in varying]
+    if not any(len(part.root) for _, part in kept):
         refuse_no_trace(samples)
+    likelihoods = [part.likelihood(i) for i, part in kept]
 
-    # Find each channel's noise, and with it what its estimate says about β.
-    found: dict[int, _Likelihood] = {}
-    ar_coefficients = np.zeros(
-        (n_channels, highest_order(len(samples.times), settings.noise_order))
-    )
-    innovation_sd = np.zeros(n_channels)
-    for channels, _, part in parts:
-        noise, spreads = part.noise(settings.noise_order)
-        ar_coefficients[channels, : noise.coefficients.shape[1]] = noise.coefficients
-        innovation_sd[channels] = np.sqrt(noise.innovation_variance)
-        for i in np.flatnonzero(np.isin(channels, varying)).tolist():
-            found[channels[i]] = part.likelihood(i, spreads[i])
-
-    # Choose the time scale on the channels that respond most, and then each channel's size.
+    # Choose the time scale on the channels that respond most.
+    strongest = sorted(likelihoods, key=lambda each: -each.scores @ each.scores)
     scales = _condition_scales(samples.stimulus, X)
-    strongest = sorted(found.values(), key=lambda each: -each.scores @ each.scores)
-    strongest = strongest[: TUNING.deciding_channels]
-    length_scale, prior = _best_prior(strongest, knots, scales)
-    log_evidence = max(each.evidence(prior)[0] for each in strongest)
-    curves = np.zeros((n_channels, n_columns))
-    covariance = np.zeros((n_channels, n_columns, n_columns))
+    length_scale, prior, log_evidence = _best_prior(strongest, knots, scales)
+
+    # Find each channel's posterior. Measure its mean, and draws from it.
+    shape = len(kept), len(scales), len(knots)
+    curves, determined = np.empty(shape), np.empty(shape, bool)
+    covariance = np.empty((len(kept), len(knots), len(scales), len(scales)))
+    measures = np.empty((*shape[:2], 3, 2))
+    squares, variances, innovations = np.empty((3, len(kept)))
+    ar_coefficients = np.zeros((len(kept), max(part.noise.partial.shape[1] for _, part in kept)))
+    normals = np.random.default_rng(0).standard_normal((1 + TUNING.posterior_draws, len(X)))
+    normals[0] = 0  # the mean itself
     n_parameters = 0.0
-    for channel, likelihood in found.items():
-        curves[channel], covariance[channel], freedom = likelihood.posterior(
-            prior if smooth else None
-        )
-        n_parameters += freedom
+    for row, (i, part) in enumerate(kept):
+        mean, root, freedom = likelihoods[row].posterior(prior if smooth else None)
+        curves[row] = mean.reshape(shape[1:])
+        determined[row] = (part.reached if smooth else part.determined).reshape(shape[1:])
+        root = root.reshape(*shape[1:], -1)
+        covariance[row] = root.swapaxes(0, 1) @ root.transpose(1, 2, 0)
+        draws = curves[row][:, None] + normals[:, : root.shape[2]] @ root.mT
+        found = curve_measures(knots, draws)
+        measures[row] = np.dstack([found[:, 0], found[:, 1:].std(axis=1)])
 
-    # Fit the drift to what the response leaves.
-    signal = combine(curves, X)
-    drift = np.zeros(samples.y.shape)
-    squares, variances = np.ones((2, n_channels))
-    for channels, rows, part in parts:
-        seen = rows if len(rows) < len(samples.times) else slice(None)
-        for channel, y in zip(channels, part.y, strict=True):
-            drift[channel, seen] = part.drift.fitted((y - signal[channel, seen])[None])[0]
-        squares[channels] = part.squares(curves[channels])
-        variances[channels] = part.variances
-        n_parameters += part.drift.rank[0] * np.isin(channels, varying).sum()
-        curves[np.ix_(channels, part.unreached if smooth else part.undetermined)] = np.nan
+        misfit = part.root @ mean - part.coordinates[i]
+        squares[row] = part.least[i] + misfit @ misfit
+        variances[row] = part.variances[i]
+        innovations[row] = part.noise.innovation_variance[i]
+        ar_coefficients[row, : part.noise.partial.shape[1]] = part.noise.coefficients[i]
+        n_parameters += freedom + part.drift.rank[0]
 
-    top = np.count_nonzero(ar_coefficients[varying], axis=1).max()
-    keep = varying if len(varying) < n_channels else slice(None)
     return FreeFormEstimate(
         channels=varying,
-        curves=curves[keep].reshape(len(varying), -1, len(knots)),
-        covariance=covariance[keep],
+        curves=curves,
+        determined=determined,
+        covariance=covariance,
+        measures=measures,
         length_scale=length_scale if smooth else 0.0,
         log_evidence=log_evidence,
-        signal=signal[keep],
-        drift=drift[keep],
-        r2=1 - squares[keep] / variances[keep],
-        partial_r2=1 - squares[keep] / totals[keep],
-        innovation_sd=innovation_sd[keep],
-        drift_degrees=degrees[keep],
+        r2=1 - squares / variances,
+        partial_r2=1 - squares / totals[varying],
+        innovation_sd=np.sqrt(innovations),
+        drift_degrees=degrees[varying],
         n_parameters=n_parameters,
-        ar_coefficients=ar_coefficients[keep, :top],
+        ar_coefficients=ar_coefficients[:, ar_coefficients.any(axis=0)],
     )
 
 
@@ -207,99 +214,171 @@ class _Likelihood(NamedTuple):
 
         # The smallest size lets the best-known direction through by half, so that a channel
         # without a response does not get a band of no width.
-        sizes = np.logspace(0, 16, 161)[:, None] / (values[-1] or 1)
+        sizes = _SIZES[:, None] / (values[-1] or 1)
         gains = np.sum(sizes * squares / (1 + sizes * values) - np.log1p(sizes * values), axis=1)
         best = gains.argmax()
         return gains[best] / 2, sizes[best, 0], values, vectors
 
     def posterior(self, prior: FloatArray | None) -> tuple[FloatArray, FloatArray, float]:
-        """Return the mean, the covariance and the effective number of parameters."""
+        """Return the mean, a root of the covariance, and the effective number of parameters."""
         if prior is None:
             inverse = np.linalg.pinv(self.design, rtol=1e-12)
-            return inverse @ self.scores, inverse @ inverse.T, len(self.scores)
+            return inverse @ self.scores, inverse, len(self.scores)
         _, size, values, vectors = self.evidence(prior)
         root = prior @ vectors * np.sqrt(size / (1 + size * values))
         freedom = float(np.sum(size * values / (1 + size * values)))
-        return root @ (self.scores @ self.design @ root), root @ root.T, freedom
+        return root @ (self.scores @ self.design @ root), root, freedom
 
 
 class _LeastSquares:
-    """The regression of channels that have no gaps and one drift, in an orthonormal basis."""
+    """The regression of channels that have no gaps and one drift, in an orthonormal basis.
+
+    The recording is read once, in spans, so that nothing of its size is stored.
+    """
 
     def __init__(
-        self, samples: Samples, X: FloatArray, rows: IntArray, degree: int, order: int | None
+        self, samples: Samples, X: FloatArray, knots: FloatArray, drift: Drift, order: int | None
     ) -> None:
-        if len(rows) < X.shape[1]:
-            X = X[:, rows]
-        self.y = samples.y
-        self.drift = Drift(samples, np.array([degree]), Whitener.none(len(rows)))
-        self.variances = np.array([y.var() for y in self.y]) * len(rows)
-        residuals = self._without_drift(self.y)
-        self.totals = np.vecdot(residuals, residuals)
+        self.samples, self.X, self.drift = samples, X, drift
+        n_columns, n_samples = X.shape
+        self.bands = Bands(n_samples, TUNING.error_bands)
+        self.terms = terms = drift.matrix(0).tocsr()
 
-        # Diagonalise the regressors' correlations, without the directions that they do not span.
-        before = np.vecdot(X, X)
-        X = self._without_drift(X)
-        gram = X @ X.T
-        reached = np.diag(gram) > 1e-20 * before.max()
-        sizes = np.sqrt(np.where(reached, np.diag(gram), np.inf))
+        # Sum the products of the regressors, the drift's orthonormal terms and the channels.
+        gram = np.zeros((n_columns, n_columns))
+        shared = np.zeros((terms.shape[1], n_columns))
+        with_regressors = np.zeros((n_columns, len(samples.y)))
+        with_drift = np.zeros((terms.shape[1], len(samples.y)))
+        self.wholes = np.zeros(len(samples.y))
+        for span in _spans(n_samples):
+            y, regressors, present, own_terms = self._read(span)
+            gram += regressors @ regressors.T
+            shared[present] += own_terms @ regressors.T
+            with_regressors += regressors @ y
+            with_drift[present] += own_terms @ y
+            self.wholes += np.einsum("nc,nc->c", y, y)
+
+        # Diagonalise the correlations that drift leaves, without the directions that it takes.
+        before = np.diag(gram)
+        gram = gram - shared.T @ shared
+        reached = np.diag(gram) > 1e-12 * before + 1e-20 * before.max()
+        sizes = np.sqrt(np.where(reached, before, np.inf))
         values, vectors = np.linalg.eigh(gram / np.outer(sizes, sizes))
         kept = values > 1e-12 * max(values[-1], 1)
         values, vectors = values[kept], vectors[:, kept]
-        self.undetermined = np.vecdot(vectors, vectors) < 1 - 1e-6
-        self.unreached = np.repeat(
-            ~reached.reshape(len(samples.stimulus.conditions), -1).any(axis=1),
-            len(X) // len(samples.stimulus.conditions),
-        )
-        if len(values) + self.drift.rank[0] + 2 > len(rows):
+        #: Marks the values that the data determine, and those whose condition reaches the data.
+        self.determined = np.vecdot(vectors, vectors) > 1 - 1e-6
+        self.reached = np.repeat(reached.reshape(-1, len(knots)).any(axis=1), len(knots))
+        if len(values) + drift.rank[0] + 2 > n_samples:
             raise ValueError(
-                f"A channel has {len(rows)} usable samples for {len(X)} values of responses and "
+                f"A channel has {n_samples} usable samples for {n_columns} values of responses and "
                 "its drift. Use fewer lags, a longer step, or fewer conditions."
             )
 
         #: Maps β to its coordinates in the basis, in which `coordinates` are the estimates.
         self.root = (vectors * np.sqrt(values)).T * np.where(reached, sizes, 0)
         mixing = (vectors / np.sqrt(values)).T / sizes
-        self.coordinates = residuals @ X.T @ mixing.T
-        estimates = self.coordinates @ mixing
-        for span, piece in pieces(X):
-            residuals[:, span] -= estimates @ piece
-        self.sums = lagged_sums(residuals, highest_order(len(rows), order))
-        self.least = self.sums[:, 0].copy()
-        del residuals
+        self.coordinates = (mixing @ (with_regressors - shared.T @ with_drift)).T
+        self.products = self._band_products(mixing, knots)
 
-        # The basis is needed only for its spectra, for which single precision is enough.
-        self.bands = Bands(len(rows), TUNING.bands)
-        self.products = self.bands.products(combine(mixing, X, np.float32))
+        # Find the residuals: for a long recording, only in some spans that tell the noise's colour.
+        spans = _spans(n_samples)
+        spans = spans[:: -(-len(spans) // TUNING.noise_spans)]
+        rows = np.concatenate([np.arange(*span.indices(n_samples)) for span in spans])
+        basis = np.empty((len(mixing), len(rows)))
+        residuals = np.empty((len(samples.y), len(rows)))
+        for span, place in zip(spans, _spans(len(rows)), strict=True):
+            y, regressors, present, own_terms = self._read(span)
+            basis[:, place] = mixing @ (regressors - shared[present].T @ own_terms)
+            y -= own_terms.T @ with_drift[present]
+            residuals[:, place] = y.T - self.coordinates @ basis[:, place]
+        sampled = np.vecdot(residuals, residuals)
 
-    def _without_drift(self, series: FloatArray) -> FloatArray:
-        """Remove the drift from as few series at a time as stay in the processor's cache."""
-        result = np.empty(series.shape)
-        for block in blocks(len(series), series.shape[1], least=int(self.drift.rank[0]) + 1):
-            result[block] = self.drift.remove(np.ascontiguousarray(series[block]))
-        return result
+        # Find the sums of squares of the residuals, of what drift leaves, and about the mean.
+        # A difference of sums is of no use below its rounding error.
+        explained = np.vecdot(self.coordinates, self.coordinates)
+        of_drift = np.sum(with_drift**2, axis=0)
+        self.least = np.maximum((1 - 1e-12) * self.wholes - of_drift - explained, sampled)
+        self.totals = self.least + explained
+        level = terms.sum(axis=0) / np.sqrt(n_samples)
+        beside_mean = with_drift - np.outer(level, level @ with_drift)
+        self.variances = self.totals + np.sum(beside_mean**2, axis=0)
 
-    def noise(self, order: int | None) -> tuple[Noise, FloatArray]:
-        """Return the channels' noise, and the covariance of each one's coordinates under it."""
-        bands, products, sums = self.bands, self.products, self.sums.copy()
-        leverage = np.einsum("bii->b", products) + self.drift.leverage(bands)
+        # Estimate the noise, at the size that it has in all samples.
+        size = len(rows) / n_samples * self.least / np.where(sampled > 0, sampled, 1)
+        residuals *= np.sqrt(size)[:, None]
+        self.noise = self._noise(residuals, rows, basis, order)
+        self.densities = self.noise.density(self.bands.centres)
 
-        # The floor keeps the covariance definite for data without noise.
-        sums[:, 0] += 1e-16 * self.totals
-        noise = bands.noise(sums, leverage, order)
-        return noise, np.tensordot(bands.density(noise), products, 1)
+    def _noise(
+        self, residuals: FloatArray, rows: IntArray, basis: FloatArray, order: int | None
+    ) -> Noise:
+        """Fit the noise to the residuals in some rows, given the basis there."""
+        opens = (self.samples.stretches[0][0, rows] == 0) | (np.diff(rows, prepend=-2) > 1)
+        index = np.arange(len(rows))
+        estimator = NoiseEstimator(index[None] - np.maximum.accumulate(index * opens), order)
+        sums = estimator.lagged_sums(residuals)
+        sums[:, 0] += 1e-16 * self.totals  # keeps the covariance definite for data without noise
 
-    def likelihood(self, channel: int, spread: FloatArray) -> _Likelihood:
-        """Whiten one channel's coordinates by their covariance."""
-        factor = np.linalg.cholesky(spread)
+        share = len(rows) / len(self.samples.times)
+        probes = estimator.probes()[:, 0]
+        terms = self.terms[rows]
+        leverage = estimator.leverage((probes @ basis.T @ basis)[:, None], share * len(basis))
+        leverage += estimator.leverage((probes @ terms @ terms.T)[:, None], share * self.drift.rank)
+        return estimator.fit(sums, leverage)
+
+    def _read(self, span: slice) -> tuple[FloatArray, FloatArray, IntArray, FloatArray]:
+        """Return a span's y, its regressors, and the numbers and values of the drift's terms there.
+
+        y is (samples, channels). It counts from its first sample, as a level would cost precision.
+        """
+        y = self.samples.y.T[span] - self.samples.y[:, 0].copy()
+        terms = self.terms[span]
+        present = np.flatnonzero(np.bincount(terms.indices))
+        return y, self.X[:, span].copy(), present, terms[:, present].toarray().T
+
+    def _band_products(self, mixing: FloatArray, knots: FloatArray) -> FloatArray:
+        """Return the inner products of the basis within each band: (bands, basis, basis)."""
+        samples, bands = self.samples, self.bands
+        shifts = (knots - knots[0]) / samples.interval
+        run_length = len(samples.times) / samples.starts.sum()
+        is_long = (
+            len(samples.times) > 4 * TUNING.fine_bands and run_length > TUNING.long_run * shifts[-1]
+        )
+        if is_long and np.abs(shifts - np.rint(shifts)).max() < 1e-3:
+            spectra, firsts = self._shifted_spectra(shifts)
+            spectra = mixing @ spectra
+        else:
+            basis = self.drift.remove(combine(mixing, self.X))
+            spectra, firsts = bands.transform(basis).view(float), bands.firsts
+        products = np.array([part @ part.T for part in np.split(spectra, 2 * firsts[1:], axis=1)])
+
+        # Make them add up to the identity, as exact ones do.
+        products += 1e-12 * np.eye(len(mixing))
+        values, vectors = np.linalg.eigh(products.sum(axis=0))
+        correction = vectors / np.sqrt(values) @ vectors.T
+        return np.asarray(correction @ products @ correction)
+
+    def _shifted_spectra(self, shifts: FloatArray) -> tuple[FloatArray, IntArray]:
+        """Stand in for the regressors' Fourier coefficients, and tell where each band starts.
+
+        In long runs, a condition's regressors are shifted copies of its middle one, and a shift
+        only turns the phase. So a few coefficients with the same cross-spectra serve a fine band.
+        """
+        fine = Bands(len(self.samples.times), TUNING.fine_bands)
+        middles = fine.transform(self.drift.remove(self.X[len(shifts) // 2 :: len(shifts)]))
+        cross = [part @ part.conj().T for part in np.split(middles, fine.firsts[1:], axis=1)]
+        values, vectors = np.linalg.eigh(np.array(cross))
+        roots = vectors * np.sqrt(values.clip(0))[:, None]
+        phases = np.exp(-1j * np.outer(shifts, fine.centres))
+        spectra = np.einsum("fcj,kf->ckfj", roots, phases, order="C").reshape(len(self.X), -1)
+        return spectra.view(float), len(middles) * fine.firsts.searchsorted(self.bands.firsts)
+
+    def likelihood(self, channel: int) -> _Likelihood:
+        """Whiten one channel's coordinates by their covariance under its noise."""
+        factor = np.linalg.cholesky(np.tensordot(self.densities[channel], self.products, 1))
         whitened = np.linalg.solve(factor, np.c_[self.root, self.coordinates[channel]])
         return _Likelihood(whitened[:, :-1], whitened[:, -1])
-
-    def squares(self, curves: FloatArray) -> FloatArray:
-        """Return each channel's residual sum of squares under these responses."""
-        misfit = curves @ self.root.T - self.coordinates
-        squares: FloatArray = self.least + np.vecdot(misfit, misfit)
-        return squares
 
 
 def _condition_scales(stimulus: Stimulus, X: FloatArray) -> FloatArray:
@@ -315,8 +394,11 @@ def _condition_scales(stimulus: Stimulus, X: FloatArray) -> FloatArray:
 
 def _best_prior(
     likelihoods: list[_Likelihood], knots: FloatArray, scales: FloatArray
-) -> tuple[float, FloatArray]:
-    """Return the time scale with the highest evidence, and a root of the prior's covariance."""
+) -> tuple[float, FloatArray, float]:
+    """Return the time scale at which the first channels have the highest evidence.
+
+    With it come a root of the prior's covariance, and the best channel's log evidence.
+    """
 
     def root(length_scale: float) -> FloatArray:
         covariance = Matern32(length_scale).covariance(knots[:, None] - knots)
@@ -324,8 +406,8 @@ def _best_prior(
 
     # The shortest scale leaves the knots independent, which is ridge regression.
     lengths = np.geomspace((knots[1] - knots[0]) / 4, knots[-1] - knots[0], TUNING.length_scales)
-    evidence = [
-        sum(each.evidence(prior)[0] for each in likelihoods) for prior in map(root, lengths)
-    ]
-    best = float(lengths[np.argmax(evidence)])
-    return best, root(best)
+    deciding = likelihoods[: TUNING.deciding_channels]
+    priors = [root(length) for length in lengths]
+    evidence = np.array([[each.evidence(prior)[0] for each in deciding] for prior in priors])
+    best = evidence.sum(axis=1).argmax()
+    return float(lengths[best]), priors[best], float(evidence[best].max())

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import chdtrc, fdtrc
 
 from neurobasis.core.inference import fdr_p_values
@@ -16,11 +14,11 @@ from neurobasis.kernels._families.response import Response
 from . import voxels
 from .drift import Drift, drift_degrees
 from .family import ReducedFamily
-from .noise import Bands, Whitener, doubt_of_noise, highest_order, lagged_sums, leans_on_stop_band
+from .noise import NoiseEstimator, Whitener, doubt_of_noise, leans_on_stop_band
 from .samples import KnownSettings, Samples, blocks, members, refuse_no_trace, varying_channels
 from .space import SearchSpace
 from .tuning import TUNING
-from .voxels import Projected
+from .voxels import Fits, Projected
 
 
 @dataclass(frozen=True)
@@ -85,9 +83,8 @@ def fit_maps(
     typical = int(np.bincount(chosen, minlength=1).argmax())
     with progress_bar(total=len(responds), description="Channels", progress=progress) as bar:
         for channels, part in parts:
-            for own, estimates in part.fit(responds[channels], typical):
-                for name, values in estimates.items():
-                    getattr(found, name)[channels[own]] = values
+            for own in part.blocks(responds[channels]):
+                part.fit(own, None if responds[channels[own[0]]] else typical, found, channels[own])
                 bar.update(len(own))
     space = family.space
     ends = (space.values(theta).tolist() for theta in family.limits())
@@ -105,14 +102,6 @@ def _empty(n_channels: int, n_parameters: int, k: int) -> MapEstimates:
     return MapEstimates(*(np.full((n_channels, *shapes.get(name, ())), np.nan) for name in names))
 
 
-class _Group(NamedTuple):
-    """Channels that are whitened alike."""
-
-    whiten: Whitener
-    #: False if whitening would lean on a stop band.
-    trusted: bool
-
-
 class _Part:
     """Channels without gaps that share a drift: by least squares, and whitened in groups."""
 
@@ -127,7 +116,7 @@ class _Part:
     ) -> None:
         self.samples = samples
         self.family = family
-        self.regressors = regressors
+        self.position = samples.stretches[0][:1]
         self.degrees = np.array([degree])
         self.n = n = len(samples.times)
         self.odds = np.exp(np.minimum(2 * family.space.costs(family.grid)[0] / n, 30))
@@ -138,21 +127,23 @@ class _Part:
 
         # A condition has an amplitude if neither drift nor the others can stand for it.
         k = len(basis.roots)
-        self.starting = np.kron(np.eye(k), family.grid_weights[0])
-        sizes = np.linalg.norm(self.starting @ regressors, axis=1, keepdims=True)
-        first = self.starting @ X / np.where(sizes > 0, sizes, 1)
+        starting = np.kron(np.eye(k), family.grid_weights[0])
+        sizes = np.linalg.norm(starting @ regressors, axis=1, keepdims=True)
+        first = starting @ X / np.where(sizes > 0, sizes, 1)
         values, vectors = np.linalg.eigh(first @ first.T)
         self.estimable = np.sum(vectors[:, values > 1e-12] ** 2, axis=1) > 1 - 1e-3
         self.n_fitted = np.count_nonzero(values > 1e-12) + len(family.space.names)
         self.freedom = max(n - self.drift.rank[0] - self.n_fitted, 1)
+        #: Sets the blocks of a descent, which are large, as each of its steps has a fixed cost.
+        self.fit_size = len(X) * k * (1 + len(family.space.names)) // 64 + 1
 
-        self._scan_plain(channels, basis, gram, order)
+        self._project(channels, gram)
+        if len(self.channels):
+            self._estimate_noise(basis, order)
 
-    def _scan_plain(
-        self, channels: IntArray, basis: voxels.ScanBasis, gram: FloatArray, order: int | None
-    ) -> None:
-        """Scan by least squares, and estimate each channel's noise from its residuals."""
-        n, X = self.n, self.X
+    def _project(self, channels: IntArray, gram: FloatArray) -> None:
+        """Keep the channels that hold more than drift, with their products with the regressors."""
+        n = self.n
 
         # Without drift and at unit size, single precision holds the channels well enough.
         self.y = np.empty((len(channels), n), np.float32)
@@ -171,51 +162,54 @@ class _Part:
         self.sizes = np.sqrt(totals[kept])
         self.variances = variances[kept] / totals[kept]
         count = len(self.y)
-        X32 = X.astype(np.float32)
-        self.plain = Projected(gram[None], np.zeros(count, np.intp), self.y @ X32.T, np.ones(count))
-        if not count:
-            return
+        products = self.y @ self.X.T.astype(np.float32)
+        self.plain = Projected(gram[None], np.zeros(count, np.intp), products, np.ones(count))
 
-        products = self.plain.products
-        self.plain_best, self.plain_left = voxels.scan(basis, products, np.ones(count), self.odds)
-        lags = highest_order(n, order)
-        sums = np.empty((count, lags + 1))
-        vectors = basis.vectors(X)
-        vectors32 = vectors.astype(np.float32)
-        for block in blocks(count, n):
-            own = vectors32[self.plain_best[block]]
-            fitted = np.einsum("vk,vkn->vn", np.vecdot(own, self.y[block, None]), own)
-            sums[block] = lagged_sums(np.subtract(self.y[block], fitted, out=fitted), lags)
-
-        # The fit takes noise where drift, the typical response and its derivatives have power.
-        bands = Bands(n, TUNING.bands // 2)
-        typical = np.bincount(self.plain_best, self.plain_left**-4).argmax()
-        power = bands.power(vectors[typical])
-        power /= power.sum() or 1
+    def _estimate_noise(self, basis: voxels.ScanBasis, order: int | None) -> None:
+        """Fit by least squares, and estimate each channel's noise from its residuals."""
+        plain, X = self.plain, self.X.astype(np.float32)
+        self.plain_best, self.plain_left = voxels.scan(
+            basis, plain.products, plain.totals, self.odds
+        )
+        estimator = NoiseEstimator(self.position, order)
+        sums = np.empty((len(self.y), estimator.highest + 1))
+        for own in blocks(len(self.y), self.fit_size):
+            fits = self._descend(
+                plain.take(own), self.plain_best[own], TUNING.residual_gain * self.n
+            )
+            signals = fits.signals()
+            for block in blocks(len(signals), self.n):
+                sums[own][block] = estimator.lagged_sums(self.y[own][block] - signals[block] @ X)
         sums[:, 0] += 1e-6  # single precision leaves as much
-        self.noise = bands.noise(sums, self.drift.leverage(bands) + self.n_fitted * power, order)
+
+        # See what the drift, and then the typical response, take of white noise.
+        typical = np.bincount(self.plain_best, self.plain_left**-4).argmax()
+        columns = self.family.grid_weights[typical] @ self.X.reshape(len(basis.roots), -1, self.n)
+        columns = basis.roots[:, :, typical] @ columns
+        probes = estimator.probes()
+        of_response = estimator.leverage(probes @ columns.T @ columns, self.n_fitted)
+        of_drift = estimator.leverage(self.drift.fitted(probes), self.drift.rank)
+        self.noise = estimator.fit(sums, of_drift + of_response)
         self.orders = np.count_nonzero(self.noise.partial, axis=1)
-        self.signal_error = self.n_fitted * bands.weigh(self.noise, power)
-        self.typical_signal = vectors[typical].sum(axis=0)
+        self.signal_error = estimator.weigh(self.noise, of_response, np.ones(of_response.size))
+        self.typical_signal = columns.sum(axis=0)
 
     def scan_whitened(self) -> FloatArray:
         """Whiten and scan each group of like noise. Returns p-values that ignore the scan."""
-        labels, partials = _like_noises(self.noise.partial)
-        position = self.samples.stretches[0][:1]
-        self.groups = []
+        self.labels, partials, self.unlike = _like_noises(self.noise.partial)
+        self.whiteners = []
         grams = np.empty((len(partials), *self.plain.grams.shape[1:]))
         products = np.empty_like(self.plain.products)
-        totals, left = np.empty((2, len(labels)))
-        self.best = np.empty(len(labels), np.intp)
-        for label, own in enumerate(members(labels)):
-            partial = np.trim_zeros(partials[label], "b")[None]
-            whiten = Whitener(partial, position)
-            trusted = whiten.order < 2 or not leans_on_stop_band(
-                self.typical_signal[None], whiten, TUNING.mapped_stop_band
-            )
-            self.groups.append(_Group(whiten, trusted))
+        totals, left = np.empty((2, len(self.y)))
+        self.best = np.empty(len(self.y), np.intp)
+        self.trusted = np.ones(len(self.y), bool)
+        for label, own in enumerate(members(self.labels)):
+            whiten = Whitener(np.trim_zeros(partials[label], "b")[None], self.position)
+            self.whiteners.append(whiten)
+            if whiten.order > 1 and leans_on_stop_band(self.typical_signal[None], whiten):
+                self.trusted[own] = False
             drift = Drift(self.samples, self.degrees, whiten)
-            X = drift.remove(whiten(self.regressors[:, None]))[:, 0]
+            X = drift.remove(whiten(self.X[:, None]))[:, 0]
             grams[label] = X @ X.T
             for block in blocks(len(own), self.n // 2):
                 y = whiten(self.y[own[block], None])[:, 0]
@@ -223,11 +217,9 @@ class _Part:
                 totals[own[block]] = drift.left(y)
             basis = voxels.scan_basis(grams[label], self.family.grid_weights)
             self.best[own], left[own] = voxels.scan(basis, products[own], totals[own], self.odds)
-        self.labels = labels
-        self.white = Projected(grams, labels, products, totals)
+        self.white = Projected(grams, self.labels, products, totals)
 
         # Where whitening cannot be trusted, least squares is judged against the noise it meets.
-        self.trusted = np.array([group.trusted for group in self.groups])[labels]
         self.best = np.where(self.trusted, self.best, self.plain_best)
         freedom = np.maximum(self.freedom - self.orders, 1)
         ratio = np.where(
@@ -239,53 +231,88 @@ class _Part:
         p: FloatArray = fdtrc(self.n_fitted, freedom / (1 + 2 * self.orders), ratio)
         return p
 
-    def fit(self, responds: BoolArray, typical: int) -> Iterator[tuple[IntArray, dict[str, Any]]]:
-        """Yield blocks of channels with their estimates."""
-        size = self.X.shape[0] * len(self.estimable) * (1 + len(self.family.space.names))
+    def blocks(self, responds: BoolArray) -> Iterator[IntArray]:
+        """Yield blocks of channels that all respond or all do not, sorted by their group."""
         by_group = np.argsort(self.labels, kind="stable")
-        for responding in (True, False):
-            chosen = by_group[responds[by_group] == responding]
-            for block in blocks(len(chosen), size // 64 + 1):
-                own = chosen[block]
-                start = self.best[own] if responding else np.full(len(own), typical)
-                fits = self._descend(self.white.take(own), start, responding)
-                plain_squares = self._plain_squares(own, fits)
+        for chosen in (by_group[responds[by_group]], by_group[~responds[by_group]]):
+            for block in blocks(len(chosen), self.fit_size):
+                yield chosen[block]
 
-                # As in `fit_known`, whitening may not move the signal further than noise explains.
-                excess = plain_squares - self.plain_left[own]
-                sound = self.trusted[own]
-                if responding:
-                    sound = sound & (excess < TUNING.most_disagreement * self.signal_error[own])
-                estimates = self._estimates(own, fits, plain_squares, responding, whitened=True)
-                yield own[sound], {name: values[sound] for name, values in estimates.items()}
-                if len(own := own[~sound]):
-                    start = self.plain_best[own] if responding else start[~sound]
-                    fits = self._descend(self.plain.take(own), start, responding)
-                    yield own, self._estimates(own, fits, fits.squares, responding, whitened=False)
+    def fit(self, own: IntArray, held: int | None, found: MapEstimates, rows: IntArray) -> None:
+        """Fit a block into some rows of `found`: freely, or at a `held` point of the grid."""
+        sound = self.trusted[own]
+        if held is None:
+            fits = self._descend(self.white.take(own), self.best[own])
+            self._finish_under_own_noise(own, fits)
+        else:
+            start = np.full(len(own), held)
+            fits = voxels.regress_on_grid(self.white.take(own), self.family, start, self.n)
+        signals = fits.signals()
+        misfit = signals @ self.plain.grams[0].astype(np.float32) - 2 * self.plain.products[own]
+        plain_squares = (1 + np.vecdot(signals, misfit).astype(float)).clip(0)
+        self._record(found, rows, own, fits, plain_squares, responding=held is None, whitened=True)
 
-    def _descend(self, data: Projected, start: IntArray, responding: bool) -> voxels.Fits:
-        """Refine responses, or regress on those at the start."""
-        solve = voxels.refine if responding else voxels.regress_on_grid
-        return solve(data, self.family, start, self.n)
+        # As in `fit_known`, whitening may not move the signal further than noise explains.
+        if held is None:
+            excess = plain_squares - self.plain_left[own]
+            sound &= excess < TUNING.most_disagreement * self.signal_error[own]
+        if sound.all():
+            return
+        own, rows = own[~sound], rows[~sound]
+        if held is None:
+            fits = self._descend(self.plain.take(own), self.plain_best[own])
+        else:
+            fits = voxels.regress_on_grid(self.plain.take(own), self.family, start[~sound], self.n)
+        self._record(found, rows, own, fits, fits.squares, responding=held is None, whitened=False)
 
-    def _plain_squares(self, own: IntArray, fits: voxels.Fits) -> FloatArray:
-        """Return the sums of squares that fitted signals leave, without whitening."""
-        amplitudes = fits.amplitudes.astype(np.float32)
-        signal = (amplitudes[:, :, None] * fits.jets[:, :1]).reshape(len(own), -1)
-        weights = signal @ self.plain.grams[0].astype(np.float32)
-        weights -= 2 * self.plain.products[own]
-        squares: FloatArray = (1 + np.vecdot(signal, weights).astype(float)).clip(0)
-        return squares
+    def _descend(self, data: Projected, start: IntArray, gain: float = TUNING.voxel_gain) -> Fits:
+        """Refine responses from points of the grid."""
 
-    def _estimates(
+        def regress_at(some: IntArray, theta: FloatArray) -> Fits:
+            return voxels.regress(data.take(some), self.family, theta, self.n)
+
+        fits = voxels.regress_on_grid(data, self.family, start, self.n)
+        return voxels.refine(fits, regress_at, self.family, gain)
+
+    def _finish_under_own_noise(self, own: IntArray, fits: Fits) -> None:
+        """Go on with the channels whose noise is unlike their group's, one order at a time."""
+        unlike = np.flatnonzero(self.unlike[own] & self.trusted[own])
+        for alike in members(self.orders[own[unlike]]):
+            for block in blocks(len(alike), self.n):
+                places = unlike[alike[block]]
+                fits.put(places, self._descend_alone(own[places], fits.theta[places]))
+
+    def _descend_alone(self, own: IntArray, start: FloatArray) -> Fits:
+        """Refine channels of one order, each whitened by its own noise."""
+        k = len(self.estimable)
+
+        def regress_at(some: IntArray, theta: FloatArray) -> Fits:
+            partial = self.noise.partial[own[some], : self.orders[own[0]]]
+            whiten = Whitener(partial, np.broadcast_to(self.position, (len(some), self.n)))
+            jets = self.family.weights(theta)
+
+            # Whiten the regressors, their derivatives and the channel: (series, channels, samples).
+            columns = jets.swapaxes(0, 1)[:, None] @ self.X.reshape(k, -1, self.n)
+            series = np.vstack([*columns, self.y[own[some]][None]])
+            white = Drift(self.samples, self.degrees, whiten).remove(whiten(series)).swapaxes(0, 1)
+            inner = white @ white.mT
+            gram = inner[:, :-1, :-1].reshape(len(some), len(columns), k, len(columns), k)
+            products = inner[:, -1, :-1].reshape(len(some), -1, k)
+            return voxels.solve(self.family, theta, jets, gram, products, inner[:, -1, -1], self.n)
+
+        return voxels.refine(regress_at(np.arange(len(own)), start), regress_at, self.family)
+
+    def _record(
         self,
+        found: MapEstimates,
+        rows: IntArray,
         own: IntArray,
-        fits: voxels.Fits,
+        fits: Fits,
         plain_squares: FloatArray,
-        responding: bool,
         *,
+        responding: bool,
         whitened: bool,
-    ) -> dict[str, NDArray[Any]]:
+    ) -> None:
         """Add the errors, and turn coordinates into parameters and measures."""
         family, space = self.family, self.family.space
         p = len(space.names)
@@ -293,7 +320,7 @@ class _Part:
         if not whitened:
             variance = self.noise.innovation_variance[own]
             labels, group = np.unique(self.labels[own], return_inverse=True)
-            coloured = (self.groups[label].whiten.colour(self.X[None])[0] for label in labels)
+            coloured = (self.whiteners[label].colour(self.X[None])[0] for label in labels)
             meat = voxels.inner_products(np.array([X @ X.T for X in coloured]), group, fits.jets)
         variance = variance * doubt_of_noise(self.orders[own], self.freedom)
         covariance = voxels.covariances(fits, family, variance, self.n, meat)
@@ -308,34 +335,32 @@ class _Part:
         mixed = np.einsum("vpk,vpk->vk", covariance[:, :p, p:], slopes[:, :, 2:])
         heights = gains**2 * own_variances[:, p:] + 2 * gains * amplitudes * mixed
         heights += amplitudes**2 * variances[:, 2:]
-        totals = (self.white if whitened else self.plain).totals[own]
         sizes = self.sizes[own, None, None]
-        estimates = {
-            "amplitudes": sizes[:, 0] * amplitudes,
-            "amplitude_covariance": sizes**2 * covariance[:, p:, p:] * np.outer(known, known),
-            "peak_heights": sizes
-            * np.stack([amplitudes * gains, np.sqrt(heights.clip(0))], axis=-1),
-            "r2": 1 - plain_squares / self.variances[own],
-            "partial_r2": 1 - fits.squares / totals,
-            "prewhitened": whitened & (self.orders[own] > 0),
-        }
-        if responding:
-            values = np.where(space.logged, np.exp(fits.theta * space.logged), fits.theta)
-            variances = np.c_[own_variances[:, :p] * values ** (2 * space.logged), variances[:, :2]]
+        found.amplitudes[rows] = sizes[:, 0] * amplitudes
+        found.amplitude_covariance[rows] = sizes**2 * covariance[:, p:, p:] * np.outer(known, known)
+        found.peak_heights[rows] = sizes * np.dstack([amplitudes * gains, np.sqrt(heights.clip(0))])
+        found.r2[rows] = 1 - plain_squares / self.variances[own]
+        found.partial_r2[rows] = 1 - fits.squares / fits.totals
+        found.prewhitened[rows] = whitened & (self.orders[own] > 0)
+        if not responding:
+            return
+        values = np.where(space.logged, np.exp(fits.theta * space.logged), fits.theta)
+        variances = np.c_[own_variances[:, :p] * values ** (2 * space.logged), variances[:, :2]]
 
-            # The fitted signal holds noise too, which says nothing about the shape.
-            share = (
-                self.n_fitted * fits.squares / self.freedom / (totals - fits.squares).clip(1e-12)
-            )
-            variances /= np.maximum(1 - share, 0.25)[:, None]
-            errors = np.sqrt(np.where(variances > 0, variances, np.nan))
-            estimates["shapes"] = np.stack([np.c_[values, measures[:, 0, :2]], errors], axis=-1)
-            estimates["at_bound"] = np.isnan(errors[:, :p]).any(axis=1)
-        return estimates
+        # The fitted signal holds noise too, which says nothing about the shape.
+        explained = (fits.totals - fits.squares).clip(1e-12)
+        noise_share = self.n_fitted * fits.squares / self.freedom / explained
+        variances /= np.maximum(1 - noise_share, 0.25)[:, None]
+        errors = np.sqrt(np.where(variances > 0, variances, np.nan))
+        found.shapes[rows] = np.dstack([np.c_[values, measures[:, 0, :2]], errors])
+        found.at_bound[rows] = np.isnan(errors[:, :p]).any(axis=1)
 
 
-def _like_noises(partial: FloatArray) -> tuple[IntArray, FloatArray]:
-    """Sort channels into few groups of like noise. Returns labels, and each group's mean noise."""
+def _like_noises(partial: FloatArray) -> tuple[IntArray, FloatArray, BoolArray]:
+    """Sort channels into few groups of like noise.
+
+    Returns their labels, each group's mean noise, and which channels are unlike their group.
+    """
     points = np.c_[np.arctanh(partial), np.zeros(len(partial))]
 
     # Round to a fine lattice. One number stands for each cell, as sorting rows is slow.
@@ -357,7 +382,9 @@ def _like_noises(partial: FloatArray) -> tuple[IntArray, FloatArray]:
         centre = np.argmax(counts * distances)
     labels = np.unique(nearest, return_inverse=True)[1][labels]
     sums = np.array([np.bincount(labels, column) for column in points.T]).T
-    return labels, np.tanh(sums / np.bincount(labels)[:, None])
+    means = sums / np.bincount(labels)[:, None]
+    gaps = points - means[labels]
+    return labels, np.tanh(means), np.vecdot(gaps, gaps) > TUNING.own_noise**2
 
 
 def _independent_trials(gram: FloatArray, family: ReducedFamily) -> float:

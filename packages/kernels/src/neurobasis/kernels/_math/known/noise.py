@@ -1,4 +1,4 @@
-"""Autoregressive noise: its estimation by Burg's method, and exact whitening.
+"""Autoregressive noise: its estimation from residuals, and exact whitening.
 
 Arrays are (..., channels, samples). `position` counts a channel's seen samples since the start of
 a stretch, and is −1 where a value is hidden. Each stretch starts in the stationary state.
@@ -7,12 +7,14 @@ a stretch, and is −1 where a value is hidden. Each stretch starts in the stati
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from scipy import fft
 from scipy.linalg.lapack import dtbtrs
 
 from neurobasis.core.typing import FloatArray, IntArray
 
+from .samples import blocks
 from .tuning import TUNING
 
 
@@ -36,51 +38,148 @@ class _Packing:
         return result
 
 
-def reflections(
-    residuals: FloatArray, position: IntArray, order: int | IntArray | None
-) -> FloatArray:
-    """Return partial autocorrelations, (channels, highest order), which are 0 past a channel's own.
+class Noise(NamedTuple):
+    """The noise of each channel."""
 
-    For an order of None, BIC chooses each channel's.
+    #: (channels, highest order): partial autocorrelations, and the weights of the earlier samples.
+    #: Both are 0 past a channel's own order.
+    partial: FloatArray
+    coefficients: FloatArray
+    #: (channels,)
+    innovation_variance: FloatArray
 
-    `residuals` are (series, channels, samples), and a channel's series pool their sums of squares.
+    def density(self, frequencies: FloatArray) -> FloatArray:
+        """Return the spectrum, (channels, frequencies), which for white noise is its variance."""
+        taps = np.c_[-np.ones(len(self.coefficients)), self.coefficients]
+        angles = np.outer(np.arange(taps.shape[1]), frequencies)
+        gain = (taps @ np.cos(angles)) ** 2 + (taps @ np.sin(angles)) ** 2
+        density: FloatArray = np.divide(self.innovation_variance[:, None], gain, out=gain)
+        return density
+
+
+class Bands:
+    """Bands of frequency for series of one length. They are narrower at low frequencies."""
+
+    def __init__(self, n_samples: int, count: int) -> None:
+        self.size = fft.next_fast_len(n_samples + TUNING.highest_order, real=True)
+        n_frequencies = self.size // 2 + 1
+        edges = np.unique((np.linspace(0, 1, count + 1) ** 2 * n_frequencies).astype(np.intp))
+        #: Each band's first frequency, as an index; and its middle, in radians per sample.
+        self.firsts = edges[:-1]
+        self.centres = np.pi * np.maximum(edges[:-1] + edges[1:] - 1, 0.5) / self.size
+
+    def transform(self, series: FloatArray) -> NDArray[np.complexfloating[Any, Any]]:
+        """Return Fourier coefficients whose real and imaginary parts keep inner products."""
+        spectrum: NDArray[Any] = fft.rfft(series, self.size, norm="ortho")
+        spectrum[..., 1 : (self.size + 1) // 2] *= 2**0.5
+        return spectrum
+
+
+class NoiseEstimator:
+    """Fits an autoregression to residuals, for single fits, maps and free forms alike.
+
+    The Yule–Walker equations are solved with each stretch tapered, so that its ends do not leak
+    slow noise into the fast frequencies. Residuals lack the noise that the fit has absorbed, which
+    is mostly slow. That part is added back, as in EM steps for the restricted likelihood.
+
+    `position` may have one row for all channels. For an `order` of None, BIC chooses each one's.
     """
-    residuals, position = map(_Packing(position).pack, (residuals, position))
-    counts = (position >= 0).sum(axis=1)
-    most = min(TUNING.highest_order, int(counts.min()) // 10)
-    if order is not None:
-        most = int(np.max(order))
-    forward = residuals.copy()
-    backward = residuals.copy()
-    found = np.zeros((len(counts), most))
-    gains = np.zeros((len(counts), most + 1))
-    # A pair of errors counts from the m-th sample of a stretch on. Those before are set to zero.
-    channel, sample = np.nonzero(position < most)
-    early = position[channel, sample]
-    for m in range(1, most + 1):
-        ahead, behind = forward[..., 1:], backward[..., :-1]
-        lost = (early < m) & (sample >= m)
-        where = ..., channel[lost], sample[lost] - m
-        ahead[where] = behind[where] = 0
 
-        # The reflection coefficient minimises the sum of both errors' squares.
-        usable = ahead.shape[-1] - np.bincount(channel[lost], minlength=len(counts))
-        power = np.sum(np.vecdot(ahead, ahead) + np.vecdot(behind, behind), axis=0)
-        k = 2 * np.vecdot(ahead, behind).sum(axis=0) / np.where(power > 0, power, 1)
-        found[:, m - 1] = k = np.clip(k, -1 + 1e-9, 1 - 1e-9)
-        forward = ahead - k[:, None] * behind
-        backward = behind - k[:, None] * ahead
+    def __init__(self, position: IntArray, order: int | None) -> None:
+        self.packing = _Packing(position)
+        self.taper = _taper(self.packing.pack(position))
+        self.counts = np.count_nonzero(position >= 0, axis=1)
+        self.bands = Bands(position.shape[1], TUNING.bands)
+        self.order = order
+        most = min(TUNING.highest_order, round(self.counts.min() / TUNING.samples_per_order))
+        self.highest = most if order is None else order
 
-        # What this order gains in BIC.
-        gains[:, m] = -usable * np.log1p(-(k**2)) - np.log(counts)
-    if order is None:
-        order = np.maximum(gains.cumsum(axis=1).argmax(axis=1), least_orders(found))
-    return up_to(found, order)
+    def probes(self) -> FloatArray:
+        """Draw white noise, (draws, 1, samples), by which to see what a fit absorbs."""
+        count = np.clip(TUNING.probed_values // self.taper.size, 1, TUNING.most_probes)
+        return np.random.default_rng(0).standard_normal((count, 1, self.taper.shape[1]))
+
+    def leverage(self, absorbed: FloatArray, rank: FloatArray | float) -> FloatArray:
+        """Share `rank` degrees of freedom among the bands, by what was absorbed of the probes."""
+        spectra = self.bands.transform(self.packing.pack(absorbed) * self.taper)
+        power = np.add.reduceat(np.sum(np.abs(spectra) ** 2, axis=0), self.bands.firsts, axis=1)
+        whole = np.vecdot(absorbed, absorbed).sum(axis=0)
+        leverage: FloatArray = power * (rank / np.where(whole > 0, whole, 1))[:, None]
+        return leverage
+
+    def lagged_sums(self, residuals: FloatArray) -> FloatArray:
+        """Return the sums of products at each lag: (channels, 1 + highest order)."""
+        n = residuals.shape[1]
+        tapered = np.zeros((len(residuals), n + self.highest), residuals.dtype)
+        taper = self.taper.astype(residuals.dtype)
+        np.multiply(self.packing.pack(residuals), taper, out=tapered[:, :n])
+        lagged = sliding_window_view(tapered, n, axis=1)
+        sums: FloatArray = np.vecdot(lagged, lagged[:, :1])
+        return sums
+
+    def fit(self, sums: FloatArray, leverage: FloatArray) -> Noise:
+        """Fit `lagged_sums`. `leverage` is (channels or 1, bands), of all that was fitted."""
+        waves = np.cos(np.outer(self.bands.centres, np.arange(self.highest + 1)))
+        absorbed_share = np.max(leverage.sum(axis=1) / self.counts)
+        rounds = min(np.ceil(absorbed_share / TUNING.absorbed_per_round), TUNING.most_rounds)
+        noise = self._levinson(sums)
+        for _ in range(int(rounds)):
+            noise = self._levinson(sums + self.weigh(noise, leverage, waves))
+        return noise
+
+    def weigh(self, noise: Noise, leverage: FloatArray, weights: FloatArray) -> FloatArray:
+        """Return the noise that a leverage absorbs in each band, times (bands, ...) weights."""
+        leverage = np.broadcast_to(leverage, (len(noise.partial), len(weights)))
+        parts = []
+        for block in blocks(len(leverage), 4 * len(weights)):
+            density = Noise(*(each[block] for each in noise)).density(self.bands.centres)
+            parts.append((density * leverage[block]) @ weights)
+        return np.concatenate(parts)
+
+    def _levinson(self, sums: FloatArray) -> Noise:
+        """Solve the Yule–Walker equations of every order, and keep the given or the best one."""
+        covariances = np.ascontiguousarray(sums.T) / self.counts
+        partial, weights, best_weights = np.zeros((3, self.highest, len(sums)))
+        variance = (1 + 1e-13) * covariances[0] + np.finfo(float).tiny  # above rounding errors
+        best_variance = variance.copy()
+        orders = np.zeros(len(sums), np.intp)
+
+        # By BIC, each further order must lower the variance by a factor of n^(1/n).
+        n = self.counts**2 / np.sum(self.taper**4, axis=1)
+        price = n ** (1 / n)
+        to_beat = variance
+        for m in range(self.highest):
+            explained = np.einsum("mc,mc->c", weights[:m], covariances[m:0:-1])
+            k = np.clip((covariances[m + 1] - explained) / variance, -1 + 1e-12, 1 - 1e-12)
+            weights[:m] -= k * weights[:m][::-1]
+            partial[m] = weights[m] = k
+            variance = variance * (1 - k**2)
+
+            to_beat = to_beat / price
+            better = (variance < to_beat) | (self.order is not None)
+            if m == 0:  # in short series BIC would miss a first order that matters
+                better |= np.abs(k) > TUNING.least_correlation
+            to_beat = np.where(better, variance, to_beat)
+            chosen = np.flatnonzero(better)
+            orders[chosen] = m + 1
+            best_weights[: m + 1, chosen] = weights[: m + 1, chosen]
+            best_variance[chosen] = variance[chosen]
+        top = orders.max()
+        partial = partial[:top].T * (np.arange(top) < orders[:, None])
+        return Noise(partial, best_weights[:top].T, best_variance)
 
 
-def least_orders(partial: FloatArray) -> IntArray:
-    """Return 1 where a first order matters, and else 0. In short series BIC would miss it."""
-    return np.asarray(np.count_nonzero(np.abs(partial[:, :1]) > TUNING.least_correlation, axis=1))
+def _taper(position: IntArray) -> FloatArray:
+    """Return weights with a mean square of 1, which fall to 0 at the ends of each stretch."""
+    seen = position >= 0
+    stretch = np.cumsum(position == 0)
+    lengths = np.bincount(stretch, seen.ravel())[stretch].reshape(position.shape)
+    nearest_end = np.minimum(position + 0.5, lengths - position - 0.5) * seen
+    rise = nearest_end / (TUNING.tapered * lengths)
+    weights = np.ones(position.shape)
+    weights[rise < 1] = np.sin(np.pi / 2 * rise[rise < 1]) ** 2
+    taper: FloatArray = weights * np.sqrt(seen.sum(axis=1) / np.vecdot(weights, weights))[:, None]
+    return taper
 
 
 def doubt_of_noise(orders: IntArray, freedom: FloatArray | float) -> FloatArray:
@@ -91,12 +190,6 @@ def doubt_of_noise(orders: IntArray, freedom: FloatArray | float) -> FloatArray:
     """
     factors: FloatArray = 1 + 4.8 * orders / freedom
     return factors
-
-
-def up_to(partial: FloatArray, orders: int | IntArray) -> FloatArray:
-    """Cut each channel's partial autocorrelations at its order."""
-    top = int(np.max(orders))
-    return partial[:, :top] * (np.arange(top) < np.reshape(orders, (-1, 1)))
 
 
 class Whitener:
@@ -129,6 +222,15 @@ class Whitener:
     def none(cls, n_samples: int) -> Self:
         """Return the whitener of white noise, for any number of channels that have no gaps."""
         return cls(np.zeros((1, 0)), np.zeros((1, n_samples), np.intp))
+
+    @classmethod
+    def of_coefficients(cls, coefficients: FloatArray, position: IntArray) -> Self:
+        """Return the whitener for weights of earlier samples, by Levinson's recursion backwards."""
+        partial = coefficients.copy()
+        for m in range(partial.shape[1] - 1, 0, -1):
+            k = partial[:, [m]]
+            partial[:, :m] = (partial[:, :m] + k * partial[:, m - 1 :: -1]) / (1 - k**2)
+        return cls(partial, position)
 
     @property
     def alters(self) -> bool:
@@ -211,9 +313,7 @@ class Whitener:
         return self.packing.unpack(result.swapaxes(0, 1)).swapaxes(0, 1)
 
 
-def leans_on_stop_band(
-    signal: FloatArray, noise: Whitener, depth: float = TUNING.stop_band
-) -> bool:
+def leans_on_stop_band(signal: FloatArray, noise: Whitener) -> bool:
     """Tell whether a fitted signal, once whitened, lies where the noise has been filtered out."""
     shares = []
     for own, seen, taps in zip(signal, noise.seen, noise.filter, strict=True):
@@ -225,119 +325,6 @@ def leans_on_stop_band(
         # The usual gain of the filter is that below which 90% of the signal's power lies.
         ranked = np.argsort(gain)
         usual = gain[ranked[np.searchsorted(np.cumsum(power[ranked]), 0.9 * power.sum())]]
-        shares.append(power @ (gain * (gain > depth * usual)) / (power @ gain or 1))
+        stopped = gain > TUNING.stop_band * usual
+        shares.append(power[stopped] @ gain[stopped] / (power @ gain or 1))
     return bool(np.mean(shares) > TUNING.most_stopped)
-
-
-class Noise(NamedTuple):
-    """The noise of each series."""
-
-    #: (series, highest order): partial autocorrelations, and the weights of the earlier samples.
-    partial: FloatArray
-    coefficients: FloatArray
-    #: (series,)
-    innovation_variance: FloatArray
-
-
-class Bands:
-    """Bands of frequency for series of one length. They are narrower at low frequencies."""
-
-    def __init__(self, n_samples: int, count: int) -> None:
-        self.n_samples = n_samples
-        self.size = fft.next_fast_len(n_samples + TUNING.highest_order, real=True)
-        n_frequencies = self.size // 2 + 1
-        self.edges = np.unique((np.linspace(0, 1, count + 1) ** 2 * n_frequencies).astype(np.intp))
-        self.centres = np.pi * (self.edges[:-1] + self.edges[1:] - 1) / self.size
-
-    def transform(self, series: FloatArray) -> FloatArray:
-        """Return real Fourier coefficients, two to a frequency, that keep inner products."""
-        spectrum = fft.rfft(series, self.size, norm="ortho")
-        spectrum[:, 1 : (self.size + 1) // 2] *= 2**0.5
-        coefficients: FloatArray = spectrum.view(series.dtype)
-        return coefficients
-
-    def power(self, series: FloatArray) -> FloatArray:
-        """Return the sum of all series' squares in each band."""
-        squares = np.sum(self.transform(series) ** 2, axis=0)
-        return np.add.reduceat(squares, 2 * self.edges[:-1])
-
-    def products(self, series: FloatArray) -> FloatArray:
-        """Return the series' inner products in each band: (bands, series, series)."""
-        parts = np.split(self.transform(series), 2 * self.edges[1:-1], axis=1)
-        return np.array([part @ part.T for part in parts], dtype=float)
-
-    def density(self, noise: Noise) -> FloatArray:
-        """Return the noise's spectrum, (series, bands), which for white noise is its variance."""
-        angles = np.outer(np.arange(1, noise.coefficients.shape[1] + 1), self.centres)
-        taps = np.c_[noise.coefficients, -np.ones(len(noise.coefficients))]
-        angles = np.vstack([angles, 0 * self.centres])
-        gain, imaginary = taps @ np.cos(angles), taps @ np.sin(angles)
-        gain *= gain
-        gain += np.square(imaginary, out=imaginary)
-        density: FloatArray = np.divide(noise.innovation_variance[:, None], gain, out=gain)
-        return density
-
-    def weigh(self, noise: Noise, weights: FloatArray) -> FloatArray:
-        """Return `density` @ `weights`, from as many series at a time as fit the cache."""
-        size = TUNING.values_in_cache // (4 * len(self.centres))
-        firsts = range(0, len(noise.partial), size)
-        blocks = (Noise(*(x[first : first + size] for x in noise)) for first in firsts)
-        return np.concatenate([self.density(block) @ weights for block in blocks])
-
-    def noise(self, sums: FloatArray, leverage: FloatArray, order: int | None) -> Noise:
-        """Fit the noise to `lagged_sums` of residuals. For an order of None, BIC chooses.
-
-        `leverage` is the `power` of an orthonormal basis of all that was fitted.
-        """
-        n = self.n_samples
-        waves = leverage[:, None] * np.cos(np.outer(self.centres, np.arange(sums.shape[1])))
-        absorbed = sums[:, :1] / max(n - leverage.sum(), 1) * waves.sum(axis=0)
-        found = _levinson((sums + absorbed) / n, n, order)
-        for _ in range(TUNING.spectral_rounds):
-            lags = slice(found.partial.shape[1] + 1)
-            found = _levinson((sums[:, lags] + self.weigh(found, waves[:, lags])) / n, n, order)
-        return found
-
-
-def lagged_sums(residuals: FloatArray, highest: int) -> FloatArray:
-    """Return the sums of products at lags 0 to `highest`: (series, 1 + highest)."""
-    n = residuals.shape[1]
-    sums = np.empty((len(residuals), highest + 1))
-    size = max(TUNING.values_in_cache // n, 1)
-    for first in range(0, len(residuals), size):
-        block = residuals[first : first + size]
-        for lag in range(highest + 1):
-            sums[first : first + size, lag] = np.vecdot(block[:, lag:], block[:, : n - lag])
-    return sums
-
-
-def highest_order(n_samples: int, order: int | None) -> int:
-    """Return the order that was given, or the highest that BIC may choose."""
-    return min(TUNING.highest_order, n_samples // 20) if order is None else order
-
-
-def _levinson(covariances: FloatArray, n: int, order: int | None) -> Noise:
-    """Solve the Yule–Walker equations of every order, and keep those of the given or best one."""
-    covariances = np.ascontiguousarray(covariances.T)
-    most, n_series = len(covariances) - 1, covariances.shape[1]
-    partial = np.zeros((most, n_series))
-    weights = np.zeros((most, n_series))
-    variance = np.maximum(covariances[0], np.finfo(float).tiny)
-    best = Noise(partial, weights.copy(), variance.copy())
-    orders = np.zeros(n_series, np.intp)
-    for m in range(most):
-        unexplained = covariances[m + 1] - np.einsum("ks,ks->s", weights[:m], covariances[m:0:-1])
-        partial[m] = k = np.clip(unexplained / variance, -1 + 1e-6, 1 - 1e-6)
-        weights[:m] -= k * weights[:m][::-1]
-        weights[m] = k
-        variance = variance * (1 - k**2)
-
-        # By BIC, each further order must lower the variance by a factor of n^(1/n).
-        price = np.exp((m + 1 - orders) * np.log(n) / n) if order is None else 0
-        better = variance * price < best.innovation_variance
-        if m == 0:
-            better |= least_orders(partial.T) > 0
-        np.copyto(orders, m + 1, where=better)
-        np.copyto(best.coefficients[: m + 1], weights[: m + 1], where=better)
-        np.copyto(best.innovation_variance, variance, where=better)
-    return Noise(up_to(partial.T, orders), up_to(best.coefficients.T, orders), best[2])

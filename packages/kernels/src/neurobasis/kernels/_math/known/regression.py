@@ -222,15 +222,6 @@ class Projection:
         metric: FloatArray = np.diag(self.curvature()) + (space.upper - space.lower) ** -2.0
         return metric
 
-    def absorb(self, white: FloatArray) -> FloatArray:
-        """Return what the fit would take of whitened series, (channels, k, samples)."""
-        left = self.problem.drift.remove(white.swapaxes(0, 1)).swapaxes(0, 1)
-        J = self.slopes[0]
-        left = left - self.X.combine(self.X.regress(left))
-        if len(J) == 1:  # several channels share the response, so that each loses little to it
-            left -= left @ np.linalg.pinv(J, 1e-8) @ J
-        return white - left
-
     def parts(self) -> tuple[FloatArray, FloatArray]:
         """Return the fitted signal and the fitted drift, before whitening."""
         problem = self.problem

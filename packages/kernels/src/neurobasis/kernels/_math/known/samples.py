@@ -1,4 +1,4 @@
-"""What a fit is given: the known input, the usable samples of a recording, and the settings."""
+"""What all fits share: the known input, a recording's usable samples, and the settings."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -133,7 +133,7 @@ class KnownSettings:
 class Samples:
     """The samples to fit, with the input and the nuisance terms at their times."""
 
-    #: (channels, samples), zero where hidden.
+    #: (channels, samples), zero where hidden. It may be a view of the user's series.
     y: FloatArray
     times: FloatArray
     #: (channels, samples)
@@ -147,6 +147,36 @@ class Samples:
     channels: Sequence[Hashable]
     #: Whether a drive's resting level is estimated. Its regressors follow the conditions'.
     levels: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        series: TimeSeries,
+        stimulus: Stimulus,
+        confounds: FloatArray,
+        runs: IntArray,
+        segments: IntArray,
+    ) -> Self:
+        """Take the samples whose number of a run or window, in `segments`, is not −1."""
+        rows = slice(None) if segments.min() >= 0 else segments >= 0
+        y, seen = series.values[rows].T, series.mask[rows].T
+        return cls(
+            y=y if seen.all() else np.where(seen, y, 0),
+            times=series.times[rows],
+            seen=seen,
+            starts=np.diff(segments[rows], prepend=-1) != 0,
+            run_starts=np.diff(runs[rows], prepend=-1) != 0,
+            confounds=confounds[rows],
+            stimulus=stimulus,
+            channels=range(len(y)),
+        )
+
+    @cached_property
+    def counts(self) -> IntArray:
+        """Each channel's number of seen samples."""
+        if self.seen.all():
+            return np.full(len(self.y), len(self.times))
+        return np.asarray(self.seen.sum(axis=1))
 
     @cached_property
     def design(self) -> Design:
@@ -193,13 +223,39 @@ class Samples:
 
     def complete_parts(self) -> Iterator[tuple[IntArray, IntArray, Self]]:
         """Yield the channels that share their seen samples, those samples, and the two alone."""
-        if self.seen.all():
+        if self.counts.min() == len(self.times):
             yield np.arange(len(self.y)), np.arange(len(self.times)), self
             return
         patterns = np.unique(np.packbits(self.seen, axis=1), axis=0, return_inverse=True)[1]
         for channels in members(patterns.ravel()):
             rows = np.flatnonzero(self.seen[channels[0]])
             yield channels, rows, self.of_channels(channels).at(rows)
+
+
+@dataclass(frozen=True)
+class ChannelFits:
+    """What every fit says of the channels that hold more than drift. Its arrays have only those."""
+
+    channels: IntArray
+    #: (channels,)
+    r2: FloatArray
+    partial_r2: FloatArray
+    innovation_sd: FloatArray
+    drift_degrees: IntArray
+    #: (channels, order)
+    ar_coefficients: FloatArray
+    #: Of the response, the amplitudes, the drift and the confounds.
+    n_parameters: float
+
+    @property
+    def orders(self) -> IntArray:
+        """The order of each channel's noise."""
+        return np.asarray(np.count_nonzero(self.ar_coefficients, axis=1))
+
+    @property
+    def n_with_noise(self) -> float:
+        """The number of parameters, with the noise's."""
+        return self.n_parameters + float(np.sum(self.orders + 1))
 
 
 def members(labels: IntArray) -> list[IntArray]:
@@ -214,7 +270,7 @@ def positions(times: FloatArray, seen: BoolArray, starts: BoolArray) -> tuple[In
     Stretches break at `starts` and at gaps that are long or rare. Breaking at frequent gaps would
     pass off the many short pieces as independent.
     """
-    if len(seen) > 1 and (seen == seen[0]).all():
+    if len(seen) > 1 and (seen.all() or (seen == seen[0]).all()):
         shared, uneven = positions(times, seen[:1], starts)
         return np.broadcast_to(shared, seen.shape), uneven
     position = np.full(seen.shape, -1)
@@ -234,7 +290,7 @@ def positions(times: FloatArray, seen: BoolArray, starts: BoolArray) -> tuple[In
 
 def blocks(n_series: int, n_values: int, least: int = 16) -> list[slice]:
     """Split series of so many values each into blocks that fit the processor's cache."""
-    size = max(TUNING.values_in_cache // n_values, least)
+    size = max(TUNING.values_in_cache // max(n_values, 1), least)
     return [slice(first, first + size) for first in range(0, n_series, size)]
 
 

@@ -35,36 +35,49 @@ class Tuning:
     #: autoregressive noise does not bring about, and leave this share of the regressors' variance.
     drift_gain: float = 1.5
     least_kept: float = 0.5
+    #: So many of a long recording's samples tell a ratio of variances to within 5%.
+    enough_for_drift: int = 4000
     #: A nuisance term is redundant if the others leave less than this share of its square.
     least_nuisance: float = 1e-13
     #: A channel is flat if drift leaves less than this share of its square.
     flat: float = 1e-24
 
     # The noise.
-    #: BIC chooses among autoregressive orders up to this.
+    #: BIC chooses among autoregressive orders up to this, with so many samples for each.
     highest_order: int = 30
+    samples_per_order: int = 20
+    #: The share of a stretch that is tapered at either end. Half as much leaks into stop bands.
+    tapered: float = 0.1
     #: A first autocorrelation above this changes variances by 6%, so it is kept whatever BIC says.
     least_correlation: float = 0.03
-    #: Rounds of noise and response in turn: in all, and until the noise counts as settled anyway.
-    most_rounds: int = 30
-    most_noise_rounds: int = 10
+    #: The most rounds of noise and response in turn, and of adding back absorbed noise. The latter
+    #: takes one for each such share of the degrees of freedom that the fit has used.
+    most_rounds: int = 10
+    absorbed_per_round: float = 0.025
     #: The noise has settled when its coefficients move by this share of their sampling variance.
-    settled: float = 0.1
-    #: Draws of absorbed noise: at most so many, and fewer if they would hold more than so many
+    settled: float = 1.0
+    #: Probes of what a fit absorbs: at most so many, and fewer if they would hold more than so many
     #: values, as a long recording loses little to the fit.
     most_probes: int = 16
     probed_values: int = 20_000
-
-    #: For many series: the bands of frequency, and the rounds that add back the absorbed noise.
-    bands: int = 64
-    spectral_rounds: int = 2
+    #: The bands of frequency in which absorbed noise is added back.
+    bands: int = 32
 
     # A free form.
+    #: The bands of frequency for its errors, and finer ones that stand for a long recording's.
+    error_bands: int = 64
+    fine_bands: int = 1024
+    #: Regressors count as shifted copies if runs are this many times longer than the lags.
+    long_run: int = 20
+    #: Draws from the posterior, which give the measures' standard errors to within 5%.
+    posterior_draws: int = 200
     #: The prior's time scale is the best of so many, on so many of the channels.
     length_scales: int = 12
     deciding_channels: int = 8
-    #: A product with the design takes at least so many samples at once, to keep BLAS busy.
-    least_span: int = 512
+    #: The recording is read in spans of so many samples, which fit the cache and keep BLAS busy.
+    span: int = 4096
+    #: So many of them, evenly spread, tell the noise's colour well enough for errors within 5%.
+    noise_spans: int = 8
     #: One channel shows a response if its log evidence reaches this: odds of 20 to 1.
     least_evidence: float = 3.0
     #: A run or window is one trial if it is shorter than this many times the range of lags.
@@ -85,20 +98,24 @@ class Tuning:
     #: are off by this root mean square, but at most so many.
     noise_error: float = 0.025
     most_groups: int = 512
+    #: A response is finished under its channel's own noise if that is further than this from its
+    #: group's. The estimate moves by about as many standard errors.
+    own_noise: float = 0.04
     #: Draws of noise that tell how far the scan raises a p-value, to within about 12%.
     null_draws: int = 4000
     #: A step that promises less than this gain, which is 0.08 standard errors, is the last. There
     #: are at most so many.
     voxel_gain: float = 0.003
     most_steps: int = 40
+    #: The same for each sample, where only the residuals are needed. The last step then leaves a
+    #: misfit of under a hundredth of the noise.
+    residual_gain: float = 0.03
 
     # Whether to trust whitening.
     #: A stop band has this many times less noise power than the frequencies that carry the
     #: response, and may hold at most this share of the whitened response.
     stop_band: float = 300.0
     most_stopped: float = 0.05
-    #: Maps estimate the noise only once, when misfit still fills much of a stop band.
-    mapped_stop_band: float = 30.0
     #: A baseline wanders if the residuals of least squares have this first autocorrelation.
     wandering: float = 0.9
     #: A sum of squared normals exceeds ten times its mean with a probability of at most 0.2%.

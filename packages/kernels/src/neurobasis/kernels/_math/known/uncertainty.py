@@ -3,13 +3,16 @@
 In `einsum`, c is a channel, p and q are parameters, i is a condition and n a sample.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from neurobasis.core.optimize import minimize_newton
 from neurobasis.core.typing import BoolArray, FloatArray
+from neurobasis.kernels._families import Kernel
 
 from .noise import Whitener, doubt_of_noise
 from .regression import Projection
@@ -201,6 +204,17 @@ def interval(profile: FloatArray, z: float) -> tuple[float, float]:
     pairs = [first, max(first - 1, 0)], [last, min(last + 1, len(roots) - 1)]
     low, high = (float(np.interp(z, roots[pair], values[pair])) for pair in pairs)
     return low, high
+
+
+def whole_ranges(
+    kernel: Kernel, bounds: dict[str, tuple[float, float]]
+) -> dict[str, tuple[float, float]]:
+    """Return the bounds of the free parameters, with the peak times that their corners span."""
+    peak_times = [kernel.peak_time]
+    for corner in itertools.product(*bounds.values()):
+        with suppress(ValueError):  # a double gamma whose terms are out of order
+            peak_times.append(kernel.replace(**dict(zip(bounds, corner, strict=True))).peak_time)
+    return {**bounds, "peak_time": (min(peak_times), max(peak_times))}
 
 
 def _inverse(point: Projection, free: BoolArray) -> FloatArray:

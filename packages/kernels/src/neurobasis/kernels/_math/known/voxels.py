@@ -3,6 +3,7 @@
 v counts channels, k conditions, p parameters and r the basis curves.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -32,6 +33,10 @@ class Projected:
         """Return some channels, in the same order."""
         return Projected(self.grams, self.group[chosen], self.products[chosen], self.totals[chosen])
 
+    def products_at(self, jets: FloatArray) -> FloatArray:
+        """Return (v, 1 + p, k): each channel's with its regressors and their derivatives."""
+        return jets @ self.products.reshape(len(jets), -1, jets.shape[2]).mT
+
 
 class ScanBasis(NamedTuple):
     """For each response of a grid, an orthonormal basis of its regressors."""
@@ -40,11 +45,6 @@ class ScanBasis(NamedTuple):
     weights: FloatArray
     #: (k, k, points): each row mixes a response's regressors into one vector of its basis.
     roots: FloatArray
-
-    def vectors(self, X: FloatArray) -> FloatArray:
-        """Return the bases as (points, k, samples), given the regressors of the basis curves."""
-        own = self.weights @ X.reshape(len(self.roots), -1, X.shape[1])
-        return np.asarray(self.roots.transpose(2, 0, 1) @ own.swapaxes(0, 1))
 
 
 def scan_basis(gram: FloatArray, weights: FloatArray) -> ScanBasis:
@@ -119,7 +119,9 @@ class Fits(NamedTuple):
     theta: FloatArray
     #: n/2 log(`squares`), plus the priors.
     value: FloatArray
+    #: The sums of squares that are left, and that were to be explained.
     squares: FloatArray
+    totals: FloatArray
     amplitudes: FloatArray
     #: (v, p), and the Gauss–Newton Hessian, (v, p, p).
     gradient: FloatArray
@@ -131,12 +133,26 @@ class Fits(NamedTuple):
     #: (v, 1 + p, r), in single precision, which is finer than the basis.
     jets: FloatArray
 
+    def take(self, chosen: IntArray) -> "Fits":
+        """Return some channels."""
+        return Fits(*(each[chosen] for each in self))
+
+    def put(self, chosen: IntArray, other: "Fits") -> None:
+        """Replace some channels."""
+        for old, new in zip(self, other, strict=True):
+            old[chosen] = new
+
+    def signals(self) -> FloatArray:
+        """Return the fitted signals as weights on the regressors, (v, k r)."""
+        amplitudes = self.amplitudes.astype(np.float32)
+        return (amplitudes[:, :, None] * self.jets[:, :1]).reshape(len(amplitudes), -1)
+
 
 def regress(data: Projected, family: ReducedFamily, theta: FloatArray, n_samples: int) -> Fits:
     """Regress each channel at coordinates of its own."""
     jets = family.weights(theta)
     gram = inner_products(data.grams, data.group, jets)
-    return _solve(data, family, theta, jets, gram, n_samples)
+    return solve(family, theta, jets, gram, data.products_at(jets), data.totals, n_samples)
 
 
 def regress_on_grid(
@@ -147,26 +163,26 @@ def regress_on_grid(
     jets = family.weights(family.grid[distinct])
     pairs, pair = np.unique(data.group * len(jets) + point, return_inverse=True)
     gram = inner_products(data.grams, pairs // len(jets), jets[pairs % len(jets)])
-    return _solve(data, family, family.grid[points], jets[point], gram[pair], n_samples)
+    theta, jets = family.grid[points], jets[point]
+    return solve(family, theta, jets, gram[pair], data.products_at(jets), data.totals, n_samples)
 
 
-def _solve(
-    data: Projected,
+def solve(
     family: ReducedFamily,
     theta: FloatArray,
     jets: FloatArray,
     gram: FloatArray,
+    products: FloatArray,
+    totals: FloatArray,
     n_samples: int,
 ) -> Fits:
     """Solve for the amplitudes, and differentiate by the response as `Projection` does."""
-    products = jets @ data.products.reshape(len(theta), -1, jets.shape[2]).mT  # (v, 1 + p, k)
-
     # With the channels next to one another in memory, the small sums below run over all at once.
     gram, products = np.asfortranarray(gram), np.asfortranarray(products, float)
     inverse = _inverse(gram[:, 0, :, 0])
     amplitudes = np.einsum("vkl,vl->vk", inverse, products[:, 0])
     explained = np.einsum("vk,vk->v", amplitudes, products[:, 0])
-    squares = np.maximum(data.totals - explained, 1e-6 * data.totals)
+    squares = np.maximum(totals - explained, 1e-6 * totals)
 
     # The signal's derivatives, against the regressors, one another and the residuals.
     with_signal = np.einsum("vakpl,vl->vakp", gram[:, :, :, 1:], amplitudes)
@@ -182,6 +198,7 @@ def _solve(
         theta=theta,
         value=n_samples / 2 * np.log(squares) + cost,
         squares=squares,
+        totals=totals.copy(),
         amplitudes=amplitudes,
         gradient=pull - weight[:, None] * scores,
         curvature=weight[:, None, None] * information + np.diag(stiffness),
@@ -191,12 +208,19 @@ def _solve(
     )
 
 
-def refine(data: Projected, family: ReducedFamily, start: IntArray, n_samples: int) -> Fits:
-    """Descend from points of the grid by Levenberg–Marquardt steps, in all channels together."""
+def refine(
+    fits: Fits,
+    regress_at: Callable[[IntArray, FloatArray], Fits],
+    family: ReducedFamily,
+    least_gain: float = TUNING.voxel_gain,
+) -> Fits:
+    """Descend from `fits` by Levenberg–Marquardt steps, in all channels together.
+
+    `regress_at` regresses some of the channels at new coordinates.
+    """
     lower, upper = family.limits()
-    fits = regress_on_grid(data, family, start, n_samples)
-    damping = np.full(len(start), 1e-4)
-    moving = np.arange(len(start) if len(lower) else 0)
+    damping = np.full(len(fits.theta), 1e-4)
+    moving = np.arange(len(fits.theta) if len(lower) else 0)
     for _ in range(TUNING.most_steps):
         theta, gradient = fits.theta[moving], fits.gradient[moving]
 
@@ -208,25 +232,24 @@ def refine(data: Projected, family: ReducedFamily, start: IntArray, n_samples: i
         matrix *= free[:, None] & free[:, :, None]
         step = -np.einsum("vpq,vq->vp", _inverse(matrix), gradient)
         promised = -0.5 * np.einsum("vp,vp->v", step, gradient)
-        going = promised * (1 + damping[moving]) > TUNING.voxel_gain
+        going = promised * (1 + damping[moving]) > least_gain
 
-        # A last small step needs no check. The amplitudes follow it to first order.
+        # A last small step needs no check. Amplitudes and weights follow it to first order.
         trial = np.clip(theta + step, lower, upper)
         done = moving[~going]
         last = (trial - theta)[~going]
         fits.amplitudes[done] -= np.einsum("vkp,vp->vk", fits.absorbed[done], last)
+        fits.jets[done, 0] += np.einsum("vp,vpr->vr", last.astype(np.float32), fits.jets[done, 1:])
         fits.theta[done] = trial[~going]
         moving, trial = moving[going], trial[going]
         if not len(moving):
             break
 
         # Keep the steps that gain. Damp those that fall well short of their promise.
-        tried = regress(data.take(moving), family, trial, n_samples)
+        tried = regress_at(moving, trial)
         gain = fits.value[moving] - tried.value
-        better = gain > 0
-        for old, new in zip(fits, tried, strict=True):
-            new[~better] = old[moving[~better]]
-            old[moving] = new
+        better = np.flatnonzero(gain > 0)
+        fits.put(moving[better], tried.take(better))
         kept = gain > 0.4 * promised[going]
         damping[moving] = np.where(kept, damping[moving] / 4, 4 * damping[moving] + 0.3)
         moving = moving[damping[moving] < 1e6]

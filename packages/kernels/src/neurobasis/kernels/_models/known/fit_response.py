@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +30,16 @@ from neurobasis.kernels._math.known.tuning import TUNING
 from neurobasis.kernels._models.summary import announce
 
 from .free_form import FreeFormFit, free_form_fit
-from .result import ResponseFit, common_fields, doubts, of_all_channels, prominence, warn_of_missed
+from .result import (
+    ResponseFit,
+    at_all_times,
+    channel_table,
+    doubts,
+    event_table,
+    of_all_channels,
+    prominence,
+    warn_of_missed,
+)
 
 #: Events are seldom fewer milliseconds apart than this, and seldom more seconds.
 _LEAST_GAP = 200.0
@@ -61,7 +71,7 @@ def fit_response(
     noise: str | int = "ar",
     edges: str = "extend",
     channels: Sequence[Hashable] | None = None,
-) -> Any:
+) -> ResponseFit | FreeFormFit:
     """Estimate a response from known events, a known drive, or both.
 
     Each channel is the sum over conditions of the filtered input, plus drift, confounds and noise.
@@ -161,7 +171,7 @@ def fit_response(
         for doubt in doubts(fit):
             warnings.warn(doubt, stacklevel=2)
 
-    warn_of_missed(experiment.stimulus, response.support_envelope(), experiment.series.domain)
+    warn_of_missed(experiment.stimulus, response.support_envelope(), experiment.domain)
     if flat := fit.channels["channel"][fit.channels["r2"].isna()].tolist():
         message = f"These channels hold nothing but drift, so their results are NaN: {flat!r:.200}."
         warnings.warn(message, stacklevel=2)
@@ -186,7 +196,7 @@ def _fit(experiment: Experiment, response: Response, settings: KnownSettings) ->
     fit = fit_known(samples, response, settings)
 
     conditions = samples.stimulus.conditions
-    n_channels = len(samples.channels)
+    spread = partial(of_all_channels, chosen=fit.channels, n_channels=len(samples.y))
     columns = {
         "amplitude": fit.amplitudes,
         "standard_error": np.sqrt(np.einsum("cii->ci", fit.amplitude_covariance).clip(0)),
@@ -194,12 +204,12 @@ def _fit(experiment: Experiment, response: Response, settings: KnownSettings) ->
         "peak_height_se": fit.peak_height_errors,
     }
     amplitudes = pd.DataFrame(
-        {name: of_all_channels(x, fit.channels, n_channels).ravel() for name, x in columns.items()},
+        {name: spread(x).ravel() for name, x in columns.items()},
         pd.MultiIndex.from_product([samples.channels, conditions], names=["channel", "condition"]),
     )
     amplitude_covariance = None
     if len(conditions) <= TUNING.most_covaried:
-        amplitude_covariance = of_all_channels(fit.amplitude_covariance, fit.channels, n_channels)
+        amplitude_covariance = spread(fit.amplitude_covariance)
     names = list(response.free_parameters)
     return ResponseFit(
         kernel=fit.kernel,
@@ -213,7 +223,15 @@ def _fit(experiment: Experiment, response: Response, settings: KnownSettings) ->
         bounds=fit.bounds,
         profiles=fit.profiles,
         amplitude_covariance=amplitude_covariance,
-        **common_fields(fit, experiment, samples, segments),
+        channels=channel_table(fit, samples),
+        ar_coefficients=spread(fit.ar_coefficients),
+        series=experiment.series,
+        fitted=at_all_times(spread(fit.signal + fit.drift), segments >= 0),
+        drift=at_all_times(spread(fit.drift), segments >= 0),
+        valid=segments >= 0,
+        events=event_table(samples.stimulus),
+        segments=segments,
+        n_parameters=fit.n_with_noise,
     )
 
 
@@ -250,7 +268,7 @@ def fit_unless_in_milliseconds(
     The layout of the input raises a suspicion, and a second fit settles it. So a recording whose
     events really are minutes apart is not refused.
     """
-    stimulus, domain = experiment.stimulus, experiment.series.domain
+    stimulus, domain = experiment.stimulus, experiment.domain
     low, high = response.support_envelope()
     suspected = _suspected(stimulus, domain, high - low)
     if suspected is None:
@@ -322,6 +340,7 @@ def _prominence_in(
             series=_divided(experiment.series, divisors.recording, rows),
             stimulus=replace(experiment.stimulus, events=events, drives=tuple(drives)),
             runs=experiment.runs[rows],
+            seen=experiment.seen[rows],
             confounds=experiment.confounds[rows],
             domains=(np.array(experiment.domains) / divisors.recording).tolist(),
         )

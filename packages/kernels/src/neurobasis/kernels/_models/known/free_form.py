@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,19 +19,29 @@ from neurobasis.kernels._families import SampledKernel
 from neurobasis.kernels._families.response import FreeForm
 from neurobasis.kernels._families.series import TimeSeries
 from neurobasis.kernels._inputs.known import Experiment, select_samples
-from neurobasis.kernels._math.known.free_form import combine, fit_free_form, lagged_design
-from neurobasis.kernels._math.known.samples import KnownSettings, Stimulus
+from neurobasis.kernels._math.known.free_form import (
+    combine,
+    fit_free_form,
+    fitted_parts,
+    lagged_design,
+)
+from neurobasis.kernels._math.known.samples import KnownSettings, Samples, Stimulus
 from neurobasis.kernels._math.known.tuning import TUNING
-from neurobasis.kernels._math.shapes import curve_measures
 
-from .result import KnownInputFit, common_fields, contrast_weights, of_all_channels
+from .result import (
+    KnownInputFit,
+    at_all_times,
+    channel_table,
+    contrast_weights,
+    event_table,
+    of_all_channels,
+    place,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MEASURES = ("peak_time", "fwhm", "peak_height")
-#: Draws from the posterior, which give the measures' standard errors to within 5%.
-_DRAWS = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +66,10 @@ class FreeFormFit(KnownInputFit):
     length_scale : float
         The time scale of the prior that the evidence chose; 0 without smoothing.
     channels, ar_coefficients, series, fitted, drift, valid, events, segments : as for `ResponseFit`
-        The recording, its noise and its fit.
+        The recording, its noise and its fit. `fitted` and `drift` are computed when first used.
+    drives, confounds, runs, weights : list, and arrays
+        What that takes: the drives, the confounds and each time's run, on the clock of `series`;
+        and `curves` with a least-norm value wherever the data determine none.
     n_parameters : float
         As for `ResponseFit`. A smoothed response counts by its effective degrees of freedom.
     """
@@ -70,12 +83,38 @@ class FreeFormFit(KnownInputFit):
     channels: pd.DataFrame = field(repr=False)
     ar_coefficients: FloatArray = field(repr=False)
     series: TimeSeries = field(repr=False)
-    fitted: FloatArray = field(repr=False)
-    drift: FloatArray = field(repr=False)
     valid: BoolArray = field(repr=False)
     events: pd.DataFrame | None = field(repr=False)
     segments: IntArray = field(repr=False)
+    drives: list[TimeSeries] = field(repr=False)
+    confounds: FloatArray = field(repr=False)
+    runs: IntArray = field(repr=False)
+    weights: FloatArray = field(repr=False)
     n_parameters: float
+
+    @cached_property
+    def fitted(self) -> FloatArray:  # type: ignore[override]
+        """The whole fit, of shape (times, channels); NaN where a time is not valid."""
+        return self._parts[0]
+
+    @cached_property
+    def drift(self) -> FloatArray:  # type: ignore[override]
+        """The drift and the confounds' part of `fitted`."""
+        return self._parts[1]
+
+    @cached_property
+    def _parts(self) -> tuple[FloatArray, FloatArray]:
+        events, codes, labels = np.zeros((3, 0)), np.zeros(0, np.intp), []
+        if self.events is not None:
+            events = self.events[["onset", "duration", "amplitude"]].to_numpy().T
+            labels = self.conditions[: self.events["condition"].nunique()]
+            codes = np.array([place(labels, label) for label in self.events["condition"]])
+        stimulus = Stimulus(events, codes, labels, tuple(self.drives))
+        samples = Samples.of(self.series, stimulus, self.confounds, self.runs, self.segments)
+        degrees = self.channels["drift_degree"].to_numpy()
+        signal, drift = fitted_parts(samples, self.lags, self.weights, degrees)
+        signal += drift
+        return at_all_times(signal, self.valid), at_all_times(drift, self.valid)
 
     @property
     def conditions(self) -> list[Hashable]:
@@ -183,7 +222,7 @@ def free_form_fit(
     n_channels, n_samples = samples.y.shape
     n_columns = len(conditions) * len(lags)
     require_memory(
-        8.0 * (n_samples * (5 * n_columns + 6 * n_channels) + (3 * n_channels + 70) * n_columns**2),
+        8.0 * (n_samples * (4 * n_columns + n_channels) + (n_channels + 200) * n_columns**2),
         f"Fitting {n_columns:,} values of responses in {n_channels:,} channels",
         "Use a longer step or fewer lags, or select channels.",
     )
@@ -195,31 +234,31 @@ def free_form_fit(
             stacklevel=3,
         )
 
-    # Measure each curve, and draws from its posterior.
-    shape = len(fit.channels), len(conditions), len(lags)
-    blocks = fit.covariance.reshape(*shape, *shape[1:])
-    normals = np.random.default_rng(0).standard_normal((_DRAWS, len(lags)))
-    measures = np.empty((*shape[:2], len(MEASURES), 2))
-    for channel, curves in enumerate(fit.curves):
-        values, vectors = np.linalg.eigh(np.einsum("kikj->kij", blocks[channel]))
-        draws = curves[:, None] + normals @ (vectors * np.sqrt(values.clip(0))[:, None]).mT
-        found = curve_measures(lags, np.nan_to_num(np.hstack([curves[:, None], draws])))
-        measures[channel, :, :, 0] = found[:, 0]
-        measures[channel, :, :, 1] = found[:, 1:].std(axis=1)
-    measures[np.isnan(fit.curves).any(axis=2)] = np.nan
+    # Blank what the data do not determine.
+    spread = partial(of_all_channels, chosen=fit.channels, n_channels=n_channels)
+    known = np.where(fit.determined, 1, np.nan)
+    measures = fit.measures * known.prod(axis=2)[:, :, None, None]
     table = pd.DataFrame(
-        of_all_channels(measures, fit.channels, n_channels).reshape(-1, 2 * len(MEASURES)),
+        spread(measures).reshape(-1, 2 * len(MEASURES)),
         pd.MultiIndex.from_product([samples.channels, conditions], names=["channel", "condition"]),
         [name + suffix for name in MEASURES for suffix in ("", "_se")],
     )
-    unknown = 0 * fit.curves.mT[..., None]
-    covariance = np.einsum("cklml->clkm", blocks) + unknown + unknown.mT
     return FreeFormFit(
         response=response,
         lags=lags,
-        curves=of_all_channels(fit.curves, fit.channels, n_channels),
-        curve_covariance=of_all_channels(covariance, fit.channels, n_channels),
+        curves=spread(fit.curves * known),
+        curve_covariance=spread(fit.covariance * known.mT[..., None] * known.mT[:, :, None]),
         measures=table.reset_index(),
         length_scale=fit.length_scale,
-        **common_fields(fit, experiment, samples, segments),
+        channels=channel_table(fit, samples),
+        ar_coefficients=spread(fit.ar_coefficients),
+        series=experiment.series,
+        valid=segments >= 0,
+        events=event_table(samples.stimulus),
+        segments=segments,
+        drives=list(samples.stimulus.drives),
+        confounds=experiment.confounds,
+        runs=experiment.runs,
+        weights=spread(fit.curves),
+        n_parameters=fit.n_with_noise,
     )

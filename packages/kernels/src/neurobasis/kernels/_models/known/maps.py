@@ -269,7 +269,7 @@ def fit_response_maps(
         fdr=fdr,
         space=recording.space,
     )
-    warn_of_missed(experiment.stimulus, reach, experiment.series.domain)
+    warn_of_missed(experiment.stimulus, reach, experiment.domain)
     for category, message in map_cautions(maps).items():
         warnings.warn(message, category, stacklevel=2)
     return maps

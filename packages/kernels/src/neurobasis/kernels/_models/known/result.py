@@ -6,12 +6,12 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import chdtri, ndtr, ndtri
 
 from neurobasis.core.archive import Saveable, StoredState
@@ -20,10 +20,10 @@ from neurobasis.core.typing import BoolArray, FloatArray, IntArray, PathLike
 from neurobasis.kernels._families import Kernel
 from neurobasis.kernels._families.response import Response
 from neurobasis.kernels._families.series import TimeSeries, increasing
-from neurobasis.kernels._inputs.known import Experiment, Inputs, join_clocks
-from neurobasis.kernels._math.known.noise import Whitener, reflections
-from neurobasis.kernels._math.known.samples import Samples, Stimulus, dense, positions
-from neurobasis.kernels._math.known.uncertainty import interval
+from neurobasis.kernels._inputs.known import Inputs, join_clocks
+from neurobasis.kernels._math.known.noise import Whitener
+from neurobasis.kernels._math.known.samples import ChannelFits, Samples, Stimulus, dense, positions
+from neurobasis.kernels._math.known.uncertainty import interval, whole_ranges
 from neurobasis.kernels._math.shapes import kernel_measures
 from neurobasis.kernels._models.summary import parameter_table
 
@@ -70,14 +70,13 @@ class KnownInputFit(Saveable, ABC):
 
     @cached_property
     def log_likelihood(self) -> float:
-        """The log density of the residuals, under the likeliest noise of each channel's order."""
+        """The log density of the residuals, under each channel's `ar_coefficients`."""
         used = self.channels["r2"].notna().to_numpy()
         seen = self.series.mask[self.valid].T[used]
         residuals = np.where(seen, (self.series.values - self.fitted)[self.valid].T[used], 0)
         starts = np.diff(self.segments[self.valid], prepend=-1) != 0
         position = positions(self.series.times[self.valid], seen, starts)[0]
-        orders = np.count_nonzero(self.ar_coefficients[used], axis=1)
-        noise = Whitener(reflections(residuals[None], position, orders), position)
+        noise = Whitener.of_coefficients(self.ar_coefficients[used], position)
         return float(noise.log_likelihood(residuals).sum())
 
     @property
@@ -211,7 +210,9 @@ def contrast_table(
     return table.assign(z=z, p=2 * ndtr(-z.abs()))
 
 
-def of_all_channels(values: Any, chosen: IntArray, n_channels: int, fill: float = np.nan) -> Any:
+def of_all_channels(
+    values: NDArray[Any], chosen: IntArray, n_channels: int, fill: float = np.nan
+) -> NDArray[Any]:
     """Spread the values of the channels that were fitted over all."""
     if len(chosen) == n_channels:
         return values
@@ -220,45 +221,32 @@ def of_all_channels(values: Any, chosen: IntArray, n_channels: int, fill: float 
     return full
 
 
-def common_fields(
-    fit: Any, experiment: Experiment, samples: Samples, segments: IntArray
-) -> dict[str, Any]:
-    """Label what a `KnownFit` and a `FreeFormEstimate` have in common."""
-    n_channels = len(samples.channels)
-    valid = segments >= 0
+def at_all_times(values: FloatArray, valid: BoolArray) -> FloatArray:
+    """Turn (channels, valid times) into (times, channels), with NaN at the other times."""
+    return of_all_channels(values.T, np.flatnonzero(valid), len(valid))
 
-    def spread(values: Any, fill: float = np.nan) -> Any:
-        return of_all_channels(values, fit.channels, n_channels, fill)
 
-    def at_all_times(values: FloatArray) -> Any:
-        return of_all_channels(spread(values).T, np.flatnonzero(valid), len(valid))
+def event_table(stimulus: Stimulus) -> pd.DataFrame | None:
+    """Tabulate the events, if there are any."""
+    if not stimulus.labels:
+        return None
+    events = pd.DataFrame(stimulus.events.T, columns=["onset", "duration", "amplitude"])
+    return events.assign(condition=pd.Series(stimulus.labels).to_numpy()[stimulus.codes])
 
-    stimulus = experiment.stimulus
-    events = None
-    if stimulus.labels:
-        events = pd.DataFrame(stimulus.events.T, columns=["onset", "duration", "amplitude"])
-        events["condition"] = pd.Series(stimulus.labels).to_numpy()[stimulus.codes]
-    orders = np.count_nonzero(fit.ar_coefficients, axis=1)
-    channels = {
+
+def channel_table(fit: ChannelFits, samples: Samples) -> pd.DataFrame:
+    """Tabulate each channel's fit and noise."""
+    spread = partial(of_all_channels, chosen=fit.channels, n_channels=len(samples.y))
+    columns = {
         "channel": samples.channels,
-        "n_obs": samples.seen.sum(axis=1),
+        "n_obs": samples.counts,
         "r2": spread(fit.r2),
         "partial_r2": spread(fit.partial_r2),
         "innovation_sd": spread(fit.innovation_sd),
-        "drift_degree": spread(fit.drift_degrees, 0),
-        "ar_order": spread(orders, 0),
+        "drift_degree": spread(fit.drift_degrees, fill=0),
+        "ar_order": spread(fit.orders, fill=0),
     }
-    return {
-        "channels": pd.DataFrame(channels),
-        "ar_coefficients": spread(fit.ar_coefficients),
-        "series": experiment.series,
-        "fitted": at_all_times(fit.signal + fit.drift),
-        "drift": at_all_times(fit.drift),
-        "valid": valid,
-        "events": events,
-        "segments": segments,
-        "n_parameters": fit.n_parameters + float(np.sum(orders + 1)),
-    }
+    return pd.DataFrame(columns)
 
 
 def warn_of_missed(
@@ -328,7 +316,7 @@ class ResponseFit(KnownInputFit):
     active_bounds : dict
         ``"lower"`` or ``"upper"`` for each parameter that ended on a bound.
     converged : bool
-        Whether the gradient vanished, and the noise settled.
+        Whether the gradient vanished.
     bounds : dict
         The range that was searched, for each free parameter.
     profiles : dict
@@ -381,7 +369,8 @@ class ResponseFit(KnownInputFit):
         """Tabulate the parameters and the peak time, with standard errors and intervals.
 
         An interval spans all values that the profile likelihood admits, so it stays within the
-        bounds, need not be symmetric, and takes in a second peak that fits nearly as well.
+        bounds, need not be symmetric, and takes in a second peak that fits nearly as well. If no
+        amplitude stands out from the noise, it is the whole range that was searched.
 
         Parameters
         ----------
@@ -395,8 +384,11 @@ class ResponseFit(KnownInputFit):
         """
         free = self.response.free_parameters
         table = parameter_table(self.kernel, free, self.standard_errors, self.active_bounds, level)
-        for name, profile in self.profiles.items():
-            limits = interval(profile, float(ndtri((1 + level) / 2)))
+        z = float(ndtri((1 + level) / 2))
+        intervals = {name: interval(profile, z) for name, profile in self.profiles.items()}
+        if intervals and doubts(self):
+            intervals = whole_ranges(self.kernel, self.bounds)
+        for name, limits in intervals.items():
             table.loc[table["parameter"] == name, ["lower", "upper"]] = limits
         return table
 
