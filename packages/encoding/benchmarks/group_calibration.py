@@ -21,7 +21,7 @@ from neurobasis.encoding._cli.group import Group
 from neurobasis.encoding._cli.options import Options
 from neurobasis.encoding._inference.group import GroupScores
 
-N_SUBJECTS, LENGTH, GRID, N_STUDIES = 6, 150, (10, 10, 4), 10
+N_SUBJECTS, LENGTH, GRID, N_STUDIES = 6, 150, (10, 10, 4), 30
 #: Each design's runs, by their story, and its test runs.
 DESIGNS = {
     "one story": ("a", None),

@@ -3,6 +3,7 @@
 import os
 import runpy
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ from neurobasis.encoding import (
     run_banded_ridge,
     score_repeats,
 )
-from neurobasis.encoding._inference.surrogates import Surrogates
+from neurobasis.encoding._inference.surrogates import Gains, Surrogates
 from neurobasis.encoding._inputs.runs import RunCleaning
 
 pytestmark = pytest.mark.filterwarnings("ignore::neurobasis.encoding.SelectionWarning")
@@ -76,17 +77,35 @@ def test_one_short_test_run_finds_a_few_voxels_among_many():
     assert (table["p_corrected"][150:] > 0.05).all()
 
 
-def test_products_are_those_of_the_surrogates_themselves():
+# A stretch that is part of a run has lost part of its mean, which the draws only approximate.
+@pytest.mark.parametrize(("lengths", "tolerance"), [([10, 10, 11], 1e-9), ([10, 13, 8], 0.005)])
+def test_gains_are_those_of_the_surrogates_themselves(lengths, tolerance):
     rng = np.random.default_rng(0)
-    codes, stimuli = (np.repeat(labels, [10, 13, 8]) for labels in ([0, 1, 2], [0, 0, 1]))
+    codes, stimuli = (np.repeat(labels, lengths) for labels in ([0, 1, 2], [0, 0, 1]))
     surrogates = Surrogates(RunCleaning(codes), stimuli)
-    Y, P = rng.standard_normal((2, 31, 3))
+    Y, P = map(surrogates.cleaning, rng.standard_normal((2, 31, 3)))
     turns = surrogates.turns(3000, rng)
     sums = np.array([np.sum(surrogates.turned(Y, draw) * P, axis=0) for draw in turns])
-    terms = surrogates.products(Y, P)
-    deviation = np.sum(Y * P, axis=0) / terms.real.sum(axis=0)
-    assert_allclose((turns @ terms).real * deviation, sums, atol=1e-4)
-    assert_allclose(sums.std(axis=0), deviation, rtol=0.05)
+    gains = surrogates.gains(Y, P)
+    observed = np.sum(Y * P, axis=0)
+    assert_allclose(sums.std(axis=0), observed / gains.total, rtol=0.05)
+    p, _ = surrogates.p_values(gains, turns)
+    assert_allclose(p, (1 + np.sum(sums >= observed, axis=0)) / 3001, atol=tolerance)
+
+
+def test_subjects_with_confounds_of_their_own_still_share_their_response_to_a_story():
+    rng, run = np.random.default_rng(0), np.zeros(150, int)
+    scores = []
+    for _ in range(10):
+        predicted = smooth(rng, 150, 6, rho=0.7) @ rng.standard_normal((6, 400))
+        evoked = smooth(rng, 150, 400, rho=0.7)
+        subjects = []
+        for _ in range(6):
+            cleaning = RunCleaning(run, rng.standard_normal((150, 12)).cumsum(axis=0))
+            subjects.append(Surrogates(cleaning).gains(evoked + smooth(rng, 150, 400), predicted))
+        group = reduce(Gains.joined, subjects)
+        scores.append(group.total / np.sqrt(group.variance()))
+    assert 0.9 < np.std(scores) < 1.02
 
 
 def test_many_confounds_leave_the_refitting_test_calibrated():

@@ -6,9 +6,8 @@ from neurobasis.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from . import plotting
-    from ._inference.held_out import permutation_test, score_repeats
-    from ._inference.out_of_fold import band_test, refit_permutation_test
-    from ._inference.scores import noise_ceiling, prediction_scores, split_r2
+    from ._inference.scores import noise_ceiling, prediction_scores, score_repeats, split_r2
+    from ._inference.significance import band_test, permutation_test, refit_permutation_test
     from ._inputs.design import FeatureSetsDesign, add_delays, feature_sets_design
     from ._inputs.events import event_features, resample_features
     from ._inputs.responses import zscore_runs

@@ -1,6 +1,7 @@
 """HTML reports of an evaluation, a fitted estimator, a test and a group."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from neurobasis.encoding import plotting
 from neurobasis.encoding._inference.group import LEVEL, GroupFindings
 from neurobasis.encoding._inputs.design import FeatureSetsDesign
 from neurobasis.encoding._inputs.responses import with_places
-from neurobasis.encoding._models.results import PermutationResult
+from neurobasis.encoding._models.estimator import BandedRidgeCV
+from neurobasis.encoding._models.results import BandedRidgeResult, MeshLike, PermutationResult
 
 _SETTINGS = ("search", "metric", "alpha_scope", "theta_scope", "scale", "purge", "seed", "dtype")
 #: The columns that the table of the best responses has room for.
@@ -21,14 +23,15 @@ _SHOWN_COLUMNS = r"^(r2|tuning_r2|correlation|noise_ceiling|q|alpha|shared)$|^(s
 
 
 def build_report(
-    result: Any,
-    ridge: Any = None,
+    result: BandedRidgeResult | None,
+    ridge: BandedRidgeCV | None = None,
     test: PermutationResult | None = None,
     *,
     scores: pd.DataFrame | None = None,
     design: FeatureSetsDesign | None = None,
     tr: float | None = None,
     inputs: Mapping[str, str] | None = None,
+    mesh: MeshLike = None,
 ) -> Report:
     """Describe an evaluation, an estimator, or all that the command has.
 
@@ -36,73 +39,99 @@ def build_report(
     """
     report = Report("Banded ridge encoding model").section("Summary")
     if result is not None:
-        model, delays = plotting.view_of(result), result.delays
+        view, delays = plotting.view_of(result), result.delays
         table = result.summary() if scores is None else scores
         for notice in result.provenance["notices"]:
             report.warning(notice)
-    elif scores is not None:
-        model, delays, table = plotting.view_of_test_runs(ridge, scores), ridge.delays_, scores
-    else:
-        model, delays, table = plotting.view_of(ridge), ridge.delays_, _estimator_table(ridge)
-        report.warning(
-            "These R² chose the penalties, so they are optimistic. Score new data, or run a "
-            "nested evaluation, before you report them."
-        )
-    r2 = pd.Series(model.r2)
+    elif ridge is not None:
+        view, table = _of_estimator(ridge, scores)
+        delays = ridge.delays_
+        if scores is None:
+            report.warning(
+                "These R² chose the penalties, so they are optimistic. Score new data, or run a "
+                "nested evaluation, before you report them."
+            )
+    r2 = pd.Series(view.r2)
     report.facts(
         {
             "Responses": len(r2),
             "Constant or NaN": int(r2.isna().sum()),
-            "Bands": ", ".join(model.bands),
+            "Bands": ", ".join(view.bands),
             "Delays (samples)": ", ".join(map(str, delays)),
-            **({"Repetition time (s)": tr} if tr else {}),
             "Best R²": r2.max(),
             "Median R²": r2.median(),
             "Responses with R² above 0.1": int((r2 > 0.1).sum()),
         }
     )
     _describe_inputs(report, inputs, design, tr)
+    _describe_prediction(report, view, table, mesh)
 
+    if len(view.bands) > 1:
+        report.section("Bands")
+        style: dict[str, Any] = {} if mesh is None else {"mesh": mesh}
+        draw = partial(plotting.plot_preferred_band, view, **style)
+        _add(report, draw, "The band with the largest share.", (10, 5))
+        draw = partial(plotting.plot_band_comparison, view)
+        _add(report, draw, "Each point is a response.", (5, 4.5))
+    if ridge is not None and len(delays) > 1 and np.isfinite(ridge.alpha_).any():
+        draw = partial(plotting.plot_delay_weights, ridge, tr=tr)
+        _add(report.section("Delays"), draw, "The best 100 responses, fitted on all rows.")
+    if test is not None:
+        _describe_test(report, test, mesh)
+
+    draw = partial(plotting.plot_alphas, view)
+    _add(report.section("Penalties"), draw, "Responses without signal choose the largest.")
+    if result is not None:
+        _describe_evaluation(report, result)
+    elif ridge is not None:
+        report.section("Method").facts({"Solver": ridge.solver_, "Search": ridge.search})
+    return report
+
+
+def _of_estimator(
+    ridge: BandedRidgeCV, scores: pd.DataFrame | None
+) -> tuple[plotting.View, pd.DataFrame]:
+    """Return what is shown of an estimator: its `scores` on new data, or else its tuning."""
+    view = plotting.view_of(ridge)
+    if scores is None:
+        table = pd.DataFrame({"tuning_r2": ridge.cv_r2_, "alpha": ridge.alpha_})
+        return view, table.rename_axis("response")
+    view = view._replace(
+        r2=scores["r2"].to_numpy(),
+        r2_name="Test R²",
+        by_band=scores[[f"split_r2_{band}" for band in ridge.bands_]].to_numpy(),
+        by_band_name="Split R²",
+    )
+    return view, scores
+
+
+def _describe_prediction(
+    report: Report, view: plotting.View, table: pd.DataFrame, mesh: MeshLike
+) -> None:
     report.section("Prediction")
-    if model.space is None:
-        _add(report, plotting.plot_r2_map, model, "Negative values have the colour of 0.")
-    else:
-        report_map(report, **plotting.r2_map_arguments(model), caption="Only positive R² is drawn.")
-    best = np.argsort(-r2.fillna(-np.inf).to_numpy(), kind="stable")[:10]
     shown = table.filter(regex=_SHOWN_COLUMNS)
-    if model.space is not None:
-        shown = with_places(model.space, shown)
+    if view.space is None:
+        draw = partial(plotting.plot_r2_map, view)
+        _add(report, draw, "Negative values have the colour of 0.", (8, 4.5))
+    else:
+        arguments = plotting.r2_map_arguments(view)
+        report_map(report, **arguments, caption="Only positive R² is drawn.", mesh=mesh)
+        shown = with_places(view.space, shown)
+    best = np.argsort(-view.r2, kind="stable")[:10]  # NaN goes last.
     report.table(shown.iloc[best], "The best predicted responses.")
     if "noise_ceiling" in table:
         report.section("Noise ceiling")
         caption = "The R² that a perfect model would have on the mean of the repeats."
-        _add_map(report, table["noise_ceiling"], model.space, "Noise ceiling", caption)
+        _add_map(report, table["noise_ceiling"], view.space, mesh, "Noise ceiling", caption)
         caption = "R² as a share of the ceiling, which counts as at least 0.1."
-        _add_map(report, table["normalised_r2"], model.space, "Normalised R²", caption)
+        _add_map(report, table["normalised_r2"], view.space, mesh, "Normalised R²", caption)
 
-    if len(model.bands) > 1:
-        report.section("Bands")
-        _add(report, plotting.plot_preferred_band, model, "The band with the largest share.", 10, 5)
-        _add(report, plotting.plot_band_comparison, model, "Each point is a response.", 5)
-    if ridge is not None and len(delays) > 1 and np.isfinite(ridge.alpha_).any():
-        figure = new_figure(6, 3.5)
-        plotting.plot_delay_weights(ridge, tr=tr, ax=figure.subplots())
-        report.section("Delays").figure(figure, "The best 100 responses, fitted on all rows.")
-    if test is not None:
-        _describe_test(report, test)
-    report.section("Penalties")
-    _add(
-        report, plotting.plot_alphas, model, "Responses without signal choose the largest.", 6, 3.5
-    )
-    if result is None:
-        return report.section("Method").facts({"Solver": ridge.solver_, "Search": ridge.search})
-    report.table(
-        result.selection_diagnostics.set_index("model")
-        .astype(object)
-        .T.rename_axis(index="measure")
-    )
+
+def _describe_evaluation(report: Report, result: BandedRidgeResult) -> None:
+    by_model = result.selection_diagnostics.set_index("model").astype(object)
+    report.table(by_model.T.rename_axis(index="measure"))
     provenance = result.provenance
-    return report.section("Method").facts(
+    report.section("Method").facts(
         {
             "Outer folds": len(result.outer_folds),
             "Inner folds": max(map(len, result.inner_folds)),
@@ -113,13 +142,17 @@ def build_report(
     )
 
 
-def permutation_report(test: PermutationResult) -> Report:
+def permutation_report(test: PermutationResult, mesh: MeshLike) -> Report:
     """Describe a test on its own."""
-    return _describe_test(Report("Encoding model: permutation test"), test)
+    return _describe_test(Report("Encoding model: permutation test"), test, mesh)
 
 
 def group_report(
-    found: GroupFindings, design: FeatureSetsDesign, tr: float | None, inputs: Mapping[str, str]
+    found: GroupFindings,
+    design: FeatureSetsDesign,
+    tr: float | None,
+    inputs: Mapping[str, str],
+    mesh: MeshLike,
 ) -> Report:
     """Describe a group's maps. `design` is the first subject's."""
     report = Report("Encoding models of a group")
@@ -136,10 +169,12 @@ def group_report(
         caption = f"Where the p over subjects, corrected for the family-wise error, is ≤ {LEVEL}."
         if not corrected.count():
             corrected, caption = table[statistic], "Nothing is significant: there is no threshold."
-        report_map(report, corrected.to_numpy(), found.space, label=statistic, caption=caption)
+        report_map(
+            report, corrected.to_numpy(), found.space, label=statistic, caption=caption, mesh=mesh
+        )
         if "q_stimulus" in table:
             caption = f"The mean, where it also beats a chance match to the stimulus (q ≤ {LEVEL})."
-            _add_map(report, table["significant"], found.space, label, caption)
+            _add_map(report, table["significant"], found.space, mesh, label, caption)
     report.section("Subjects").table(found.subjects)
     return _describe_inputs(report, inputs, design, tr)
 
@@ -153,14 +188,13 @@ def _describe_inputs(
     if inputs:
         report.section("Inputs").facts({name: text for name, text in inputs.items() if text})
     if design is not None:
-        figure = new_figure(10, 4)
-        plotting.plot_design(design, tr=tr, ax=figure.subplots())
+        draw = partial(plotting.plot_design, design, tr=tr)
         caption = "The training features at their first delay, cleaned and z-scored."
-        report.section("Design").figure(figure, f"{caption} Upright lines part the runs.")
+        _add(report.section("Design"), draw, f"{caption} Upright lines part the runs.", (10, 4))
     return report
 
 
-def _describe_test(report: Report, test: PermutationResult) -> Report:
+def _describe_test(report: Report, test: PermutationResult, mesh: MeshLike) -> Report:
     table = test.table
     facts: dict[str, object] = {"Responses tested": int(table["p"].notna().sum())}
     if test.n_permutations:
@@ -173,36 +207,36 @@ def _describe_test(report: Report, test: PermutationResult) -> Report:
     report.section("Permutation test" if test.n_permutations else "Test").facts(facts)
     statistic = "correlation" if "correlation" in table else "r2"
     significant = table[statistic].where(table["q"] <= 0.05)
-    _add_map(report, significant, test.space, statistic, "Where q ≤ 0.05.")
-    _add(report, plotting.plot_p_values, test, "Chance would give the dashed line.", 6, 3.5)
+    _add_map(report, significant, test.space, mesh, statistic, "Where q ≤ 0.05.")
+    _add(report, partial(plotting.plot_p_values, test), "Chance would give the dashed line.")
 
     for column in table.filter(regex="^unique_"):
         label = str(column).replace("unique_", "Unique R² of ", 1)
         passed = table[f"q_{column}"] <= 0.05
         report.section(label).facts({"Responses with q ≤ 0.05": int(passed.sum())})
-        _add_map(report, table[column].where(passed), test.space, label, "Where q ≤ 0.05.")
+        _add_map(report, table[column].where(passed), test.space, mesh, label, "Where q ≤ 0.05.")
     return report
 
 
 def _add_map(
-    report: Report, values: pd.Series, space: ImageSpace | None, label: str, caption: str
+    report: Report,
+    values: pd.Series,
+    space: ImageSpace | None,
+    mesh: MeshLike,
+    label: str,
+    caption: str,
 ) -> None:
     """Add the positive values as a map with its peaks, if there are any and they are of images."""
     positive = values.where(values > 0)
     if space is not None and positive.count():
-        report_map(report, positive.to_numpy(), space, label=label, caption=caption, vmin=0)
-
-
-def _estimator_table(ridge: Any) -> pd.DataFrame:
-    table = pd.DataFrame(ridge.theta_, columns=[f"theta_{band}" for band in ridge.bands_])
-    table.insert(0, "alpha", ridge.alpha_)
-    table.insert(0, "tuning_r2", ridge.cv_r2_)
-    return table.rename_axis("response")
+        report_map(
+            report, positive.to_numpy(), space, label=label, caption=caption, vmin=0, mesh=mesh
+        )
 
 
 def _add(
-    report: Report, plot: Any, model: Any, caption: str, width: float = 8, height: float = 4.5
+    report: Report, draw: Callable[..., object], caption: str, size: tuple[float, float] = (6, 3.5)
 ) -> None:
-    figure = new_figure(width, height)
-    plot(model, ax=figure.subplots())
+    figure = new_figure(*size)
+    draw(ax=figure.subplots())
     report.figure(figure, caption)

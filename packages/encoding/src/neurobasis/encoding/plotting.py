@@ -17,9 +17,12 @@ from neurobasis.core.images import ImageSpace, run_codes, surface_meshes
 from neurobasis.core.plotting import get_axes, plot_map
 from neurobasis.core.typing import FloatArray
 from neurobasis.encoding._inputs.design import FeatureSetsDesign
+from neurobasis.encoding._models.estimator import BandedRidgeCV
+from neurobasis.encoding._models.results import BandedRidgeResult, PermutationResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.collections import PathCollection
 
 __all__ = [
     "plot_alphas",
@@ -50,7 +53,10 @@ class View(NamedTuple):
     space: ImageSpace | None
 
 
-def plot_r2_map(model: Any, *, ax: Axes | None = None, **style: Any) -> Axes:
+Model = BandedRidgeResult | BandedRidgeCV | View
+
+
+def plot_r2_map(model: Model, *, ax: Axes | None = None, **style: Any) -> Axes:
     """Draw R² on the brain, or for arrays against the response's number.
 
     Parameters
@@ -78,7 +84,7 @@ def plot_r2_map(model: Any, *, ax: Axes | None = None, **style: Any) -> Axes:
     return ax
 
 
-def r2_map_arguments(model: Any) -> dict[str, Any]:
+def r2_map_arguments(model: Model) -> dict[str, Any]:
     """Return the arguments with which core draws a model's R², in a plot or a report."""
     view = view_of(model)
     return {
@@ -92,7 +98,7 @@ def r2_map_arguments(model: Any) -> dict[str, Any]:
 
 
 def plot_preferred_band(
-    model: Any, *, threshold: float = 0.05, ax: Axes | None = None, **style: Any
+    model: Model, *, threshold: float = 0.05, ax: Axes | None = None, **style: Any
 ) -> Axes:
     """Colour each well-predicted response by the band with the largest share.
 
@@ -116,7 +122,8 @@ def plot_preferred_band(
     from matplotlib.colors import ListedColormap
     from matplotlib.patches import Patch
 
-    view, ax = view_of(model), get_axes(ax, figsize=(10, 5))
+    view = view_of(model)
+    ax = get_axes(ax, figsize=(10, 5))
     colors = ["0.85", *map(_color, range(len(view.bands)))]
     best = np.where(view.r2 > threshold, np.nan_to_num(view.by_band).argmax(axis=1) + 1, 0)
     values = np.where(np.isnan(view.r2), np.nan, best)
@@ -142,7 +149,7 @@ def plot_preferred_band(
 
 
 def plot_band_comparison(
-    model: Any, first: str | None = None, second: str | None = None, *, ax: Axes | None = None
+    model: Model, first: str | None = None, second: str | None = None, *, ax: Axes | None = None
 ) -> Axes:
     """Draw one band's share against another's, by default the first two, for every response.
 
@@ -177,7 +184,7 @@ def plot_band_comparison(
     return ax
 
 
-def plot_alphas(model: Any, *, ax: Axes | None = None) -> Axes:
+def plot_alphas(model: Model, *, ax: Axes | None = None) -> Axes:
     """Draw how often each alpha was selected. Responses without signal choose the largest.
 
     Parameters
@@ -192,7 +199,8 @@ def plot_alphas(model: Any, *, ax: Axes | None = None) -> Axes:
     Axes
         The axes that were drawn on.
     """
-    view, ax = view_of(model), get_axes(ax, figsize=(5, 3.5))
+    view = view_of(model)
+    ax = get_axes(ax, figsize=(5, 3.5))
     chosen = view.alphas[np.isfinite(view.alphas)]
     counts = np.bincount(np.searchsorted(view.grid, chosen), minlength=len(view.grid))
     ax.bar(np.arange(len(counts)), 100 * counts / max(len(chosen), 1))
@@ -204,7 +212,7 @@ def plot_alphas(model: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def plot_delay_weights(
-    ridge: Any, *, tr: float | None = None, n_responses: int = 100, ax: Axes | None = None
+    ridge: BandedRidgeCV, *, tr: float | None = None, n_responses: int = 100, ax: Axes | None = None
 ) -> Axes:
     """Draw the size of each band's weights at each delay, for a fitted estimator.
 
@@ -227,14 +235,16 @@ def plot_delay_weights(
     Axes
         The axes that were drawn on.
     """
-    if not hasattr(ridge, "fit"):
+    if not isinstance(ridge, BandedRidgeCV):
         raise TypeError(f"ridge must be a fitted BandedRidgeCV; found {type(ridge).__name__}.")
     check_is_fitted(ridge)
     best = np.argsort(-np.nan_to_num(ridge.cv_r2_, nan=-np.inf), kind="stable")
     best = best[np.isfinite(ridge.alpha_[best])][:n_responses]
     coef = ridge._scaled_coefficients(best).astype(np.float64)
-    order, ax = np.argsort(ridge.delays_), get_axes(ax, figsize=(5, 3.5))
-    times, lines = np.array(ridge.delays_)[order] * (tr or 1), []
+    order = np.argsort(ridge.delays_)
+    ax = get_axes(ax, figsize=(5, 3.5))
+    times = np.array(ridge.delays_)[order] * (tr or 1)
+    lines = []
     for k, part in enumerate(np.split(coef, np.cumsum(ridge._widths)[:-1], axis=1)):
         power = np.mean(part.reshape(len(best), len(order), -1) ** 2, axis=(0, 2))
         lines += ax.plot(times, np.sqrt(power[order]), marker="o", color=_color(k))
@@ -289,7 +299,7 @@ def plot_design(
     return ax
 
 
-def plot_p_values(test: Any, *, ax: Axes | None = None) -> Axes:
+def plot_p_values(test: PermutationResult, *, ax: Axes | None = None) -> Axes:
     """Draw a histogram of a permutation test's p-values, with the level that chance would give.
 
     Parameters
@@ -304,29 +314,19 @@ def plot_p_values(test: Any, *, ax: Axes | None = None) -> Axes:
     Axes
         The axes that were drawn on.
     """
-    p, ax = test.table["p"].dropna(), get_axes(ax, figsize=(5, 3.5))
+    p = test.table["p"].dropna()
+    ax = get_axes(ax, figsize=(5, 3.5))
     ax.hist(p, bins=20, range=(0, 1))
     ax.axhline(len(p) / 20, color="0.3", linestyle="--", linewidth=1)
     ax.set(xlabel="p", ylabel="Responses")
     return ax
 
 
-def view_of_test_runs(ridge: Any, scores: Any) -> View:
-    """Return what the plots show of an estimator's table of scores on new data."""
-    shares = scores[[f"split_r2_{band}" for band in ridge.bands_]]
-    return view_of(ridge)._replace(
-        r2=scores["r2"].to_numpy(),
-        r2_name="Test R²",
-        by_band=shares.to_numpy(),
-        by_band_name="Split R²",
-    )
-
-
-def view_of(model: Any) -> View:
+def view_of(model: Model) -> View:
     """Return what the plots show of a result or an estimator. They all accept that too."""
     if isinstance(model, View):
         return model
-    if hasattr(model, "fit"):
+    if isinstance(model, BandedRidgeCV):
         check_is_fitted(model)
         return View(
             r2=model.cv_r2_,
@@ -338,7 +338,12 @@ def view_of(model: Any) -> View:
             grid=model.alphas_,
             space=model.space_,
         )
-    alphas, chosen = model.candidates["full"]["alpha"].to_numpy(), model.chosen["full"]
+    if not isinstance(model, BandedRidgeResult):
+        raise TypeError(
+            f"model must be a BandedRidgeResult or a BandedRidgeCV; found {type(model).__name__}."
+        )
+    alphas = model.candidates["full"]["alpha"].to_numpy()
+    chosen = model.chosen["full"]
     return View(
         r2=model.metrics["r2"].to_numpy(),
         r2_name="Out-of-fold R²",
@@ -363,7 +368,9 @@ def _has_geometry(space: ImageSpace) -> bool:
         return False
 
 
-def _scatter(ax: Axes, view: View, values: FloatArray, style: dict[str, Any], **colors: Any) -> Any:
+def _scatter(
+    ax: Axes, view: View, values: FloatArray, style: dict[str, Any], **colors: Any
+) -> PathCollection:
     """Draw R² against the response's number, coloured by `values`."""
     if style:
         raise ValueError(f"{', '.join(style)} applies to images; the model was fitted to arrays.")
@@ -373,7 +380,7 @@ def _scatter(ax: Axes, view: View, values: FloatArray, style: dict[str, Any], **
     return ax.scatter(np.arange(len(values)), view.r2, size, values, **edges | colors)
 
 
-def _color(band: int) -> Any:
+def _color(band: int) -> tuple[float, ...]:
     from matplotlib import colormaps
 
     return colormaps["tab20"]((2 * band + band // 10) % 20)

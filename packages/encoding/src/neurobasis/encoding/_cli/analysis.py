@@ -8,19 +8,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from neurobasis.core.folds import Fold
 from neurobasis.core.images import MaskedData
 from neurobasis.core.typing import FloatArray
-from neurobasis.encoding._inference.held_out import HeldOut
-from neurobasis.encoding._inference.out_of_fold import (
-    OutOfFold,
+from neurobasis.encoding._inference.scores import HeldOut
+from neurobasis.encoding._inference.significance import (
     band_test,
+    held_out_tests,
     refit_permutation_test,
 )
 from neurobasis.encoding._inference.surrogates import Surrogates
 from neurobasis.encoding._inputs.design import FeatureSetsDesign
 from neurobasis.encoding._inputs.folds import stretch_folds
 from neurobasis.encoding._models.estimator import BandedRidgeCV
-from neurobasis.encoding._models.nested import banded_ridge_model, run_banded_ridge
+from neurobasis.encoding._models.nested import (
+    BandedRidgeModel,
+    banded_ridge_model,
+    run_banded_ridge,
+)
 from neurobasis.encoding._models.results import BandedRidgeResult, PermutationResult
 
 from .study import Images, Study
@@ -57,13 +62,12 @@ def analyse_subject(
     result = None
     tests = []
     if images.test is None:
-        evaluation = evaluate(
+        model, result = evaluate(
             study, design, images.training, n_jobs, keep_predictions=options.leave_one_band_out
         )
-        model, result = evaluation.model, evaluation.result
         table = out_of_fold_scores(study, result)
         if options.leave_one_band_out:
-            tests.append(band_test(model, result, random_state=options.seed).table)
+            tests.append(band_test(model, result).table)
             result = replace(result, predictions=None, reduced_predictions={})
         if n_permutations:
             refitted = refit_permutation_test(
@@ -79,7 +83,7 @@ def analyse_subject(
         if n_permutations is None:
             n_permutations = _DEFAULT_DRAWS
         if n_permutations:
-            tests.append(held_out.test(n_permutations, options.seed))
+            tests.append(held_out_tests(held_out, n_permutations, options.seed))
 
     # Where two tests have a column, the later and more exact one stands.
     for tested in tests:
@@ -93,6 +97,7 @@ def _ridge_options(study: Study) -> dict[str, Any]:
     options = study.options
     return {
         "search": str(options.search),
+        "scale": options.scale,
         "target_batch_size": 1024,
         "memory_limit_mb": options.memory_limit_mb,
         "device": options.device,
@@ -115,11 +120,11 @@ def evaluate(
     *,
     keep_predictions: bool,
     progress: bool = True,
-) -> OutOfFold:
+) -> tuple[BandedRidgeModel, BandedRidgeResult]:
     """Cross-validate over whole runs, or else over stretches of time."""
     options = study.options
-    outer: Any
-    inner: Any
+    outer: int | list[Fold]
+    inner: int | list[list[Fold]] | None
     if study.by_run:
         outer = options.outer_folds or min(len(study.runs), _MOST_OUTER_FOLDS)
         inner = options.inner_folds
@@ -143,7 +148,7 @@ def evaluate(
     )
     if not study.by_run:
         model.provenance["purge"] = study.purge
-    return OutOfFold(model, run_banded_ridge(model, n_jobs=n_jobs, progress=progress))
+    return model, run_banded_ridge(model, n_jobs=n_jobs, progress=progress)
 
 
 def out_of_fold_scores(study: Study, result: BandedRidgeResult) -> pd.DataFrame:
@@ -165,9 +170,9 @@ def fit_ridge(
     """Fit some bands to all training runs."""
     design = _of_bands(design, bands)
     runs = design.runs
-    cv: Any = study.options.inner_folds or _FOLDS
+    count = study.options.inner_folds or _FOLDS
+    cv = count if study.by_run else stretch_folds(design, count, study.purge)
     if not study.by_run:
-        cv = stretch_folds(design, cv, study.purge)
         design = replace(design, runs=None)
     rows = study.rows(test=False)
     features = {name: table.iloc[rows] for name, table in study.features().items() if name in bands}

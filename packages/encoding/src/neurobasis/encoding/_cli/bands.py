@@ -17,7 +17,7 @@ from neurobasis.core.bids import (
     pair_files,
     read_events_of_runs,
 )
-from neurobasis.core.checks import finite_array
+from neurobasis.core.checks import finite_array, listing
 from neurobasis.core.images import clean_runs
 from neurobasis.core.tables import name_key, numeric_columns, read_table, select_columns
 from neurobasis.core.typing import FloatArray, IntArray
@@ -206,7 +206,7 @@ def _event_band(
     if names:
         method = method or "lanczos"
         values, n_gaps = _event_values(events, names)
-        notes = [f"{_listed(names)} of {sum(map(len, events)):,} events"]
+        notes = [f"{listing(names, _NAMES_SHOWN)} of {sum(map(len, events)):,} events"]
         if n_gaps:
             notes.append(f"{n_gaps:,} gaps filled with their column's mean")
     else:
@@ -223,7 +223,7 @@ def _event_band(
         unused.insert(0, "trial_type")
     notes += _misplaced_events(events, runs)
     if unused:
-        notes.append(f"columns not used: {_listed(unused)} (see --columns)")
+        notes.append(f"columns not used: {listing(unused, _NAMES_SHOWN)} (see --columns)")
     description = f"{len(names)} from events: {'; '.join(notes)}"
     return EventBand(files, names, events, values, method, runs, description)
 
@@ -297,22 +297,13 @@ def _table_band(
             )
         names = [spellings.setdefault(name_key(column), str(column)) for column in table.columns]
         parts.append(pd.DataFrame(numeric_columns(table), columns=names))
-        odd = sorted(set(names) ^ set(parts[0].columns))
+        odd = listing(sorted(set(names) ^ set(parts[0].columns)), _NAMES_SHOWN)
         if odd:
-            raise ValueError(
-                f"{file} and {files[0]} need the same columns, but differ in {_listed(odd)}."
-            )
+            raise ValueError(f"{file} and {files[0]} need the same columns, but differ in {odd}.")
     stacked = pd.concat(parts)
     names = list(stacked.columns)
-    description = f"{len(names)} from a row for each volume: {_listed(names)}"
+    description = f"{len(names)} from a row for each volume: {listing(names, _NAMES_SHOWN)}"
     n_skipped = sum(len(table.attrs.get("skipped", ())) for table in tables)
     if n_skipped:
         description += f"; {n_skipped} lines of titles or comments skipped"
     return TableBand(files, names, stacked.to_numpy(), description)
-
-
-def _listed(names: Sequence[str]) -> str:
-    shown = ", ".join(names[:_NAMES_SHOWN])
-    if len(names) > _NAMES_SHOWN:
-        return f"{shown} and {len(names) - _NAMES_SHOWN:,} more"
-    return shown

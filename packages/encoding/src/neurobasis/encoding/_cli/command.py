@@ -64,6 +64,7 @@ def fit(
     select: Select = None,
     raw: RawFolder = None,
     mask: opt.Mask = None,
+    mesh: opt.Mesh = None,
     tr: RepetitionTime = None,
     start: StartTime = None,
     trim: opt.Trim = "0",
@@ -73,6 +74,7 @@ def fit(
     confound_strategy: ConfoundStrategy = None,
     detrend: opt.Detrend = True,
     zscore: opt.Zscore = True,
+    scale: opt.Scale = True,
     outer_folds: opt.OuterFolds = None,
     inner_folds: opt.InnerFolds = None,
     purge: opt.Purge = None,
@@ -115,7 +117,7 @@ def fit(
         space = images.training.space
         print(f"Fitting {space.n_voxels:,} of {space.mask.size:,} {space.unit}.", flush=True)
         found = analyse_subject(study, images, permutations, n_jobs)
-        write_fit(stage, study, space, found, understood)
+        write_fit(stage, study, space, found, understood, mesh)
 
     r2 = found.table["r2"]
     print(
@@ -157,6 +159,7 @@ def fit_group(
     select: Select = None,
     raw: RawFolder = None,
     mask: opt.Mask = None,
+    mesh: opt.Mesh = None,
     tr: RepetitionTime = None,
     start: StartTime = None,
     trim: opt.Trim = "0",
@@ -174,6 +177,7 @@ def fit_group(
     ] = False,
     detrend: opt.Detrend = True,
     zscore: opt.Zscore = True,
+    scale: opt.Scale = True,
     outer_folds: opt.OuterFolds = None,
     inner_folds: opt.InnerFolds = None,
     purge: opt.Purge = None,
@@ -213,7 +217,7 @@ def fit_group(
             write_subject(stage, subject)
             scores.add(subject)
         found = scores.test(group.participants, formula, term, permutations, seed)
-        write_group(stage, group, found, understood)
+        write_group(stage, group, found, understood, mesh)
 
     seconds = time.perf_counter() - began
     print(f"Evaluated {len(group.studies):,} subjects in {seconds:.1f} s.")
@@ -229,8 +233,9 @@ def fit_group(
 
 def _gather(arguments: dict[str, Any], *, one_subject: bool) -> Runs:
     from neurobasis.core.bids import gather_runs
+    from neurobasis.core.images import inspect_images, surface_meshes
 
-    return gather_runs(
+    runs = gather_runs(
         arguments["bold"],
         select=arguments["select"],
         raw=arguments["raw"],
@@ -243,3 +248,6 @@ def _gather(arguments: dict[str, Any], *, one_subject: bool) -> Runs:
         one_subject=one_subject,
         option="--nuisance",
     )
+    if arguments["mesh"]:  # A mesh that does not fit is refused before the fit, not by the report.
+        surface_meshes(inspect_images(runs[0].images).grid, arguments["mesh"])
+    return runs

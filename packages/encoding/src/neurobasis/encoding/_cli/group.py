@@ -1,7 +1,7 @@
 """The subjects of ``fit-group``: who shares a design, and the scoring of those together."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -13,14 +13,14 @@ import pandas as pd
 
 from neurobasis.core.bids import Runs
 from neurobasis.core.checks import listing
-from neurobasis.core.images import ImageSpace, inspect_images
+from neurobasis.core.images import inspect_images
 from neurobasis.core.inference import group_test
 from neurobasis.core.parallel import parallel_map
 from neurobasis.core.tables import find_column, read_table
 from neurobasis.core.typing import IntArray
-from neurobasis.encoding._inference.group import Gains, SubjectScores
-from neurobasis.encoding._inference.held_out import HeldOut
-from neurobasis.encoding._inference.out_of_fold import OutOfFold
+from neurobasis.encoding._inference.group import SubjectScores
+from neurobasis.encoding._inference.significance import out_of_fold_gains
+from neurobasis.encoding._inference.surrogates import Gains, Surrogates
 from neurobasis.encoding._inputs.runs import compared_features, find_stimuli
 
 from . import analysis
@@ -41,6 +41,12 @@ class Subject:
     name: str
     study: Study
     stimuli: IntArray
+
+    def surrogates(self) -> Surrogates:
+        """Return how the scored runs are scrambled, together with other subjects' of a stimulus."""
+        study = self.study
+        runs = study.codes[study.rows(test=study.has_test)]
+        return Surrogates(study.cleaning(test=study.has_test), self.stimuli[runs])
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,45 +144,33 @@ def _score_batch(
     edges = np.cumsum([0, *(space.n_voxels for space in spaces)])
     columns = [slice(start, stop) for start, stop in pairwise(edges)]
 
-    scores = []
     if tests:
         ridge, held_out = analysis.predict_test_runs(
             study, design, training, np.hstack(tests), n_jobs, progress=progress
         )
-        for subject, space, own in zip(batch, spaces, columns, strict=True):
-            predictions = held_out.of_subject(own, subject.study.cleaning(test=True))
-            table = analysis.held_out_scores(ridge, predictions, own)
-            scores.append(_with_gains(subject, space, table, predictions))
-        return scores
+    else:
+        model, result = analysis.evaluate(
+            study, design, training, n_jobs, keep_predictions=True, progress=progress
+        )
+        of_batch = analysis.out_of_fold_scores(study, result)
 
-    out_of_fold = analysis.evaluate(
-        study, design, training, n_jobs, keep_predictions=True, progress=progress
-    )
-    table = analysis.out_of_fold_scores(study, out_of_fold.result)
-    for subject, space, own in zip(batch, spaces, columns, strict=True):
-        evaluation = out_of_fold.of_subject(own, subject.study.cleaning(test=False))
-        scores.append(_with_gains(subject, space, table.iloc[own], evaluation))
-    return scores
-
-
-def _with_gains(
-    subject: Subject, space: ImageSpace, table: pd.DataFrame, predictions: HeldOut | OutOfFold
-) -> SubjectScores:
-    """Add what the model and each band gain, stretch by stretch of the stimuli."""
-    study = subject.study
-    rng = np.random.default_rng([study.options.seed, *subject.name.encode()])
-    stimulus_of_row = subject.stimuli[study.codes[study.rows(test=study.has_test)]]
+    # Each subject has its own scores, and with its own confounds what the model and each band gain.
     bands = {"correlation": None} | {f"unique_{b}": b for b in analysis.bands_left_out(study)}
-    gains = {}
-    for measure, band in bands.items():
-        tiles = [terms.astype(np.complex64) for _, terms in predictions.gains(band, rng)]
-        terms = np.nan_to_num(np.hstack(tiles), copy=False)
-        parts: dict[tuple[int, int], Any] = {}
-        for rows, part in predictions.surrogates.by_stretch(terms):
-            key = int(stimulus_of_row[rows[0]]), len(rows)
-            parts[key] = parts.get(key, 0) + part
-        gains[measure] = Gains(terms.real.sum(axis=0, dtype=np.float64), parts)
-    return SubjectScores(subject.name, space, table, gains, predictions.inflation)
+    scores = []
+    for subject, space, own in zip(batch, spaces, columns, strict=True):
+        gains_of: Callable[[str | None], Gains]
+        if tests:
+            # Scores average the subject's own repeats, and gains turn with the group's stimuli.
+            surrogates = subject.surrogates()
+            predictions = held_out.of_subject(own, surrogates.cleaning)
+            table = analysis.held_out_scores(ridge, predictions, own)
+            gains_of = replace(predictions, surrogates=surrogates).gains
+        else:
+            table = of_batch.iloc[own]
+            gains_of = partial(out_of_fold_gains, model, result, subject.surrogates(), own)
+        gains = {measure: gains_of(band) for measure, band in bands.items()}
+        scores.append(SubjectScores(subject.name, space, table, gains))
+    return scores
 
 
 def _batches(subjects: list[Subject]) -> list[list[Subject]]:

@@ -110,6 +110,21 @@ Detrend = Annotated[
     bool, typer.Option(help="Remove each run's linear trend from voxels and features.")
 ]
 Zscore = Annotated[bool, typer.Option(help="Z-score each voxel in each run.")]
+Scale = Annotated[
+    bool,
+    typer.Option(
+        help="Divide each feature by its standard deviation. Give --no-scale where a band's "
+        "variances mean something, as those of principal components do."
+    ),
+]
+Mesh = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FILES",
+        help="For the report's surface maps: each hemisphere's inflated or anatomical surface, as "
+        "a folder, a quoted pattern or repeated. Default: the fsaverage with as many vertices.",
+    ),
+]
 OuterFolds = Annotated[
     int | None, typer.Option(metavar="K", min=2, help="Default: one for each run, and at most 6.")
 ]
@@ -139,7 +154,7 @@ SearchOption = Annotated[
 ]
 MemoryLimit = Annotated[float, typer.Option(metavar="MB", help="For each worker.")]
 Seed = Annotated[
-    int, typer.Option(metavar="N", min=0, help="Seeds the thetas, folds and permutations.")
+    int, typer.Option(metavar="N", min=0, help="Seeds the folds, permutations and sampled voxels.")
 ]
 Device = Annotated[
     str | None, typer.Option(metavar="NAME", help="A device such as cuda (gpu extra).")
@@ -160,6 +175,7 @@ class Options:
     mask: str | None = None
     detrend: bool = True
     zscore: bool = True
+    scale: bool = True
     outer_folds: int | None = None
     inner_folds: int | None = None
     purge: int | None = None

@@ -10,6 +10,7 @@ from neurobasis.core.images import ImageSpace, map_patterns
 from neurobasis.core.tables import write_table
 from neurobasis.encoding._inference.group import GroupFindings, SubjectScores
 from neurobasis.encoding._inputs.responses import with_places
+from neurobasis.encoding._models.results import MeshLike
 from neurobasis.encoding._report import build_report, group_report
 
 from .analysis import Findings
@@ -32,7 +33,12 @@ GROUP_OUTPUTS = [
 
 
 def write_fit(
-    folder: Path, study: Study, space: ImageSpace, found: Findings, understood: Mapping[str, str]
+    folder: Path,
+    study: Study,
+    space: ImageSpace,
+    found: Findings,
+    understood: Mapping[str, str],
+    mesh: MeshLike,
 ) -> None:
     """Write one subject's maps, tables, models and report."""
     _write_scores(folder, space, found.table)
@@ -49,6 +55,7 @@ def write_fit(
         design=found.design,
         tr=known_tr(study.runs),
         inputs=understood,
+        mesh=mesh,
     )
     report.save(folder / "report.html")
 
@@ -63,7 +70,7 @@ def write_subject(folder: Path, subject: SubjectScores) -> None:
 
 
 def write_group(
-    folder: Path, group: Group, found: GroupFindings, understood: Mapping[str, str]
+    folder: Path, group: Group, found: GroupFindings, understood: Mapping[str, str], mesh: MeshLike
 ) -> None:
     """Write the group's maps, tables, tests and report."""
     columns = []
@@ -75,7 +82,7 @@ def write_group(
     _write_scores(folder, found.space, pd.concat(columns, axis=1))
     write_table(found.subjects, folder / "subjects.tsv")
     study = next(iter(group.studies.values()))
-    report = group_report(found, study.design(), known_tr(study.runs), understood)
+    report = group_report(found, study.design(), known_tr(study.runs), understood, mesh)
     report.save(folder / "report.html")
 
 

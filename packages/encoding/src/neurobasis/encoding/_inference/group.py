@@ -6,7 +6,7 @@ whether the match is more than such chance.
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,39 +14,12 @@ from scipy.special import ndtr
 
 from neurobasis.core.images import ImageSpace
 from neurobasis.core.inference import GroupTestResult, fdr_p_values, group_test
-from neurobasis.core.typing import BoolArray, FloatArray
+from neurobasis.core.typing import FloatArray
 
-from .surrogates import ComplexArray
+from .surrogates import Gains
 
 #: The level of both tests, after their corrections.
 LEVEL = 0.05
-
-
-class Gains(NamedTuple):
-    """What a model gains in one subject, or in several together."""
-
-    #: (responses,), summed over subjects, each in its own standard deviations.
-    total: FloatArray
-    #: `Surrogates.by_stretch`, summed over subjects, under the stretch's stimulus and length.
-    terms: dict[tuple[int, int], ComplexArray]
-
-    def within(self, responses: BoolArray) -> "Gains":
-        """Return the gains of some responses."""
-        terms = {key: part[:, responses] for key, part in self.terms.items()}
-        return Gains(self.total[responses], terms)
-
-    def joined(self, other: "Gains") -> "Gains":
-        """Add other subjects. Those with the same stimulus get the same random phases."""
-        terms = dict(self.terms)
-        for key, part in other.terms.items():
-            terms[key] = terms[key] + part if key in terms else part
-        return Gains(self.total + other.total, terms)
-
-    def p_values(self, inflation: float) -> FloatArray:
-        """Return the normal tail beyond the total, at a multiple of the surrogates' variance."""
-        variance = np.sum([np.sum(np.abs(part) ** 2, axis=0) for part in self.terms.values()], 0)
-        deviation = np.sqrt(inflation * np.where(variance > 0, variance, np.nan))
-        return np.asarray(ndtr(-self.total / deviation))
 
 
 class SubjectScores(NamedTuple):
@@ -58,8 +31,6 @@ class SubjectScores(NamedTuple):
     table: pd.DataFrame
     #: The gains that belong to the columns of `table` that are tested.
     gains: dict[str, Gains]
-    #: The most by which the gains' variance exceeds that over surrogates.
-    inflation: float
 
 
 class GroupFindings(NamedTuple):
@@ -84,7 +55,6 @@ class GroupScores:
     values: dict[str, dict[str, FloatArray]] = field(default_factory=dict)
     gains: dict[str, Gains] = field(default_factory=dict)
     summaries: dict[str, dict[str, float]] = field(default_factory=dict)
-    inflation: float = 1.0
 
     def add(self, subject: SubjectScores) -> None:
         """Take in one subject."""
@@ -107,7 +77,6 @@ class GroupScores:
                 self.gains[measure] = gains.within(theirs)
 
         r2 = subject.table["r2"]
-        self.inflation = subject.inflation
         self.summaries[subject.name] = {
             "responses": r2.count(),
             "best_r2": r2.max(),
@@ -116,7 +85,12 @@ class GroupScores:
         }
 
     def test(
-        self, participants: Any, formula: str, term: str | None, n_permutations: int, seed: int
+        self,
+        participants: pd.DataFrame | None,
+        formula: str,
+        term: str | None,
+        n_permutations: int,
+        seed: int,
     ) -> GroupFindings:
         """Test each measure. Only a mean above 0 is of interest, but any effect of a term is."""
         is_mean = (term or formula).strip() == "1"
@@ -134,7 +108,9 @@ class GroupScores:
             table = test.table.copy()
             passed = table["p_corrected"] <= LEVEL
             if is_mean:
-                table["p_stimulus"] = self.gains[measure].p_values(self.inflation)
+                gains = self.gains[measure]
+                variance = np.where(gains.own > 0, gains.variance(), np.nan)
+                table["p_stimulus"] = ndtr(-gains.total / np.sqrt(variance))
                 table["q_stimulus"] = fdr_p_values(table["p_stimulus"])
                 passed &= table["q_stimulus"] <= LEVEL
             table["significant"] = table["F" if "F" in table else "estimate"].where(passed)

@@ -1,17 +1,28 @@
-"""Scores of predictions, their split by band, and noise ceilings."""
+"""Scores of predictions on new data: their split by band, and noise ceilings from repeats."""
 
-from collections.abc import Mapping
-from typing import TypeVar
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, Self, TypeVar
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from neurobasis.core.checks import check_choice, real_array
-from neurobasis.core.typing import FloatArray
+from neurobasis.core.images import confound_matrix, run_codes
+from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.encoding._inputs.responses import zscore_runs
+from neurobasis.encoding._inputs.runs import RunCleaning, repeated_stimuli
 from neurobasis.encoding._math.moments import Moments
+from neurobasis.encoding._models.estimator import BandedRidgeCV
+from neurobasis.encoding._models.results import score_table
+
+from .surrogates import Gains, Surrogates
 
 Name = TypeVar("Name")
+#: Scores are never divided by a lower ceiling, whose estimate is mostly noise.
+_LOWEST_CEILING = 0.1
 
 
 def prediction_scores(observed: ArrayLike, predicted: ArrayLike) -> dict[str, FloatArray]:
@@ -119,3 +130,167 @@ def noise_ceiling(
 def _columns(name: str, value: ArrayLike) -> FloatArray:
     values = real_array(name, value)
     return values.reshape(len(values), -1)
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """New responses, and their predictions. All arrays are (samples, responses)."""
+
+    observed: FloatArray
+    #: Each band's part of the prediction.
+    parts: dict[str, FloatArray]
+    #: The same for each model that was fitted without a band.
+    without: dict[str, dict[str, FloatArray]]
+    surrogates: Surrogates
+
+    @classmethod
+    def of(
+        cls,
+        ridge: BandedRidgeCV,
+        X: Any,
+        y: Any,
+        runs: ArrayLike | None,
+        nuisance: ArrayLike | None,
+        *,
+        confounds: Any,
+        stimuli: ArrayLike | None,
+        without: Mapping[str, BandedRidgeCV],
+    ) -> Self:
+        """Check the arguments of the public functions, and predict."""
+        if not isinstance(ridge, BandedRidgeCV):
+            raise TypeError(
+                f"ridge must be a fitted BandedRidgeCV; found {type(ridge).__name__}. Test "
+                "out-of-fold predictions with band_test or refit_permutation_test."
+            )
+        # Rows that are large in both series line up in no surrogate, so none may stand out.
+        observed, parts, responses = ridge._held_out(X, y, runs, nuisance, most_leverage=1)
+        if responses.fingerprint() == ridge._fingerprint:
+            raise ValueError(
+                "y holds the responses that the model was fitted to, which makes any model look "
+                "significant. Give held-out data, or use refit_permutation_test."
+            )
+        bands = ridge._new_bands(X)
+        reduced = {}
+        for name, model in without.items():
+            _check_reduced(name, model, ridge)
+            own = {band: bands[band] for band in model.bands_}
+            _, reduced[name], _ = model._held_out(own, y, runs, nuisance, most_leverage=1)
+
+        codes = run_codes(responses.runs, len(observed))
+        matrix = None if confounds is None else confound_matrix(confounds, codes)
+        repeated = repeated_stimuli(list(bands.values()), codes, stimuli)
+        return cls(observed, parts, reduced, Surrogates(RunCleaning(codes, matrix), repeated))
+
+    def of_subject(self, columns: slice, cleaning: RunCleaning) -> Self:
+        """Return the responses of one of several subjects, who has confounds of their own."""
+
+        def cut(parts: dict[str, FloatArray]) -> dict[str, FloatArray]:
+            return {name: part[:, columns] for name, part in parts.items()}
+
+        without = {name: cut(parts) for name, parts in self.without.items()}
+        surrogates = replace(self.surrogates, cleaning=cleaning)
+        return type(self)(self.observed[:, columns], cut(self.parts), without, surrogates)
+
+    def scores(self) -> pd.DataFrame:
+        """Score the mean of each stimulus's repeats, and compare it with the noise ceiling."""
+        observed = self._averaged(self.observed)
+        table = score_table(observed, {band: self._averaged(u) for band, u in self.parts.items()})
+        for name, parts in self.without.items():
+            reduced = Moments.of(observed, [self._averaged(_total(parts.values()))])
+            table[f"unique_{name}"] = table["r2"] - reduced.scores()["r2"]
+
+        repeats = self._repeats()
+        if all(len(rows) > 1 for rows in repeats):
+            cleaned = self.surrogates.cleaning(self.observed)
+            ceilings = [noise_ceiling(cleaned[rows], against="mean") for rows in repeats]
+            # Each stimulus counts by its share of the variance that is scored.
+            squares = [np.sum(cleaned[rows].mean(axis=0) ** 2, axis=0) for rows in repeats]
+            total = np.sum(squares, axis=0)
+            explainable = np.sum(np.multiply(ceilings, squares), axis=0)
+            table["noise_ceiling"] = explainable / np.where(total > 0, total, np.nan)
+            ceiling = table["noise_ceiling"].clip(lower=_LOWEST_CEILING)
+            table["normalised_r2"] = table["r2"] / ceiling
+            table["normalised_correlation"] = table["correlation"] / np.sqrt(ceiling)
+        return table
+
+    def gains(self, band: str | None, *, refitted: bool = False) -> Gains:
+        """Return the gains over chance; or over the bands besides `band`, perhaps `refitted`."""
+        reduced = None
+        if band is not None:
+            parts = self.without[band] if refitted else self.parts
+            reduced = _total(parts[other] for other in self.without[band])
+        return self.surrogates.gains(self.observed, _total(self.parts.values()), reduced)
+
+    def _repeats(self) -> list[IntArray]:
+        """Return each stimulus's (repeats, samples) rows, as far as all its repeats go."""
+        repeats = self.surrogates.repeats.values()
+        return [np.array([rows[: min(map(len, own))] for rows in own]) for own in repeats]
+
+    def _averaged(self, values: FloatArray) -> FloatArray:
+        cleaned = self.surrogates.cleaning(values)
+        return np.vstack([cleaned[rows].mean(axis=0) for rows in self._repeats()])
+
+
+def _total(parts: Iterable[FloatArray]) -> FloatArray:
+    return reduce(np.add, parts)
+
+
+def _check_reduced(name: str, model: BandedRidgeCV, ridge: BandedRidgeCV) -> None:
+    bands = getattr(model, "bands_", None)
+    is_part = bands is not None and bands.items() < ridge.bands_.items()
+    if not is_part or model._fingerprint != ridge._fingerprint:
+        raise ValueError(
+            f"without[{name!r}] must be a BandedRidgeCV that was fitted to the same responses as "
+            f"ridge, with only some of the bands {ridge.bands_}; it has {bands}."
+        )
+
+
+def score_repeats(
+    ridge: BandedRidgeCV,
+    X: Any,
+    y: Any,
+    runs: ArrayLike | None = None,
+    *,
+    confounds: Any = None,
+    stimuli: ArrayLike | None = None,
+) -> pd.DataFrame:
+    """Score a fitted model on the mean of repeated test runs, and against their noise ceiling.
+
+    Runs whose features are the same are repeats. Each run's mean is removed, and repeats are cut
+    to the shortest and averaged.
+
+    Parameters
+    ----------
+    ridge : fitted BandedRidgeCV
+        The model to score.
+    X : array of shape (n_samples, n_features), or dict
+        The features of all test runs, as for :meth:`BandedRidgeCV.fit`.
+    y : array of shape (n_samples, n_responses), or images
+        The responses, which must be new to the model. A list of images is a list of runs.
+    runs : array of shape (n_samples,), optional
+        Run labels.
+    confounds : array or list of tables, optional
+        Removed from each run's responses and predictions, with that run's own coefficients.
+    stimuli : array of shape (n_samples,), optional
+        What each row's run presents, if the features should not decide that.
+
+    Returns
+    -------
+    DataFrame
+        A row for each response: mse, correlation, r2 and split_r2_<band>; noise_ceiling, the R² of
+        a perfect model; and normalised_r2 and normalised_correlation, which are divided by the
+        ceiling and by its square root. A ceiling under 0.1 counts as 0.1 there.
+
+    References
+    ----------
+    Schoppe, Harper, Willmore, King and Schnupp (2016), Frontiers in Computational Neuroscience
+    10, 10.
+    """
+    held_out = HeldOut.of(ridge, X, y, runs, None, confounds=confounds, stimuli=stimuli, without={})
+    table = held_out.scores()
+    if "noise_ceiling" not in table:
+        raise ValueError(
+            "Some test run has no repeat with the same features. Give runs, with two or more of "
+            "each stimulus; or use ridge.score_responses."
+        )
+    return table

@@ -1,24 +1,82 @@
-"""Responses as they could have been, had they nothing to do with the features.
+"""What a prediction gains, against responses that have nothing to do with the features.
 
 A surrogate gives each frequency of a run a random phase (Theiler and others, 1992), which keeps
 the autocorrelation. A circular shift is one such turn of the phases, but a run has few shifts.
+
+A surrogate is cleaned of confounds as the data were. Made from cleaned data it would be cleaned
+twice, and vary too little. So each frequency first gets back the share that cleaning took, as
+residuals do in a variance estimate that allows for leverage.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import fft
+from scipy.linalg import matmul_toeplitz
 
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.encoding._inputs.runs import RunCleaning, repeats_of_stimuli
+from neurobasis.encoding._math.settings import CONSTANTS
 
 ComplexArray = NDArray[np.complexfloating]
+#: A stimulus's number, and the first and last sample of a stretch of it.
+Place = tuple[int, int, int]
 
-#: The AR(1) coefficients among which each response's noise is placed.
-_AUTOCORRELATIONS = np.tanh(np.linspace(-0.8, 2.4, 21))
+#: The most values in one working array.
+_TILE_VALUES = 2**20
+#: Two predictions that differ by less than this share of the response differ by rounding.
+_SAME = 1e-5
+#: In standard deviations: a draw this close to the observed value is a tie.
+_TIE = 1e-4
+
+
+class Gains(NamedTuple):
+    """Each response's gain, and what its variance over surrogates is made of.
+
+    A gain is a sum over runs, of one subject or of several. Runs with the same stimulus share a
+    response to it, so they turn together and their gains covary.
+    """
+
+    #: (responses,): the gain, and the sum of the runs' own variances.
+    total: FloatArray
+    own: FloatArray
+    #: The (frequencies, responses) terms of each stretch, summed over the runs that present it.
+    terms: dict[Place, ComplexArray]
+    #: (responses,): the sum of the terms' squared sizes, taken run by run.
+    apart: FloatArray
+
+    def variance(self) -> FloatArray:
+        """Add the covariances between runs, which can cancel at most half of the rest."""
+        together = sum(np.sum(np.abs(part) ** 2, axis=0) for part in self.terms.values())
+        return np.asarray(self.own + np.maximum(together - self.apart, -self.own / 2))
+
+    def within(self, responses: BoolArray) -> "Gains":
+        """Return the gains of some responses."""
+        terms = {place: part[:, responses] for place, part in self.terms.items()}
+        return Gains(self.total[responses], self.own[responses], terms, self.apart[responses])
+
+    def joined(self, other: "Gains") -> "Gains":
+        """Add another subject's gains."""
+        terms = dict(self.terms)
+        for place, part in other.terms.items():
+            terms[place] = terms.get(place, 0) + part
+        total = np.nansum([self.total, other.total], axis=0)
+        return Gains(total, self.own + other.own, terms, self.apart + other.apart)
+
+
+class _Stretch(NamedTuple):
+    """A part of a stimulus, in the runs that present all of it."""
+
+    #: (repeats, samples).
+    rows: IntArray
+    #: (repeats, frequencies, 1): the shares of the noise's power and of its amplitude that
+    #: cleaning leaves. The covariance of two runs that are cleaned differently follows the latter.
+    power: FloatArray
+    amplitude: FloatArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,21 +92,32 @@ class Surrogates:
     stimuli: IntArray | None = None
 
     @cached_property
-    def _stretches(self) -> list[IntArray]:
-        """The (repeats, samples) rows of each stretch of a stimulus."""
+    def repeats(self) -> dict[int, list[IntArray]]:
+        """For each stimulus, the rows of each run that presents it."""
         codes = self.cleaning.codes
-        stretches = []
-        for repeats in repeats_of_stimuli(codes, codes if self.stimuli is None else self.stimuli):
+        return repeats_of_stimuli(codes, codes if self.stimuli is None else self.stimuli)
+
+    @cached_property
+    def _stretches(self) -> dict[Place, _Stretch]:
+        bases = {rows[0]: basis for rows, basis in self.cleaning.bases()}
+        stretches = {}
+        for stimulus, repeats in self.repeats.items():
             # The end of a repeat that is longer than another is a stretch of its own.
             for start, stop in pairwise(sorted({0, *map(len, repeats)})):
-                stretches.append(np.array([own[start:stop] for own in repeats if len(own) >= stop]))
+                runs = [rows for rows in repeats if len(rows) >= stop]
+                white, slow = (
+                    np.array([_power_left(bases[rows[0]], start, stop, rho) for rows in runs])
+                    for rho in (0.0, CONSTANTS.slow_noise)
+                )
+                # Under white noise the two shares are equal. Of the powers, the lower is safe.
+                stretches[stimulus, start, stop] = _Stretch(
+                    np.array([rows[start:stop] for rows in runs]), np.minimum(white, slow), white
+                )
         return stretches
 
     @cached_property
     def _is_real(self) -> BoolArray:
-        """Mark, stretch after stretch, the frequencies that have a sign in place of a phase."""
-        lengths = [rows.shape[1] for rows in self._stretches]
-        return np.concatenate([2 * np.arange(n // 2 + 1) % n == 0 for n in lengths])
+        return np.concatenate([_has_sign(stop - start) for _, start, stop in self._stretches])
 
     def turns(self, n_draws: int, rng: np.random.Generator) -> ComplexArray:
         """Return (draws, frequencies) random complex numbers of size 1."""
@@ -58,108 +127,120 @@ class Surrogates:
         return np.asarray(turns)
 
     def turned(self, Y: FloatArray, turns: ComplexArray) -> FloatArray:
-        """Return the surrogate of `restored` responses for one draw of `turns`."""
+        """Return the surrogate of cleaned responses for one draw of `turns`, yet to be cleaned."""
         surrogate = np.empty_like(Y)
         start = 0
-        for rows in self._stretches:
+        for rows, power, _ in self._stretches.values():
             spectrum = fft.rfft(Y[rows], axis=1)
-            spectrum *= turns[start : start + spectrum.shape[1], None]
+            spectrum *= turns[start : start + spectrum.shape[1], None] / np.sqrt(power)
             surrogate[rows] = fft.irfft(spectrum, rows.shape[1], axis=1)
             start += spectrum.shape[1]
         return surrogate
 
-    def products(self, Y: FloatArray, P: FloatArray) -> ComplexArray:
-        """Return (frequencies, responses) terms of the sums of ``Y * P``, in standard deviations.
+    def gains(
+        self, observed: FloatArray, predicted: FloatArray, reduced: FloatArray | None = None
+    ) -> Gains:
+        """Return each response's gain, in standard deviations. One without variance gets NaN.
 
-        ``(turns @ terms).real`` are the sums for the surrogates of Y, which have variance 1, and
-        ``terms.real.sum(axis=0)`` those for Y itself. A response without any variance gets NaN.
+        Over chance, the gain is the sum of y u, for responses y and predictions u. Over the
+        predictions v of a smaller model, it is the fall in squared error (Diebold and Mariano,
+        1995). That is a sum of products too: ``(y - v)² - (y - u)² = 2 (y - (u + v) / 2) (u - v)``.
         """
-        spectra = [
-            (fft.rfft(Y[rows], axis=1) * fft.rfft(P[rows], axis=1).conj()).sum(axis=0)
-            / rows.shape[1]
-            for rows in self._stretches
+        tiles = []
+        for tile in _tiles(observed.shape[1], len(observed)):
+            target = observed[:, tile].astype(np.float64)
+            step = predicted[:, tile].astype(np.float64)
+            agree = np.zeros(step.shape[1], dtype=bool)
+            if reduced is not None:
+                step -= reduced[:, tile]
+                target -= reduced[:, tile] + step / 2
+                agree = np.ptp(step, axis=0) < _SAME * np.ptp(target, axis=0)
+                step[:, agree] = 0
+            gains = self._products(self.cleaning(target), self.cleaning(step))
+            gains.total[agree] = 0  # Where two models agree, nothing is gained in any surrogate.
+            tiles.append(gains)
+
+        total, own, terms, apart = zip(*tiles, strict=True)
+        joined = {place: np.hstack([each[place] for each in terms]) for place in self._stretches}
+        return Gains(np.hstack(total), np.hstack(own), joined, np.hstack(apart))
+
+    def _products(self, Y: FloatArray, P: FloatArray) -> Gains:
+        """Return the sums of ``Y * P`` as gains of variance 1."""
+        own, apart = np.zeros((2, Y.shape[1]))
+        terms = {}
+        for place, (rows, power, amplitude) in self._stretches.items():
+            # (repeats, frequencies, responses). A frequency with a phase stands for its negative
+            # too, and its cosine has the variance 1 / 2.
+            products = fft.rfft(Y[rows], axis=1) * fft.rfft(P[rows], axis=1).conj()
+            products *= np.where(_has_sign(rows.shape[1]), 1, np.sqrt(2))[:, None] / rows.shape[1]
+            squares = np.abs(products) ** 2
+            own += np.sum(squares / power, axis=(0, 1))
+            apart += np.sum(squares / amplitude**2, axis=(0, 1))
+            terms[place] = np.sum(products / amplitude, axis=0)
+
+        total = np.sum(Y * P, axis=0)
+        variance = Gains(total, own, terms, apart).variance()
+        deviation = np.sqrt(np.where(variance > 0, variance, np.inf))
+        return Gains(
+            total=np.where(variance > 0, total / deviation, np.nan),
+            own=np.nan_to_num(own / deviation**2),
+            terms={
+                place: np.nan_to_num(part * (1 / deviation)).astype(np.complex64)
+                for place, part in terms.items()
+            },
+            apart=np.nan_to_num(apart / deviation**2),
+        )
+
+    def p_values(self, gains: Gains, turns: ComplexArray) -> tuple[FloatArray, FloatArray]:
+        """Compare each of one subject's gains with its own draws, and with each draw's largest."""
+        # The draws have the spectrum of a run's own gain, and the variance 1.
+        scales = [
+            np.mean(amplitude / np.sqrt(power), axis=0)
+            for _, power, amplitude in self._stretches.values()
         ]
-        # A frequency with a phase stands for its negative too. Its cosine has variance 1 / 2.
-        counts = np.where(self._is_real, 1, 2)
-        terms = np.concatenate(spectra) * counts[:, None]
-        deviation = np.sqrt((1 / counts) @ np.abs(terms) ** 2)
-        return np.asarray(terms * (1 / np.where(deviation > 0, deviation, np.nan)))
+        terms = np.vstack(list(gains.terms.values())) * np.vstack(scales, dtype=np.float32)
+        norms = np.linalg.norm(terms, axis=0)
+        terms /= np.where(norms > 0, norms, 1)
+        terms[~self._is_real] *= np.sqrt(2)
 
-    def by_stretch(self, terms: ComplexArray) -> list[tuple[IntArray, ComplexArray]]:
-        """Return each stretch's rows in its first repeat, and its part of `products`.
+        # One product gives a batch of draws for a tile of responses.
+        draws = np.hstack([turns.real, -turns.imag])
+        bar = (gains.total - _TIE).astype(np.float32)
+        n_beaten = np.zeros(len(bar))
+        maxima = np.full(len(draws), -np.inf)
+        for tile in _tiles(len(bar), draws.shape[1]):
+            columns = np.vstack([terms[:, tile].real, terms[:, tile].imag])
+            for batch in _tiles(len(draws), columns.shape[1]):
+                null = draws[batch] @ columns
+                n_beaten[tile] += np.sum(null >= bar[tile], axis=0, dtype=np.int32)
+                maxima[batch] = np.maximum(maxima[batch], null.max(axis=1))
 
-        The parts are scaled so that their squared sizes add up to the variance over surrogates.
-        """
-        scaled = terms * np.where(self._is_real, 1, np.sqrt(0.5))[:, None]
-        ends = np.cumsum([rows.shape[1] // 2 + 1 for rows in self._stretches])
-        parts = np.split(scaled.astype(np.complex64), ends[:-1])
-        return [(rows[0], part) for rows, part in zip(self._stretches, parts, strict=True)]
-
-    def restored(self, Y: FloatArray, rng: np.random.Generator) -> FloatArray:
-        """Give cleaned responses back noise like that which went with the confounds.
-
-        A surrogate is cleaned as the data were. Made from cleaned data it would have been cleaned
-        twice, and so be less autocorrelated than they are, which makes a test liberal. The missing
-        part is drawn given the rest, with each response's noise taken as AR(1).
-        """
-        bases = self.cleaning.bases
-        if all(basis.shape[1] == 1 for _, basis in bases):  # Only means were removed.
-            return Y
-
-        # Choose each response's autocorrelation by restricted maximum likelihood.
-        runs = [_CleanedRun(Y[rows].astype(np.float64), basis) for rows, basis in bases]
-        deviances = np.array([[run.deviance(rho) for run in runs] for rho in _AUTOCORRELATIONS])
-        chosen = deviances.sum(axis=1).argmin(axis=0)
-
-        restored = np.empty_like(Y)
-        for run, (rows, basis) in zip(runs, bases, strict=True):
-            coefficients = rng.standard_normal((Y.shape[1], basis.shape[1])).T
-            for position in np.unique(chosen):
-                own = chosen == position
-                rho = float(_AUTOCORRELATIONS[position])
-                coefficients[:, own] = run.missing(rho, own, coefficients[:, own])
-            restored[rows] = run.Y + basis @ coefficients
-        return restored
+        n_beaten_anywhere = len(draws) - np.searchsorted(np.sort(maxima), bar)
+        p, p_corrected = (1 + np.stack([n_beaten, n_beaten_anywhere])) / (1 + len(draws))
+        untested = np.isnan(bar)
+        return np.where(untested, np.nan, p), np.where(untested, np.nan, p_corrected)
 
 
-class _CleanedRun:
-    """One run's responses Y, from which ``basis @ coefficients`` has been removed.
+def _power_left(basis: FloatArray, start: int, stop: int, rho: float) -> FloatArray:
+    """Return the (frequencies, 1) shares of AR(1) noise that outlast the removal of a run's basis.
 
-    With W the filter that whitens AR(1) noise, ``W (Y + basis @ coefficients)`` was white.
+    With the covariance C, P = I - B B' and e a sinusoid on the stretch, that is e'P C P e / e'C e.
     """
-
-    def __init__(self, Y: FloatArray, basis: FloatArray) -> None:
-        self.Y = Y
-        self.basis = basis
-        self.n_free = len(Y) - basis.shape[1]
-        self.gram = _precision_terms(basis, basis, "ti,tj->ij")
-        self.cross = _precision_terms(basis, Y, "ti,tv->iv")
-        self.squares = _precision_terms(Y, Y, "tv,tv->v")
-
-    def _regression(
-        self, rho: float, responses: BoolArray | slice
-    ) -> tuple[FloatArray, FloatArray, FloatArray]:
-        """Regress W Y on W basis. Return its Cholesky factor, scores and residual variances."""
-        powers = np.array([1, -rho, rho**2])
-        factor = np.linalg.cholesky(np.tensordot(powers, self.gram, 1))
-        scores = np.linalg.inv(factor) @ np.tensordot(powers, self.cross[..., responses], 1)
-        left = powers @ self.squares[:, responses] - np.sum(scores**2, axis=0)
-        return factor, scores, np.maximum(left, np.finfo(np.float64).tiny) / self.n_free
-
-    def deviance(self, rho: float) -> FloatArray:
-        """Return minus twice each response's restricted log likelihood, up to a constant."""
-        factor, _, variance = self._regression(rho, slice(None))
-        determinants = 2 * np.log(np.diag(factor)).sum() - np.log1p(-(rho**2))
-        return np.asarray(self.n_free * np.log(variance) + determinants)
-
-    def missing(self, rho: float, responses: BoolArray, normal: FloatArray) -> FloatArray:
-        """Turn standard normal numbers into a draw of some responses' lost coefficients."""
-        factor, scores, variance = self._regression(rho, responses)
-        return np.asarray(np.linalg.solve(factor.T, np.sqrt(variance) * normal - scores))
+    n = stop - start
+    autocorrelation = rho ** np.arange(len(basis))
+    spread = matmul_toeplitz(autocorrelation, basis)
+    b, c = (fft.rfft(each[start:stop], axis=0, norm="ortho") for each in (basis, spread))
+    before = 2 * fft.rfft((1 - np.arange(n) / n) * autocorrelation[:n]).real - 1
+    lost = np.sum(b.conj() * (2 * c - b @ (basis.T @ spread)), axis=1).real
+    return np.asarray(np.maximum(1 - lost / before, CONSTANTS.least_power_left)[:, None])
 
 
-def _precision_terms(A: FloatArray, B: FloatArray, product: str) -> FloatArray:
-    """Return the coefficients of 1, -rho and rho² in the product of W A and W B."""
-    pairs = [(A, B), (A[1:], B[:-1]), (A[:-1], B[1:]), (A[1:-1], B[1:-1])]
-    same, later, earlier, inner = (np.einsum(product, a, b, optimize=True) for a, b in pairs)
-    return np.stack([same, later + earlier, inner])
+def _has_sign(n_samples: int) -> BoolArray:
+    """Mark the frequencies that have a sign in place of a phase."""
+    return np.asarray(2 * np.arange(n_samples // 2 + 1) % n_samples == 0)
+
+
+def _tiles(count: int, length: int) -> list[slice]:
+    """Divide `count` series of `length` values, so that working arrays stay small."""
+    step = max(_TILE_VALUES // length, 256)
+    return [slice(start, start + step) for start in range(0, count, step)]

@@ -141,7 +141,7 @@ def stretch_folds(
     # Lay the stimuli end to end, and find the moment that each row presents.
     moments = np.empty(len(codes), np.intp)
     n_moments = 0
-    for repeats in repeats_of_stimuli(codes, stimuli):
+    for repeats in repeats_of_stimuli(codes, stimuli).values():
         for own in repeats:
             moments[own] = n_moments + np.arange(len(own))
         n_moments += max(map(len, repeats))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -72,12 +71,12 @@ def _alike(band: FloatArray, beginnings: IntArray) -> BoolArray:
     return np.asarray(changes @ changes.T > _ALIKE * np.outer(norms, norms))
 
 
-def repeats_of_stimuli(codes: IntArray, stimuli: IntArray) -> list[list[IntArray]]:
+def repeats_of_stimuli(codes: IntArray, stimuli: IntArray) -> dict[int, list[IntArray]]:
     """Return, for each stimulus, the rows of each run that presents it."""
     repeats: dict[int, list[IntArray]] = {}
     for rows in run_rows(codes):
         repeats.setdefault(int(stimuli[rows[0]]), []).append(rows)
-    return list(repeats.values())
+    return repeats
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,9 +95,8 @@ class RunCleaning:
             data, self.codes, confounds=self.confounds, detrend=self.detrend, **options
         )
 
-    @cached_property
     def bases(self) -> Sequence[tuple[IntArray, FloatArray]]:
-        """Each run's rows, and orthonormal columns that span what is removed from them."""
+        """Return each run's rows, and orthonormal columns that span what is removed from them."""
         return confound_bases(self.codes.astype(np.intp), self.confounds, detrend=self.detrend)
 
 

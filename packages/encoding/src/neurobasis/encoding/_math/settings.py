@@ -162,7 +162,7 @@ class Retention:
 
 @dataclass(frozen=True)
 class Constants:
-    """The tuning constants of the solver."""
+    """The tuning constants of the solver and the tests."""
 
     # These shape the average over candidates. They were chosen on other data than the benchmarks'.
     #: The most responses from which the noise model and the prior are learnt.
@@ -188,6 +188,12 @@ class Constants:
     most_leverage: float = 4.0
     #: Losses this close, relatively, are a tie, which goes to the smaller alpha as in rMVPA.
     tie: float = 1e-12
+
+    # These shape the tests. The calibration scripts among the benchmarks justify them.
+    #: Cleaning is taken to remove what it would of white noise or of this AR(1), whichever is more.
+    slow_noise: float = 0.7
+    #: A frequency that cleaning all but removes is restored as if this share of it were left.
+    least_power_left: float = 0.05
 
     # These guard the precision. The tests against the dense reference justify them.
     #: The condition numbers past which a Cholesky factor is not trusted.

@@ -4,9 +4,10 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, RegressorMixin
@@ -42,7 +43,6 @@ from neurobasis.encoding._inputs.settings import (
     pair_candidates,
     theta_rows,
 )
-from neurobasis.encoding._math.moments import Moments
 from neurobasis.encoding._math.ridge import (
     RidgeFit,
     band_predictions,
@@ -53,6 +53,11 @@ from neurobasis.encoding._math.settings import CONSTANTS, Settings, Tuning, cand
 from neurobasis.encoding._math.splits import trust
 
 from .diagnostics import SelectionWarning, saturation_notice, summarise_selection
+from .results import MeshLike, score_table
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 
 #: Fewer responses than this often all choose an end of a good grid.
 _FEWEST_TO_WARN = 20
@@ -470,7 +475,7 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
 
     def score_responses(
         self, X: Any, y: Any, runs: ArrayLike | None = None, nuisance: ArrayLike | None = None
-    ) -> Any:
+    ) -> pd.DataFrame:
         """Score the predictions of each response.
 
         Parameters
@@ -490,16 +495,10 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
             A row for each response: mse, correlation, r2, and each band's share of r2 as
             split_r2_<band>.
         """
-        import pandas as pd
-
         observed, parts, _ = self._held_out(X, y, runs, nuisance)
-        moments = Moments.of(observed, list(parts.values()))
-        scores = moments.scores()
-        for name, share in zip(parts, moments.shares(), strict=True):
-            scores[f"split_r2_{name}"] = share
-        return pd.DataFrame(scores).rename_axis("response")
+        return score_table(observed, parts)
 
-    def feature_table(self) -> Any:
+    def feature_table(self) -> pd.DataFrame:
         """List the features, in the order that each delay has them in `coef_`.
 
         Returns
@@ -507,8 +506,6 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         DataFrame
             With the columns band and feature: a DataFrame's column, or else a position in the band.
         """
-        import pandas as pd
-
         check_is_fitted(self)
         rows = []
         for band, width in self.bands_.items():
@@ -534,7 +531,7 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         check_is_fitted(self)
         return to_image(self.space_, values)
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw each response's tuning R².
 
         Parameters
@@ -551,18 +548,20 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
 
         return plot_r2_map(self, ax=ax)
 
-    def report(self, path: PathLike) -> None:
+    def report(self, path: PathLike, *, mesh: MeshLike = None) -> None:
         """Write a self-contained HTML report.
 
         Parameters
         ----------
         path : str or Path
             The file to write.
+        mesh : str, path or list of paths, optional
+            For surface data, as for :func:`neurobasis.core.images.surface_meshes`.
         """
         from neurobasis.encoding._report import build_report
 
         check_is_fitted(self)
-        build_report(None, self).save(path)
+        build_report(None, self, mesh=mesh).save(path)
 
     @cached_property
     def coef_(self) -> FloatArray:

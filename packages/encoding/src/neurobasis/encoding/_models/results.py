@@ -1,8 +1,9 @@
 """The results of a nested evaluation and of a test."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,13 @@ from neurobasis.core.folds import Fold
 from neurobasis.core.images import ImageSpace
 from neurobasis.core.typing import FloatArray, IntArray, PathLike
 from neurobasis.encoding._inputs.responses import to_image, with_places
+from neurobasis.encoding._math.moments import Moments
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+#: A template's name, or the files of a surface.
+MeshLike = PathLike | Sequence[PathLike] | None
 
 
 class FoldWeights(NamedTuple):
@@ -231,7 +239,7 @@ class BandedRidgeResult(Saveable):
         """
         return to_image(self.space, values)
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw each response's out-of-fold R².
 
         Parameters
@@ -248,17 +256,19 @@ class BandedRidgeResult(Saveable):
 
         return plot_r2_map(self, ax=ax)
 
-    def report(self, path: PathLike) -> None:
+    def report(self, path: PathLike, *, mesh: MeshLike = None) -> None:
         """Write a self-contained HTML report.
 
         Parameters
         ----------
         path : str or Path
             The file to write.
+        mesh : str, path or list of paths, optional
+            For surface data, as for :func:`neurobasis.core.images.surface_meshes`.
         """
         from neurobasis.encoding._report import build_report
 
-        build_report(self).save(path)
+        build_report(self, mesh=mesh).save(path)
 
 
 @dataclass(frozen=True, eq=False)
@@ -301,7 +311,7 @@ class PermutationResult(Saveable):
         """
         return with_places(self.space, self.table)
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the histogram of p-values.
 
         Parameters
@@ -318,14 +328,23 @@ class PermutationResult(Saveable):
 
         return plot_p_values(self, ax=ax)
 
-    def report(self, path: PathLike) -> None:
+    def report(self, path: PathLike, *, mesh: MeshLike = None) -> None:
         """Write a self-contained HTML report.
 
         Parameters
         ----------
         path : str or Path
             The file to write.
+        mesh : str, path or list of paths, optional
+            For surface data, as for :func:`neurobasis.core.images.surface_meshes`.
         """
         from neurobasis.encoding._report import permutation_report
 
-        permutation_report(self).save(path)
+        permutation_report(self, mesh).save(path)
+
+
+def score_table(observed: FloatArray, parts: Mapping[str, FloatArray]) -> pd.DataFrame:
+    """Score the sum of the bands' (samples, responses) predictions, and split its R²."""
+    moments = Moments.of(observed, list(parts.values()))
+    shares = {f"split_r2_{band}": own for band, own in zip(parts, moments.shares(), strict=True)}
+    return pd.DataFrame(moments.scores() | shares).rename_axis("response")

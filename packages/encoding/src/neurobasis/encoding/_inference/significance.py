@@ -1,14 +1,17 @@
-"""Tests of a nested evaluation.
+"""Tests that predictions beat chance, and that each band improves them.
 
 Out-of-fold predictions are not new data: each fold's depend on the other folds' responses. So
 either the test allows for the most that this can do, or the evaluation is repeated on surrogates.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy.special import ndtr
 
 from neurobasis.core.checks import check_integer
@@ -20,70 +23,103 @@ from neurobasis.core.seeds import as_generator
 from neurobasis.core.typing import FloatArray, RandomStateLike
 from neurobasis.encoding._inputs.runs import RunCleaning
 from neurobasis.encoding._math.settings import Retention
+from neurobasis.encoding._models.estimator import BandedRidgeCV
 from neurobasis.encoding._models.nested import BandedRidgeModel
 from neurobasis.encoding._models.results import BandedRidgeResult, PermutationResult
 
-from .gains import gain_terms, response_tiles
-from .surrogates import ComplexArray, Surrogates
+from .scores import HeldOut
+from .surrogates import Gains, Surrogates
 
 #: The most values in one stack of surrogates.
 _STACK_VALUES = 2**24
 
 
-@dataclass(frozen=True, eq=False)
-class OutOfFold:
-    """An evaluation, and its result with the predictions."""
-
-    model: BandedRidgeModel
-    result: BandedRidgeResult
-    #: The responses to test; None for all.
-    columns: slice | None = None
-
-    #: The most by which a gain's variance exceeds that over surrogates. See `band_test`.
-    inflation = 2.0
-
-    @property
-    def surrogates(self) -> Surrogates:
-        """How the responses are scrambled."""
-        return _surrogates(self.model)
-
-    def of_subject(self, columns: slice, cleaning: RunCleaning) -> "OutOfFold":
-        """Return the responses of one of several subjects, who has confounds of their own."""
-        design = replace(self.model.design, cleaning=cleaning)
-        return OutOfFold(replace(self.model, design=design), self.result, columns)
-
-    def gains(
-        self, band: str | None, rng: np.random.Generator
-    ) -> Iterator[tuple[slice, ComplexArray]]:
-        """Yield some responses and their `gain_terms`, over chance or the model without `band`."""
-        own = self.columns or slice(None)
-        columns = np.arange(self.model.responses.n_responses)[own]
-        predictions = np.asarray(self.result.predictions)[:, own]
-        surrogates = self.surrogates
-        nuisance = self.model.design.nuisance
-        for tile in response_tiles(predictions):
-            observed = self.model.responses.read(columns[tile])
-            if nuisance is not None:
-                observed = clean_runs(observed, confounds=nuisance)
-            predicted = predictions[:, tile].astype(np.float64)
-            reduced = None
-            if band is None:  # The folds' intercepts would count against the model.
-                for fold in self.model.outer_folds:
-                    if len(fold.test) > 1:
-                        predicted[fold.test] -= predicted[fold.test].mean(axis=0)
-            else:
-                reduced = self.result.reduced_predictions[f"without_{band}"][:, own][:, tile]
-            yield tile, gain_terms(surrogates, observed, predicted, reduced, rng)
-
-    def p_values(self, band: str | None, rng: np.random.Generator) -> FloatArray:
-        """Return the normal tail beyond each response's gain."""
-        gains = np.concatenate([terms.real.sum(axis=0) for _, terms in self.gains(band, rng)])
-        return np.asarray(ndtr(-gains / np.sqrt(self.inflation)))
-
-
-def band_test(
-    model: BandedRidgeModel, result: BandedRidgeResult, *, random_state: RandomStateLike = 0
+def permutation_test(
+    ridge: BandedRidgeCV,
+    X: Any,
+    y: Any,
+    runs: ArrayLike | None = None,
+    nuisance: ArrayLike | None = None,
+    *,
+    without: Mapping[str, BandedRidgeCV] | None = None,
+    confounds: Any = None,
+    stimuli: ArrayLike | None = None,
+    n_permutations: int = 9999,
+    random_state: RandomStateLike = 0,
 ) -> PermutationResult:
+    """Test a fitted model's predictions of data that it has not seen.
+
+    Each draw gives every frequency of every run a random phase, the same for all responses and
+    for repeats of a stimulus. That keeps the autocorrelation, and even one short run has enough
+    draws for small p-values.
+
+    Parameters
+    ----------
+    ridge : fitted BandedRidgeCV
+        The model to test.
+    X : array of shape (n_samples, n_features), or dict
+        The features, as for :meth:`BandedRidgeCV.fit`.
+    y : array of shape (n_samples, n_responses), or images
+        The responses, which must be new to the model.
+    runs : array of shape (n_samples,), optional
+        Run labels. Runs with the same features are repeats, which are averaged.
+    nuisance : array of shape (n_samples, n_nuisance), optional
+        Regressed out of features and responses, with the training rows' coefficients.
+    without : dict, optional
+        For each band to test, the model fitted without it. The test is that `ridge` has a smaller
+        squared error than that model, and than its own other bands.
+    confounds : array or list of tables, optional
+        Each run's own confounds, which are removed from its responses and predictions. Give them
+        even if `y` is clean already: the draws must allow for what was removed.
+    stimuli : array of shape (n_samples,), optional
+        What each row's run presents, if the features should not decide that. For a task whose
+        timing is meant to repeat, give `runs`.
+    n_permutations : int, default 9999
+        The number of draws.
+    random_state : int, Generator or None, default 0
+        Seeds the draws.
+
+    Returns
+    -------
+    PermutationResult
+        Each response's correlation within runs, with p, p_corrected and q; and for each band of
+        `without`, unique_<band> with its own p and q.
+
+    References
+    ----------
+    Theiler, Eubank, Longtin, Galdrikian and Farmer (1992), Physica D 58, 77.
+    """
+    held_out = HeldOut.of(
+        ridge, X, y, runs, nuisance, confounds=confounds, stimuli=stimuli, without=without or {}
+    )
+    tests = held_out_tests(held_out, n_permutations, random_state)
+    statistics = held_out.scores()[["correlation", *(f"unique_{name}" for name in without or {})]]
+    return PermutationResult(statistics.join(tests), n_permutations, ridge.space_)
+
+
+def held_out_tests(
+    held_out: HeldOut, n_permutations: int, random_state: RandomStateLike
+) -> pd.DataFrame:
+    """Return p, p_corrected and q for the model, and p and q for each band left out."""
+    n_draws = check_integer("n_permutations", n_permutations, minimum=1)
+    require_memory(16 * n_draws * len(held_out.observed), "The draws", "Use fewer permutations.")
+    surrogates = held_out.surrogates
+    turns = surrogates.turns(n_draws, as_generator(random_state))
+
+    p, p_corrected = surrogates.p_values(held_out.gains(None), turns)
+    table = {"p": p, "p_corrected": p_corrected, "q": fdr_p_values(p)}
+    for band in held_out.without:
+        # A model can beat the refitted one by its tuning alone, and its own other bands by
+        # taking over what they share. A band that matters makes it beat both.
+        over_refit, _ = surrogates.p_values(held_out.gains(band, refitted=True), turns)
+        over_rest, _ = surrogates.p_values(held_out.gains(band), turns)
+        p = np.maximum(over_refit, over_rest)
+        table[f"p_unique_{band}"] = p
+        table[f"q_unique_{band}"] = fdr_p_values(p)
+    return pd.DataFrame(table).rename_axis("response")
+
+
+def band_test(model: BandedRidgeModel, result: BandedRidgeResult) -> PermutationResult:
     """Test that the out-of-fold predictions beat chance, and that each band improves them.
 
     A band's test is that the full model's squared error is below that of the model without it. The
@@ -98,8 +134,6 @@ def band_test(
         for the bands to test.
     result : BandedRidgeResult
         What :func:`run_banded_ridge` made of it.
-    random_state : int, Generator or None, default 0
-        Seeds the noise that stands in for what went with each run's confounds.
 
     Returns
     -------
@@ -118,17 +152,41 @@ def band_test(
             "result must be run_banded_ridge's for this model, and hold its predictions. Give "
             "banded_ridge_model return_predictions=True."
         )
-    rng = as_generator(random_state)
-    out_of_fold = OutOfFold(model, result)
+    gains = partial(out_of_fold_gains, model, result, _surrogates(model), slice(None))
     table = result.metrics[["correlation"]].copy()
-    table["p"] = out_of_fold.p_values(None, rng)
+    table["p"] = ndtr(-gains(None).total)
     table["q"] = fdr_p_values(table["p"])
     for name, reduced in result.reduced_metrics.items():
         band = name.removeprefix("without_")
         table[f"unique_{band}"] = result.metrics["r2"] - reduced["r2"]
-        table[f"p_unique_{band}"] = out_of_fold.p_values(band, rng)
+        table[f"p_unique_{band}"] = ndtr(-gains(band).total)
         table[f"q_unique_{band}"] = fdr_p_values(table[f"p_unique_{band}"])
     return PermutationResult(table, 0, result.space)
+
+
+def out_of_fold_gains(
+    model: BandedRidgeModel,
+    result: BandedRidgeResult,
+    surrogates: Surrogates,
+    columns: slice,
+    band: str | None,
+) -> Gains:
+    """Return some responses' gains over chance, or over the model without `band`."""
+    observed = model.responses.read(np.arange(model.responses.n_responses)[columns])
+    if model.design.nuisance is not None:
+        observed = clean_runs(observed, confounds=model.design.nuisance)
+    predicted = np.asarray(result.predictions)[:, columns].copy()
+    reduced = None
+    if band is None:  # The folds' intercepts would count against the model.
+        for fold in model.outer_folds:
+            if len(fold.test) > 1:
+                predicted[fold.test] -= predicted[fold.test].mean(axis=0, dtype=np.float64)
+    else:
+        reduced = result.reduced_predictions[f"without_{band}"][:, columns]
+
+    # Each pair of folds enters a gain twice, which can at most double its variance.
+    gains = surrogates.gains(observed, predicted, reduced)
+    return gains._replace(total=gains.total / np.sqrt(2))
 
 
 def refit_permutation_test(
@@ -184,14 +242,13 @@ def refit_permutation_test(
         residuals = clean_runs(Y, confounds=model.design.nuisance)
     residuals = surrogates.cleaning(residuals)
     fixed = Y - residuals
-    restored = surrogates.restored(residuals, rng)
 
     # Several draws are evaluated side by side, so that they share the factors.
     r2 = np.full((n_draws, responses.n_responses), np.nan)
     step = max(1, _STACK_VALUES // max(Y.size, 1))
     for start in progress_bar(range(0, n_draws, step), description="Draws", progress=progress):
         turns = surrogates.turns(min(step, n_draws - start), rng)
-        stack = np.stack([surrogates.turned(restored, draw) for draw in turns], axis=1)
+        stack = np.stack([surrogates.turned(residuals, draw) for draw in turns], axis=1)
         stack = surrogates.cleaning(stack.reshape(len(Y), -1)).reshape(stack.shape)
         stack += fixed[:, None]
         if start == 0:  # The first draw is the data as they are.
