@@ -29,7 +29,9 @@ def group_effects(folder):
     for name, values in {"language": gpt2, "noise": noise}.items():
         features = encoding.resample_features(words["onset"], values, times, words["duration"])
         design = encoding.feature_sets_design({name: features}, delays=[1, 2, 3, 4])
-        result = encoding.run_banded_ridge(encoding.banded_ridge_model(Y, design, 5, purge=5))
+        # Principal components keep their variances, as the embeddings that they sum up do.
+        model = encoding.banded_ridge_model(Y, design, 5, purge=5, scale=False)
+        result = encoding.run_banded_ridge(model)
         correlation = result.metrics["correlation"].set_axis(series.columns)
         by_person = correlation.unstack(level=0)
         by_person["all"] = by_person.mean(axis=1)

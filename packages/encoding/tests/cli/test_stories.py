@@ -301,3 +301,25 @@ def test_one_training_story_and_subjects_that_lack_different_vertices():
     assert_allclose(left(voxels)["group_correlation_estimate"], mean, atol=1e-5)
     assert mean.min() > 0.5
     assert (left(voxels)["group_correlation_q_stimulus"] < 0.05).all()
+
+
+def test_a_mesh_draws_surfaces_that_no_template_fits(monkeypatch):
+    monkeypatch.setattr(writing, "build_report", _report.build_report)
+    write_study(FOUR[:3], n_volumes=40, n_vertices=6)
+    corners = np.vstack([np.eye(3), -np.eye(3)]).astype(np.float32)
+    faces = np.array([[x, y, z] for x in (0, 3) for y in (1, 4) for z in (2, 5)], np.int32)
+    for side in ("lh", "rh"):
+        nib.freesurfer.write_geometry(f"{side}.pial", 40 * corners, faces)
+        nib.freesurfer.write_geometry(f"{side}.white", 40 * corners[:3], faces[:1])
+    with pytest.raises(ValueError, match="vertices"):
+        run("fit", *ALL, *MEANING, "--mesh", "?h.white")
+    assert not Path("out").exists()
+    run("fit", *ALL, *MEANING, *SOUND, "--mesh", "?h.pial")
+    assert "Coordinates are in mm" in Path("out/report.html").read_text()
+
+
+def test_features_can_keep_their_variances():
+    write_study(FOUR[:3], n_volumes=40, n_vertices=2)
+    run("fit", *ALL, *MEANING, "--no-scale")
+    assert not load("out/model.zip").scale
+    assert not load("out/result.zip").provenance["scale"]

@@ -219,7 +219,7 @@ def test_alice():
     if not folder.is_dir() or not script.exists():
         pytest.skip("NEUROBASIS_TEST_DATA does not hold encoding/alice")
     tests = runpy.run_path(script)["group_effects"](folder)
-    assert tests.loc[("language", "all"), "estimate"] > 0.1
+    assert tests.loc[("language", "all"), "estimate"] > 0.125
     assert (tests.loc["language", "p_corrected"].drop("RATL") < 0.01).all()  # The left hemisphere.
     assert abs(tests.loc[("noise", "all"), "estimate"]) < 0.04
     assert (tests.loc["noise", "p_corrected"] > 0.05).all()

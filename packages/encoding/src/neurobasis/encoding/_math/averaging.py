@@ -91,11 +91,13 @@ class Averager:
         table = np.empty((len(series.totals), len(grid.thetas), len(grid.alphas)))
         for position, theta in enumerate(grid.thetas):
             spectrum = self._spectrum(grid, theta)
-            scores = series.values @ spectrum.vectors
+            squares = series.values @ spectrum.vectors
+            squares *= squares
             table[:, position] = self.whitened.log_likelihoods(
-                spectrum, scores, series.totals, grid.penalties
+                spectrum, squares, series.totals, grid.penalties
             )
-        return table / self.temperature
+        table /= self.temperature
+        return table
 
     def _mean_duals(
         self, grid: Grid, series: Series, posterior: FloatArray
@@ -115,13 +117,13 @@ class Averager:
             spectrum = self._spectrum(grid, theta)
             inverses = 1 / (spectrum.values + grid.penalties[:, None])
             hat = spectrum.values * inverses
+            gains = space.put((hat * (2 - hat)).T)
             n_parameters += posterior[:, position] @ hat.sum(axis=1)
             for rows in space.batches(believers):
                 # Within one theta, the mean over the alphas is a filter on the eigenvectors.
                 scores = space.take(series.values, rows) @ spectrum.vectors
                 beliefs = posterior[rows, position]
-                gains = on_host((scores * scores) @ space.put((hat * (2 - hat)).T))
-                explained[rows] += np.vecdot(beliefs, gains)
+                explained[rows] += np.vecdot(beliefs, on_host((scores * scores) @ gains))
                 scores *= space.put(beliefs) @ space.put(inverses)
                 part = scores @ spectrum.vectors.T
                 for band in np.flatnonzero(theta):
@@ -151,7 +153,8 @@ def _posterior(log_joint: FloatArray) -> FloatArray:
 
     A theta's weight falls to 0 continuously, so that rounding cannot make the result jump.
     """
-    posterior = softmax(log_joint, axis=(1, 2))
+    # Clipping avoids the slow arithmetic of numbers that underflow.
+    posterior = np.exp(np.maximum(log_joint - log_joint.max(axis=(1, 2), keepdims=True), -60))
     mass = posterior.sum(axis=2, keepdims=True)
     floor = CONSTANTS.negligible_theta * mass.max(axis=1, keepdims=True)
     posterior *= 1 - floor / np.maximum(mass, floor)
@@ -224,7 +227,7 @@ def _residuals(
     series = whitened.series(pilot)
     spectrum = whitened.spectrum(theta, penalties[0], keep=False)
     scores = series.values @ spectrum.vectors
-    evidence = whitened.log_likelihoods(spectrum, scores, series.totals, penalties)
+    evidence = whitened.log_likelihoods(spectrum, scores * scores, series.totals, penalties)
 
     # What each eigenvector's dual weight adds to the held-out rows.
     held: IntArray = np.searchsorted(whole.train, fold.test)

@@ -149,7 +149,7 @@ def make_plan(design: Design, folds: list[Fold], settings: Settings, dtype: np.d
     operators = _operator_bytes(problem, settings.tuning, folds)
     held_block_size = None
     if operators <= 0.9 * limit:
-        smallest = max(2 * settings.batch_size, CONSTANTS.smallest_block)
+        smallest = max(settings.batch_size, CONSTANTS.smallest_block)
         held_block_size = max(int(operators // each), smallest)
     solver = settings.solver if settings.spectral else "direct"
     return Plan(
@@ -356,8 +356,8 @@ class _Job(Generic[Made]):
             averager = self._learn(space, fold)
             for span in spans:
                 block = single or _normalised(space, read(span))
-                made = self._tune(space, block, position, _within(given, span), averager)
-                yield position, span, made
+                own = _within(given, span)
+                yield position, span, self._tune(space, block, position, own, averager)
             space.keep_only(_cache_owners(self.outer[position + 1 :]))
 
     @one_blas_pool()

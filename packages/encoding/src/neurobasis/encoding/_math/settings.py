@@ -212,7 +212,7 @@ class Constants:
     #: Triangles are cut into panels at least this wide, so that products stay efficient.
     panel_width: int = 128
     #: Blocks that share operators hold at least this many responses, for the same reason.
-    smallest_block: int = 2048
+    smallest_block: int = 1024
 
 
 CONSTANTS = Constants()

@@ -67,7 +67,8 @@ class Split:
         return self.space.cached((self.key, "statistics"), self._statistics)
 
     def _statistics(self) -> tuple[FloatArray, FloatArray, FloatArray]:
-        X, scale = self.problem.X[self.train], self.problem.scale
+        X = self.problem.X[self.train]
+        scale = self.problem.scale
         mean = X.mean(axis=0, dtype=np.float64)
         gain = varying(X) / (deviations(X) if scale is None else scale * self.problem.unit)
         if self.basis.shape[1] == 1:

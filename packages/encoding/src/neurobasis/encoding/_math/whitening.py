@@ -236,15 +236,15 @@ class Whitened:
         return [band.T @ band for band in bands]
 
     def log_likelihoods(
-        self, spectrum: Spectrum, scores: Array, totals: FloatArray, penalties: FloatArray
+        self, spectrum: Spectrum, squares: Array, totals: FloatArray, penalties: FloatArray
     ) -> FloatArray:
-        """Return (responses, alphas) log marginal likelihoods, from scores on the eigenvectors.
+        """Return (responses, alphas) log marginal likelihoods, from squared eigenvector scores.
 
         A response is normal with the covariance ``sigma² (I + K / alpha)``, and sigma has the
         scale-invariant prior.
         """
         ratios = spectrum.values[:, None] / penalties
-        explained = on_host((scores * scores) @ self.space.put(ratios / (1 + ratios)))
+        explained = on_host(squares @ self.space.put(ratios / (1 + ratios)))
         rounding = np.finfo(self.whole.problem.dtype).eps
         left = np.maximum(1 - explained / np.where(totals, totals, 1)[:, None], rounding)
         return np.asarray(-0.5 * (np.log1p(ratios).sum(axis=0) + self.dof * np.log(left)))
