@@ -23,6 +23,7 @@ from neurobasis.encoding._models.results import BandedRidgeResult, PermutationRe
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.collections import PathCollection
+    from matplotlib.typing import ColorType
 
 __all__ = [
     "plot_alphas",
@@ -124,7 +125,7 @@ def plot_preferred_band(
 
     view = view_of(model)
     ax = get_axes(ax, figsize=(10, 5))
-    colors = ["0.85", *map(_color, range(len(view.bands)))]
+    colors: list[ColorType] = ["0.85", *map(_color, range(len(view.bands)))]
     best = np.where(view.r2 > threshold, np.nan_to_num(view.by_band).argmax(axis=1) + 1, 0)
     values = np.where(np.isnan(view.r2), np.nan, best)
     scale: dict[str, Any] = {
@@ -380,7 +381,7 @@ def _scatter(
     return ax.scatter(np.arange(len(values)), view.r2, size, values, **edges | colors)
 
 
-def _color(band: int) -> tuple[float, ...]:
+def _color(band: int) -> ColorType:
     from matplotlib import colormaps
 
     return colormaps["tab20"]((2 * band + band // 10) % 20)

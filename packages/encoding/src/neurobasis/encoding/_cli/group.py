@@ -222,7 +222,7 @@ def _read_participants(file: Path | None, subjects: list[str], formula: str) -> 
         raise ValueError("--participants and --formula go together. Give both, or neither.")
     if file is None:
         return None
-    table = read_table(file, text=["participant_id"], bids=True)
+    table = read_table(file, text=["participant_id"], bids=file.suffix.lower() == ".tsv")
     labels = table.pop(find_column(table, "participant_id")).astype(str)
     table.index = pd.Index("sub-" + labels.str.removeprefix("sub-"))
     wrong = [name for name in subjects if (table.index == name).sum() != 1]

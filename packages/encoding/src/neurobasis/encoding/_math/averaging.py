@@ -55,15 +55,16 @@ class Averager:
 
         self.whitened = Whitened(whole, whole.train, self.noise, rotate=True)
         series = self.whitened.series(pilot)
-        self.log_priors = [learn_prior(self._evidence(grid, series)) for grid in self.grids]
+        self.log_priors = [learn_prior(self._evidence(grid, series)[0]) for grid in self.grids]
 
     def fit(self, y: Array, norms: FloatArray, model: int) -> Fitted:
         """Average one model for the (responses, training rows) values `y`, divided by `norms`."""
         space, grid = self.space, self.grids[model]
         left = self.whole.residualise(y)
         series = self.whitened.series(left)
-        posterior = _posterior(self._evidence(grid, series) + self.log_priors[model])
-        duals, residual, n_parameters = self._mean_duals(grid, series, posterior)
+        evidence, scores = self._evidence(grid, series)
+        posterior = _posterior(evidence + self.log_priors[model])
+        duals, residual, n_parameters = self._mean_duals(grid, series, posterior, scores)
         bands = self.whole.problem.bands
         weights = [to_numpy(self.whitened.weights(duals.pop(0), band)) for band in bands]
 
@@ -86,21 +87,27 @@ class Averager:
         self.space.tick()
         return self.whitened.spectrum(theta, grid.penalties[0], keep=True)
 
-    def _evidence(self, grid: Grid, series: Series) -> FloatArray:
-        """Return the (responses, thetas, alphas) log likelihoods, tempered."""
+    def _evidence(self, grid: Grid, series: Series) -> tuple[FloatArray, dict[Theta, Array]]:
+        """Return the (responses, thetas, alphas) log likelihoods, tempered.
+
+        With them come the scores on the eigenvectors, for as many thetas as there is room for.
+        """
         table = np.empty((len(series.totals), len(grid.thetas), len(grid.alphas)))
+        room = CONSTANTS.share_for_scores * self.whole.problem.cache_bytes
+        kept = {}
         for position, theta in enumerate(grid.thetas):
             spectrum = self._spectrum(grid, theta)
-            squares = series.values @ spectrum.vectors
-            squares *= squares
+            scores = series.values @ spectrum.vectors
             table[:, position] = self.whitened.log_likelihoods(
-                spectrum, squares, series.totals, grid.penalties
+                spectrum, scores * scores, series.totals, grid.penalties
             )
-        table /= self.temperature
-        return table
+            room -= scores.shape[0] * scores.shape[1] * self.whole.problem.dtype.itemsize
+            if room > 0:
+                kept[theta] = scores
+        return table / self.temperature, kept
 
     def _mean_duals(
-        self, grid: Grid, series: Series, posterior: FloatArray
+        self, grid: Grid, series: Series, posterior: FloatArray, kept: dict[Theta, Array]
     ) -> tuple[list[Array], FloatArray, FloatArray]:
         """Return posterior means of each band's dual weights and of two measures of the fit.
 
@@ -111,6 +118,7 @@ class Averager:
         explained = np.zeros(len(posterior))
         n_parameters = np.zeros(len(posterior))
         for position, theta in enumerate(grid.thetas):
+            known = kept.pop(theta, None)
             believers = np.flatnonzero(posterior[:, position].any(axis=1))
             if not len(believers):
                 continue
@@ -121,7 +129,10 @@ class Averager:
             n_parameters += posterior[:, position] @ hat.sum(axis=1)
             for rows in space.batches(believers):
                 # Within one theta, the mean over the alphas is a filter on the eigenvectors.
-                scores = space.take(series.values, rows) @ spectrum.vectors
+                if known is None:
+                    scores = space.take(series.values, rows) @ spectrum.vectors
+                else:
+                    scores = space.take(known, rows)
                 beliefs = posterior[rows, position]
                 explained[rows] += np.vecdot(beliefs, on_host((scores * scores) @ gains))
                 scores *= space.put(beliefs) @ space.put(inverses)

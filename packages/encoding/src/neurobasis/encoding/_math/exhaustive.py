@@ -186,7 +186,7 @@ class Scorer:
         """Return every response's loss, or inf where it has none."""
         self.space.tick()
         factors = self._factors(candidate)
-        losses = np.empty(len(self.everyone))
+        losses: FloatArray = np.empty(len(self.everyone))
         todo = self.everyone
 
         # In the dual form, a quadratic form repays its making once responses outnumber rows.

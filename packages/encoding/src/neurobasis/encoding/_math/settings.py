@@ -203,6 +203,8 @@ class Constants:
     most_block_error: float = 1e-4
 
     # These affect only time and memory.
+    #: The share of the memory limit in which an average keeps scores between its two passes.
+    share_for_scores: float = 0.02
     #: Responses for each row, above which the dual form's errors are taken as a quadratic form.
     responses_for_form: float = 1.3
     #: Held-out rows for each column, above which they are rotated into fewer directions.
