@@ -229,3 +229,12 @@ def test_simultaneous_bands_from_few_curves():
         fit = SparseMFPCA().fit(truth.curves[:15])
         joint.append(covered(fit, truth, 15, simultaneous=True).all(axis=(1, 2)).mean())
     assert 0.92 <= np.mean(joint) <= 0.99
+
+
+def test_simultaneous_bands_of_warped_curves():
+    joint = []
+    for seed in range(8):
+        truth = make_sparse_curves(400, n_times=(8, 12), warp=0.2, random_state=seed)
+        fit = SparseMFPCA().fit(truth.curves[:200])
+        joint.append(covered(fit, truth, 200, simultaneous=True).all(axis=(1, 2)).mean())
+    assert 0.90 <= np.mean(joint) <= 0.99  # The target is 0.92, and this mean has an SE of 0.01.

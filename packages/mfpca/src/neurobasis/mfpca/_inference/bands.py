@@ -26,7 +26,6 @@ from neurobasis.mfpca._math.conditioning import Posterior, condition_in_parts
 from neurobasis.mfpca._math.factors import FactorModel, FitFailure
 from neurobasis.mfpca._math.outliers import Screened
 from neurobasis.mfpca._math.sample import Sample
-from neurobasis.mfpca._math.tuning import TUNING
 from neurobasis.mfpca._models.applying import FittedComponents
 from neurobasis.mfpca._models.estimator import SparseMFPCA
 
@@ -145,9 +144,7 @@ def prediction_bands(
     design = model.basis.matrix(times, derivative)  # (times, basis functions)
     order = np.argsort(times)
     error_variance = model.error.diagonal() if noise else 0.0
-    df = _GAUSSIAN
-    if model.ranks:  # The likelihood's variance comes from the curves, less their components.
-        df = np.clip(len(fit.curves_) - 1 - model.ranks[0], *TUNING.band_df)
+    df = model.band_df or _GAUSSIAN
     sound_level = level
     if noise and model.gross_share:  # A gross error falls outside, so more of the others must not.
         sound_level = min(level / (1 - model.gross_share), (1 + level) / 2)

@@ -19,9 +19,13 @@ class Basis:
 
     @classmethod
     def cubic(cls, size: int, times: FloatArray, low: float, high: float) -> "Basis":
-        """Space the breaks halfway between evenly and by the quantiles of the distinct times."""
-        distinct = np.unique(np.concatenate([[low, high], times]))
-        share = (np.linspace(0, 1, len(distinct)) + (distinct - low) / (high - low)) / 2
+        """Space the breaks halfway between evenly and by the quantiles of the times."""
+        distinct, counts = np.unique(np.concatenate([[low, high], times]), return_counts=True)
+
+        # A time's observations count for the gaps on both its sides, or for the one that it has.
+        counts[[0, -1]] = np.maximum(2 * (counts[[0, -1]] - 1), 1)
+        below = np.concatenate([[0], np.cumsum(counts[1:] + counts[:-1])])
+        share = (below / below[-1] + (distinct - low) / (high - low)) / 2
         return cls(np.interp(np.linspace(0, 1, size - 2), share, distinct), 3)
 
     @property

@@ -22,7 +22,7 @@ class FitFailure(ValueError):
 def _upgrade_from_1(state: dict[str, Any]) -> None:
     """Version 1 had no effects, no level for groups and no gross errors."""
     absent = ["effects", "roughness", "group_loadings", "group_eigenvalues", "ranks"]
-    absent += ["gross_share", "gross_limits"]
+    absent += ["gross_share", "gross_limits", "band_df"]
     state.update(dict.fromkeys(absent), codes=np.empty((0, 2)), inflation=1.0)
 
 
@@ -52,6 +52,8 @@ class FactorModel:
     ranks: tuple[int, int] | None = None
     #: Multiplies the variance of predictions, as a regression on so many fitted components does.
     inflation: float = 1.0
+    #: The degrees of freedom of simultaneous bands for curves; None is Gaussian.
+    band_df: float | None = None
     gross_share: float | None = None  # the probability of a gross error; None if there are none
     gross_limits: FloatArray | None = None  # (channels,): in SDs of a value, given its curve
     #: The (channel, value) of each code for a lost sample.

@@ -94,10 +94,10 @@ def fit_likelihood(
     is_code = mark_codes(sample.values, codes)
     gross = is_code | is_beyond(sample.values, TUNING.gross_distance * spreads, centres)
 
-    included = sample.sizes > 0
     last: _Round | None = None
     for _ in range(TUNING.most_rounds):
         # Fit the sound values. A curve that would own a component is left out.
+        included = sample.sizes > 0
         basis = Basis.cubic(size, times, settings.grid[0], settings.grid[-1])
         this = _Round(sample.without(gross), included, basis, settings, last)
         while (owner := this.owner()) is not None:
@@ -124,16 +124,35 @@ def fit_likelihood(
             np.sum(np.minimum(added**2, sample.sizes.sum())) + n_restored * TUNING.gross_limit**2
         )
 
-        # After a large change the fit starts afresh, as the errors may have bent its components.
-        last = this if change < TUNING.unsettled * sample.sizes.sum() else None
+        # The fit starts afresh if the errors may have bent its components, or made a curve own one.
+        left_out = np.flatnonzero(~included & (sample.sizes > 0))
+        is_bent = change >= TUNING.unsettled * sample.sizes.sum() or len(left_out)
+        last = None if is_bent else this
         if change <= TUNING.settled * sample.sizes.sum():
             # Curves that vary much from one spline to the next vary between them too.
             if this.finest < TUNING.unresolved or 2 * size > min(most, TUNING.most_refined):
                 break
             size, last = 2 * size, None
 
-    left_out = np.flatnonzero(~included & (sample.sizes > 0))
     return LikelihoodFit(model, outliers, left_out, this.solution, this.independent_errors)
+
+
+def band_df(fit: LikelihoodFit, sound: Sample, distances: FloatArray) -> float:
+    """Return the degrees of freedom of a curve's error, given the curves' ``r' inv(Σ) r``.
+
+    Its variance was estimated from few curves, and differs between curves, as it does if they are
+    warped. Both give Student's tails, and the inverses of their degrees of freedom add up.
+    """
+    fitted = np.setdiff1d(np.flatnonzero(sound.sizes), fit.left_out)
+    units = np.arange(len(fitted)) if sound.groups is None else _numbered(sound.groups[fitted])
+    distance, size = np.bincount(units, distances[fitted]), np.bincount(units, sound.sizes[fitted])
+
+    # Under Student's t with ν degrees, Mardia's kurtosis is 1 + 2 / (ν - 4) times the Gaussian's.
+    distance *= size.sum() / distance.sum()
+    excess = max(np.sum(distance**2 / size) / np.sum(size + 2) - 1, 0)
+    assert fit.model.ranks is not None
+    free = max(len(fitted) - 1 - fit.model.ranks[0], 1)
+    return float(max(1 / (1 / free + excess / (2 + 4 * excess)), TUNING.least_band_df))
 
 
 class _Round:

@@ -121,9 +121,8 @@ class Tuning:
     owned_component: float = 0.05
     least_for_owner: int = 8
 
-    #: Simultaneous bands for curves take Student's tails, with degrees of freedom in this range.
-    #: Fewer give no variance, and warped or heavy-tailed curves stray further than more allow.
-    band_df: tuple[float, float] = (3.0, 50.0)
+    #: The least degrees of freedom of simultaneous bands; with fewer, the variance is infinite.
+    least_band_df: float = 3.0
 
     #: Fewer groups have too few splits for a permutation test to reach its level, and are rotated.
     least_permuted: int = 10

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -22,7 +22,12 @@ from neurobasis.mfpca._inputs.settings import Settings, curve_folds
 from neurobasis.mfpca._inputs.timeaxis import Bandwidth
 from neurobasis.mfpca._math.conditioning import condition
 from neurobasis.mfpca._math.factors import FactorModel
-from neurobasis.mfpca._math.likelihood import LikelihoodSettings, default_rank, fit_likelihood
+from neurobasis.mfpca._math.likelihood import (
+    LikelihoodSettings,
+    band_df,
+    default_rank,
+    fit_likelihood,
+)
 from neurobasis.mfpca._math.outliers import Screened, screen
 from neurobasis.mfpca._math.sample import Sample
 from neurobasis.mfpca._math.smoother import Smoother, SmootherSettings, fit_smoother
@@ -299,7 +304,9 @@ class SparseMFPCA(Saveable, FittedComponents):
             screened = screen(result.model, sample)
         model = result.model
         count = fitting.count_components(settings, model, model.ranks[0] if model.ranks else None)
-        factors = condition(model, screened.sound, curves.ids).mean
+        factors, _, _, distances = condition(model, screened.sound, curves.ids)
+        if isinstance(result, fitting.LikelihoodResult):
+            model = replace(model, band_df=band_df(result.fit, screened.sound, distances))
 
         # Store the results. The other method's attributes must not outlive a refit.
         for name in self._stored_state.optional:
