@@ -61,5 +61,7 @@ def plot_estimate(estimate: Estimate, ax: Axes | None = None) -> Axes:
             half = Z_95 * np.sqrt(estimate.variance[order, k])
             style: dict[str, Any] = {"color": line.get_color(), "alpha": 0.25, "linewidth": 0}
             ax.fill_between(estimate.times[order], values - half, values + half, **style)
+    if estimate.values.shape[1] > 1:
+        ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     ax.set(xlabel="Time", ylabel="Value")
     return ax
