@@ -14,7 +14,6 @@ from functools import cached_property
 from operator import attrgetter
 
 import numpy as np
-from scipy import sparse
 from scipy.linalg import solve_triangular
 from scipy.linalg.blas import sger
 from scipy.spatial import KDTree
@@ -37,7 +36,7 @@ from neurobasis.tfa._math.scaling import Standardized, column_blocks
 from neurobasis.tfa._math.settings import TUNING
 
 _VALUE = attrgetter("value")
-_NEGLIGIBLE = 1e-8  # of an atom's peak: less than float32 resolves
+
 CLUSTER_STARTS = ("ncorr", "power", "kmeans")
 
 
@@ -299,21 +298,12 @@ class Dictionary:
         self.norms = np.einsum("ac,ac->a", self.fields, self.fields, dtype=float) + ridge
 
     def _fields(self, factors: Factors) -> FloatArray:
-        fields = np.empty((len(factors), len(self.coords)), dtype=np.float32, order="F")
+        fields = np.empty((len(factors), len(self.coords)), dtype=np.float32)
         for start in range(0, len(factors), 64):
             part = factors[start : start + 64].evaluate(self.coords, self.kernel)
             part[np.abs(part) < 1e-10] = 0  # no denormal numbers in float32
             np.multiply(part, self.gains, out=fields[start : start + 64], casting="same_kind")
         return fields
-
-    def overlaps(self, atom: int) -> FloatArray:
-        """Return an atom's inner products with all atoms, from the cells that it reaches."""
-        field = self.fields[atom]
-        cells = np.flatnonzero(np.abs(field) > _NEGLIGIBLE * np.abs(field).max())
-        if 3 * len(cells) > len(field):
-            return np.asarray(self.fields @ np.ascontiguousarray(field))
-        row = sparse.csr_array((field[cells], cells, [0, len(cells)]), shape=(1, len(field)))
-        return np.ravel(row @ self.fields.T)
 
     def choose(self, count: int, beside: Factors | None = None) -> tuple[Factors, FloatArray]:
         """Return the ``count`` atoms that add most to ``beside``, and the gain from each."""
@@ -343,7 +333,8 @@ class Dictionary:
                 # Extend the basis by the chosen atom, and project that out of the others.
                 root = float(np.sqrt(norms[best]))
                 taken = basis[: known + i]
-                along = (self.overlaps(best) - taken[:, best] @ taken) / root
+                overlaps = self.fields @ self.fields[best]
+                along = (overlaps - taken[:, best] @ taken) / root
                 cross = sger(-1 / root, cross[best].copy(), along, a=cross.T, overwrite_a=True).T
                 norms -= along**2
                 basis[known + i] = along
