@@ -52,17 +52,18 @@ def build_report(
                 "nested evaluation, before you report them."
             )
     r2 = pd.Series(view.r2)
-    report.facts(
-        {
-            "Responses": len(r2),
-            "Constant or NaN": int(r2.isna().sum()),
-            "Bands": ", ".join(view.bands),
-            "Delays (samples)": ", ".join(map(str, delays)),
-            "Best R²": r2.max(),
-            "Median R²": r2.median(),
-            "Responses with R² above 0.1": int((r2 > 0.1).sum()),
-        }
-    )
+    facts = {
+        "Responses": len(r2),
+        "Constant or NaN": int(r2.isna().sum()),
+        "Bands": ", ".join(view.bands),
+        "Delays (samples)": ", ".join(map(str, delays)),
+        "Best R²": r2.max(),
+        "Median R²": r2.median(),
+        "Responses with R² above 0.1": int((r2 > 0.1).sum()),
+    }
+    if "correlation" in table:  # In slow data it shows an effect that the R² hides.
+        facts["Mean correlation"] = table["correlation"].mean()
+    report.facts(facts)
     _describe_inputs(report, inputs, design, tr)
     _describe_prediction(report, view, table, mesh)
 
