@@ -1,6 +1,5 @@
 """The recordings that `fit_response_maps` takes: series, arrays, images, or a study's folder."""
 
-import itertools
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -91,7 +90,7 @@ def with_channels(samples: Samples, recording: Recording, valid: BoolArray) -> S
         enough = seen.sum(axis=1, keepdims=True) > 2 * (samples.starts.sum() + 4)
         values = np.where((seen & enough).T, values, 0)
         seen = seen | ~enough
-    return replace(samples, y=_transposed(values), seen=seen, channels=range(len(seen)))
+    return replace(samples, y=values.T, seen=seen, channels=range(len(seen)))
 
 
 def _is_by_run(inputs: Inputs, n_runs: int) -> bool:
@@ -129,12 +128,3 @@ def _of_arrays(
         raise ValueError("series must have the same channels in every run.")
     joined = values[0] if len(values) == 1 else np.vstack(values)
     return joined, None if all(run.all() for run in seen) else np.vstack(seen), times
-
-
-def _transposed(values: FloatArray) -> FloatArray:
-    """Return a transposed copy, made in tiles that fit the processor's cache."""
-    result = np.empty(values.shape[::-1], np.result_type(values, np.float32))
-    for row, column in itertools.product(*(range(0, size, 256) for size in values.shape)):
-        tile = slice(row, row + 256), slice(column, column + 256)
-        result[tile[::-1]] = values[tile].T
-    return result

@@ -132,7 +132,7 @@ class _Part:
         first = starting @ X / np.where(sizes > 0, sizes, 1)
         values, vectors = np.linalg.eigh(first @ first.T)
         self.estimable = np.sum(vectors[:, values > 1e-12] ** 2, axis=1) > 1 - 1e-3
-        self.n_fitted = np.count_nonzero(values > 1e-12) + len(family.space.names)
+        self.n_fitted = int(np.sum(values > 1e-12)) + len(family.space.names)
         self.freedom = max(n - self.drift.rank[0] - self.n_fitted, 1)
         #: Sets the blocks of a descent, which are large, as each of its steps has a fixed cost.
         self.fit_size = len(X) * k * (1 + len(family.space.names)) // 64 + 1
@@ -149,7 +149,7 @@ class _Part:
         self.y = np.empty((len(channels), n), np.float32)
         whole, variances, totals = np.empty((3, len(channels)))
         for block in blocks(len(channels), n):
-            y = np.asarray(self.samples.y[channels[block]], dtype=float)
+            y = np.ascontiguousarray(self.samples.y[channels[block]], dtype=float)
             whole[block] = np.vecdot(y, y)
             variances[block] = whole[block] - (y @ np.ones(n)) ** 2 / n
             y = self.drift.remove(y)

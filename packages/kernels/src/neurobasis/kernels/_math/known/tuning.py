@@ -100,7 +100,7 @@ class Tuning:
     most_groups: int = 512
     #: A response is finished under its channel's own noise if that is further than this from its
     #: group's. The estimate moves by about as many standard errors.
-    own_noise: float = 0.04
+    own_noise: float = 0.05
     #: Draws of noise that tell how far the scan raises a p-value, to within about 12%.
     null_draws: int = 4000
     #: A step that promises less than this gain, which is 0.08 standard errors, is the last. There

@@ -249,7 +249,7 @@ def fit_response_maps(
             "the response is the same for all."
         )
     require_memory(
-        n_channels * (2.0 * recording.values.itemsize * n_samples + 2000.0 * len(labels)),
+        n_channels * (12.0 * n_samples + 2000.0 * len(labels)),
         f"Mapping {n_channels:,} channels",
         "Give a mask, or fewer runs or conditions.",
     )
