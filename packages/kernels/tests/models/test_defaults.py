@@ -74,9 +74,10 @@ def test_responses_on_a_real_wandering_baseline(recordings, seed):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_response_that_is_lost_in_that_baseline_gets_an_interval_that_admits_it(recordings):
-    peak = fit_on_a_real_baseline(recordings, 6, 0.1).summary().iloc[-1]
-    assert peak.lower < 2.83 < peak.upper  # the profile alone gives 7 to 11
+@pytest.mark.parametrize("seed", [6, 104])
+def test_a_response_lost_in_that_baseline_gets_an_interval_that_admits_it(recordings, seed):
+    peak = fit_on_a_real_baseline(recordings, seed, 0.1).summary().iloc[-1]
+    assert peak.lower < 2.83 < peak.upper  # the best peak alone gives about 7 to 10
 
 
 def test_each_channel_has_its_own_drift_and_noise():

@@ -168,7 +168,7 @@ def _search(problem: Regression, order: int | None) -> Minimum[Projection]:
 
     A wandering baseline can lift a slow, wrong peak above the true one. Whitening of the first
     order takes out the wander, and cannot lean on a stop band. So its peak is taken instead,
-    unless least squares is against that by more than noise explains.
+    unless least squares is against that by more than noise explains. Intervals admit both.
     """
     found = problem.search(problem.space.start)
     if order == 0 or not problem.space.names:
@@ -181,6 +181,7 @@ def _search(problem: Regression, order: int | None) -> Minimum[Projection]:
     if _same_height(found.point, other.point, mild.whiten):
         problem.other_peaks.append(found.x)
         return other
+    problem.contenders.append(other.point)
     return found
 
 

@@ -181,11 +181,15 @@ def trace_profiles(
         distances = [(end.theta - p.theta) @ p.curvature() @ (end.theta - p.theta) for p in peaks]
         if end.value < limit and min(distances) > scales.min():
             peaks.append(end)
+    starts = [(peak, best.value) for peak in peaks]
+    starts += [(peak, peak.value) for peak in problem.contenders]
 
     profiles = {}
     for i, (name, quantity) in enumerate(quantities.items()):
         ends = (space.lower[i], space.upper[i]) if i < len(theta) else (-np.inf, np.inf)
-        points = [p for peak in peaks for p in _walk(peak, quantity, best.value, scales[i], ends)]
+        points = [
+            p for peak, least in starts for p in _walk(peak, quantity, least, scales[i], ends)
+        ]
         values, roots = np.array(sorted(points)).T
         values = np.clip(values + quantity(theta)[0] - quantity(best.theta)[0], *ends)
         if i < len(theta):
