@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose
 from scipy.linalg import toeplitz
 from scipy.signal import lfilter
 
+from neurobasis.core import load
 from neurobasis.kernels import (
     DoubleGamma,
     FreeForm,
@@ -123,3 +124,21 @@ def test_noise_alone_gets_a_warning(smooth):
     series = TimeSeries(rng.normal(size=600), np.arange(600.0))
     with pytest.warns(UserWarning, match="No response stands out"):
         fit_response(series, FreeForm(0, 24, smooth=smooth), onsets=rng.uniform(0, 570, 50))
+
+
+def test_the_fitted_values_of_a_stored_fit_have_its_r2(tmp_path):
+    drives = [TimeSeries(noise(i, sd=1), TIMES) for i in (5, 6)]
+    motion = [noise(i, (600, 2)) for i in (7, 8)]
+    seen = (np.c_[TIMES < 300, TIMES < 900]) | (TIMES[:, None] > 340)
+    runs = [
+        TimeSeries(
+            SIGNAL[:, None] + filter_drive(Gaussian(1, 4), z) + m + noise(9, (600, 2)), TIMES, seen
+        )
+        for z, m in zip(drives, motion, strict=True)
+    ]
+    options = {"onsets": [KINDS] * 2, "drive": drives, "confounds": motion, "window": (-2, 15)}
+    fit_response(runs, FreeForm(0, 12), **options).save(tmp_path / "fit.zip")
+    fit = load(tmp_path / "fit.zip")
+    values = np.where(fit.series.mask & fit.valid[:, None], fit.series.values, np.nan)
+    r2 = 1 - np.nanmean((values - fit.fitted) ** 2, axis=0) / np.nanvar(values, axis=0)
+    assert_allclose(fit.channels.r2, r2)

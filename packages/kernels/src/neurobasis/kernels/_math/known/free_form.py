@@ -230,78 +230,49 @@ class _Likelihood(NamedTuple):
         return root @ (self.scores @ self.design @ root), root, freedom
 
 
+class _Sums(NamedTuple):
+    """Inner products of the regressors, the drift's orthonormal terms, and the channels."""
+
+    #: (regressors, regressors) and (terms, regressors)
+    gram: FloatArray
+    shared: FloatArray
+    #: (regressors, channels), (terms, channels) and (channels,)
+    with_regressors: FloatArray
+    with_drift: FloatArray
+    squares: FloatArray
+
+
 class _LeastSquares:
     """The regression of channels that have no gaps and one drift, in an orthonormal basis.
 
-    The recording is read once, in spans, so that nothing of its size is stored.
+    The recording is read in spans, so that nothing of its size is stored.
     """
 
     def __init__(
         self, samples: Samples, X: FloatArray, knots: FloatArray, drift: Drift, order: int | None
     ) -> None:
         self.samples, self.X, self.drift = samples, X, drift
-        n_columns, n_samples = X.shape
+        n_samples = X.shape[1]
         self.bands = Bands(n_samples, TUNING.error_bands)
-        self.terms = terms = drift.matrix(0).tocsr()
+        self.terms = drift.matrix(0).tocsr()
 
-        # Sum the products of the regressors, the drift's orthonormal terms and the channels.
-        gram = np.zeros((n_columns, n_columns))
-        shared = np.zeros((terms.shape[1], n_columns))
-        with_regressors = np.zeros((n_columns, len(samples.y)))
-        with_drift = np.zeros((terms.shape[1], len(samples.y)))
-        self.wholes = np.zeros(len(samples.y))
-        for span in _spans(n_samples):
-            y, regressors, present, own_terms = self._read(span)
-            gram += regressors @ regressors.T
-            shared[present] += own_terms @ regressors.T
-            with_regressors += regressors @ y
-            with_drift[present] += own_terms @ y
-            self.wholes += np.einsum("nc,nc->c", y, y)
-
-        # Diagonalise the correlations that drift leaves, without the directions that it takes.
-        before = np.diag(gram)
-        gram = gram - shared.T @ shared
-        reached = np.diag(gram) > 1e-12 * before + 1e-20 * before.max()
-        sizes = np.sqrt(np.where(reached, before, np.inf))
-        values, vectors = np.linalg.eigh(gram / np.outer(sizes, sizes))
-        kept = values > 1e-12 * max(values[-1], 1)
-        values, vectors = values[kept], vectors[:, kept]
-        #: Marks the values that the data determine, and those whose condition reaches the data.
-        self.determined = np.vecdot(vectors, vectors) > 1 - 1e-6
-        self.reached = np.repeat(reached.reshape(-1, len(knots)).any(axis=1), len(knots))
-        if len(values) + drift.rank[0] + 2 > n_samples:
-            raise ValueError(
-                f"A channel has {n_samples} usable samples for {n_columns} values of responses and "
-                "its drift. Use fewer lags, a longer step, or fewer conditions."
-            )
-
-        #: Maps β to its coordinates in the basis, in which `coordinates` are the estimates.
-        self.root = (vectors * np.sqrt(values)).T * np.where(reached, sizes, 0)
-        mixing = (vectors / np.sqrt(values)).T / sizes
-        self.coordinates = (mixing @ (with_regressors - shared.T @ with_drift)).T
+        # Solve the normal equations, with the drift taken out.
+        sums = self._sum_products()
+        self.wholes = sums.squares
+        mixing = self._find_basis(sums, len(knots))
+        self.coordinates = (mixing @ (sums.with_regressors - sums.shared.T @ sums.with_drift)).T
         self.products = self._band_products(mixing, knots)
-
-        # Find the residuals: for a long recording, only in some spans that tell the noise's colour.
-        spans = _spans(n_samples)
-        spans = spans[:: -(-len(spans) // TUNING.noise_spans)]
-        rows = np.concatenate([np.arange(*span.indices(n_samples)) for span in spans])
-        basis = np.empty((len(mixing), len(rows)))
-        residuals = np.empty((len(samples.y), len(rows)))
-        for span, place in zip(spans, _spans(len(rows)), strict=True):
-            y, regressors, present, own_terms = self._read(span)
-            basis[:, place] = mixing @ (regressors - shared[present].T @ own_terms)
-            y -= own_terms.T @ with_drift[present]
-            residuals[:, place] = y.T - self.coordinates @ basis[:, place]
+        rows, basis, residuals = self._some_residuals(sums, mixing)
         sampled = np.vecdot(residuals, residuals)
 
         # Find the sums of squares of the residuals, of what drift leaves, and about the mean.
         # A difference of sums is of no use below its rounding error.
         explained = np.vecdot(self.coordinates, self.coordinates)
-        of_drift = np.sum(with_drift**2, axis=0)
+        of_drift = np.sum(sums.with_drift**2, axis=0)
         self.least = np.maximum((1 - 1e-12) * self.wholes - of_drift - explained, sampled)
         self.totals = self.least + explained
-        level = terms.sum(axis=0) / np.sqrt(n_samples)
-        beside_mean = with_drift - np.outer(level, level @ with_drift)
+        level = self.terms.sum(axis=0) / np.sqrt(n_samples)
+        beside_mean = sums.with_drift - np.outer(level, level @ sums.with_drift)
         self.variances = self.totals + np.sum(beside_mean**2, axis=0)
 
         # Estimate the noise, at the size that it has in all samples.
@@ -309,6 +280,64 @@ class _LeastSquares:
         residuals *= np.sqrt(size)[:, None]
         self.noise = self._noise(residuals, rows, basis, order)
         self.densities = self.noise.density(self.bands.centres)
+
+    def _sum_products(self) -> _Sums:
+        n_columns, n_terms, n_channels = len(self.X), self.terms.shape[1], len(self.samples.y)
+        gram = np.zeros((n_columns, n_columns))
+        shared = np.zeros((n_terms, n_columns))
+        with_regressors = np.zeros((n_columns, n_channels))
+        with_drift = np.zeros((n_terms, n_channels))
+        squares = np.zeros(n_channels)
+        for span in _spans(self.X.shape[1]):
+            y, regressors, present, terms = self._read(span)
+            gram += regressors @ regressors.T
+            shared[present] += terms @ regressors.T
+            with_regressors += regressors @ y
+            with_drift[present] += terms @ y
+            squares += np.einsum("nc,nc->c", y, y)
+        return _Sums(gram, shared, with_regressors, with_drift, squares)
+
+    def _find_basis(self, sums: _Sums, n_knots: int) -> FloatArray:
+        """Return what mixes the regressors, less their drift, into an orthonormal basis."""
+        before = np.diag(sums.gram)
+        gram = sums.gram - sums.shared.T @ sums.shared
+        reached = np.diag(gram) > 1e-12 * before + 1e-20 * before.max()
+
+        # Diagonalise their correlations, without the directions that they do not span.
+        sizes = np.sqrt(np.where(reached, before, np.inf))
+        values, vectors = np.linalg.eigh(gram / np.outer(sizes, sizes))
+        kept = values > 1e-12 * max(values[-1], 1)
+        values, vectors = values[kept], vectors[:, kept]
+        n_columns, n_samples = self.X.shape
+        if len(values) + self.drift.rank[0] + 2 > n_samples:
+            raise ValueError(
+                f"A channel has {n_samples} usable samples for {n_columns} values of responses and "
+                "its drift. Use fewer lags, a longer step, or fewer conditions."
+            )
+
+        #: Marks the values that the data determine, and those whose condition reaches the data.
+        self.determined = np.vecdot(vectors, vectors) > 1 - 1e-6
+        self.reached = np.repeat(reached.reshape(-1, n_knots).any(axis=1), n_knots)
+        #: Maps β to its coordinates in the basis, in which `coordinates` are the estimates.
+        self.root = (vectors * np.sqrt(values)).T * np.where(reached, sizes, 0)
+        return np.asarray((vectors / np.sqrt(values)).T / sizes)
+
+    def _some_residuals(
+        self, sums: _Sums, mixing: FloatArray
+    ) -> tuple[IntArray, FloatArray, FloatArray]:
+        """Return enough rows to tell the noise's colour, with the basis and the residuals there."""
+        n_samples = self.X.shape[1]
+        spans = _spans(n_samples)
+        spans = spans[:: -(-len(spans) // TUNING.noise_spans)]
+        rows = np.concatenate([np.arange(*span.indices(n_samples)) for span in spans])
+        basis = np.empty((len(mixing), len(rows)))
+        residuals = np.empty((len(self.samples.y), len(rows)))
+        for span, place in zip(spans, _spans(len(rows)), strict=True):
+            y, regressors, present, terms = self._read(span)
+            basis[:, place] = mixing @ (regressors - sums.shared[present].T @ terms)
+            y -= terms.T @ sums.with_drift[present]
+            residuals[:, place] = y.T - self.coordinates @ basis[:, place]
+        return rows, basis, residuals
 
     def _noise(
         self, residuals: FloatArray, rows: IntArray, basis: FloatArray, order: int | None
