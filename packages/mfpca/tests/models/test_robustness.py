@@ -98,3 +98,12 @@ def test_the_growth_spurt_is_no_gross_error():
         train = table[table["fold"] != fold]
         fit = SparseMFPCA().fit(Curves.from_table(train, curve="id", time="t", channels="y"))
         assert fit.outliers_.empty
+
+
+def test_a_trackers_file_gives_the_components_of_the_cleaned_one():
+    table = pd.read_csv(real("pupil.csv")).iloc[::10]
+    read = {"curve": ["subject", "trial"], "time": "time_ms", "channels": ["left", "right"]}
+    clean = SparseMFPCA(n_basis=20).fit(Curves.from_table(table.replace(-1, np.nan), **read))
+    with pytest.warns(UserWarning, match="The value -1 stands"):
+        fit = SparseMFPCA(n_basis=20).fit(Curves.from_table(table, **read))
+    assert_allclose(fit.eigenvalues_[:3], clean.eigenvalues_[:3], rtol=1e-6)

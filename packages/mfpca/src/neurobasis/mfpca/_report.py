@@ -26,7 +26,7 @@ _MOST_CHANNELS = 12  # that are drawn
 _MOST_MODES = 3  # components that are drawn as modes of variation
 _MOST_SHARES = 5  # of variance, that are named
 _MOST_OUTLIERS = 20  # that are listed
-_ENOUGH_HELD_OUT = 5000  # observations, after which the calibration takes no further fold
+_ENOUGH_HELD_OUT = 10_000  # observations, after which the calibration takes no further fold
 
 
 class Effects(NamedTuple):
@@ -194,10 +194,9 @@ def _add_covariance(report: Report, fit: SparseMFPCA, channels: Sequence[str]) -
         pairs.append((channels[0], channels[1]))
     surfaces = [partial(plotting.plot_covariance, fit, pair) for pair in pairs]
     within = " within a group" if hasattr(fit, "group_eigenvalues_") else ""
-    _draw(report, surfaces, f"The covariance of the latent curves{within}.", height=2.6)
-    if fit.curves_.sample.shared_times is None:
-        design = partial(plotting.plot_design, fit.curves_)
-        _draw(report, [design], "Where pairs of times inform the covariance.")
+    design = partial(plotting.plot_design, fit.curves_)
+    caption = f"The covariance of the latent curves{within}, and the pairs of times that inform it."
+    _draw(report, [*surfaces, design], caption)
 
     error = pd.DataFrame(fit.measurement_error_, fit.curves_.channels, fit.curves_.channels)
     report.table(error.rename_axis("channel"), "The covariance of the measurement error.")

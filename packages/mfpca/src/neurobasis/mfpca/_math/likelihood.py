@@ -82,10 +82,6 @@ def fit_likelihood(
     integrated out, and so are the spline coefficients, under roughness priors. The error ``e`` is
     Gaussian or, rarely, gross. `tick` is called after each round.
     """
-    times = sample.times if sample.shared_times is None else sample.shared_times
-    size = settings.n_basis or default_basis_size(sample)
-    most = settings.n_basis or min(_most_splines(sample), len(np.unique(times)) // 2)
-
     # Begin without the codes and the values that lie far from all others.
     centres, spreads = robust_spreads(sample, sample.values)
     common = max(TUNING.common_repeats, TUNING.common_share * len(sample.times))
@@ -93,6 +89,13 @@ def fit_likelihood(
     codes = find_codes(sample.values, suspect, spreads, common)
     is_code = mark_codes(sample.values, codes)
     gross = is_code | is_beyond(sample.values, TUNING.gross_distance * spreads, centres)
+
+    # The knots follow the times of the measurements, which the codes are not.
+    times = sample.times if sample.shared_times is None else sample.shared_times
+    if len(codes):
+        times = sample.times[(sample.observed & ~is_code).any(axis=1)]
+    size = settings.n_basis or default_basis_size(sample)
+    most = settings.n_basis or min(_most_splines(sample), len(np.unique(times)) // 2)
 
     last: _Round | None = None
     for _ in range(TUNING.most_rounds):
