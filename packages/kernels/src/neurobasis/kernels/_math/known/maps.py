@@ -384,7 +384,9 @@ def _like_noises(partial: FloatArray) -> tuple[IntArray, FloatArray, BoolArray]:
     sums = np.array([np.bincount(labels, column) for column in points.T]).T
     means = sums / np.bincount(labels)[:, None]
     gaps = points - means[labels]
-    return labels, np.tanh(means), np.vecdot(gaps, gaps) > TUNING.own_noise**2
+    unlike = np.abs(gaps[:, 0]) > TUNING.own_first_order
+    unlike |= np.linalg.norm(gaps[:, 1:], axis=1) > TUNING.own_later_orders
+    return labels, np.tanh(means), unlike
 
 
 def _independent_trials(gram: FloatArray, family: ReducedFamily) -> float:

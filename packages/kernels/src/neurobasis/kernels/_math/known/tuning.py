@@ -99,8 +99,10 @@ class Tuning:
     noise_error: float = 0.025
     most_groups: int = 512
     #: A response is finished under its channel's own noise if that is further than this from its
-    #: group's. The estimate moves by about as many standard errors.
-    own_noise: float = 0.05
+    #: group's: in the first partial autocorrelation, or in the later ones, which bend the spectrum
+    #: more where a response lies. Estimates then stay within 0.1 standard errors of single fits.
+    own_first_order: float = 0.05
+    own_later_orders: float = 0.01
     #: Draws of noise that tell how far the scan raises a p-value, to within about 12%.
     null_draws: int = 4000
     #: A step that promises less than this gain, which is 0.08 standard errors, is the last. There
