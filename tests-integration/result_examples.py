@@ -4,6 +4,7 @@ Run this file to write the archives that are missing from `archives`. Each holds
 answer that it gave when it was saved. A state of version 2 or later has that in its file's name.
 """
 
+from copy import copy
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import entry_points
@@ -315,7 +316,7 @@ EXAMPLES = {
         lambda: tfa.permutation_test(htfa(), n_permutations=5, random_state=0),
         lambda r: r.table.select_dtypes("number"),
     ),
-    "tfa.HTFA": (htfa, lambda r: r.transform([pattern(3, 100)] * 4)),
+    "tfa.HTFA": (htfa, lambda r: copy(r).set_params(mode="exact").transform([pattern(3, 100)] * 4)),
     "tfa.HTFAData": (cohort, lambda r: r.centers),
     "tfa.HeldOutScores": (
         lambda: analysis(tfa.held_out_reconstruction, block_size=2, random_state=0),

@@ -139,8 +139,8 @@ def test_a_stored_archive_opens_whole_and_works(path, tmp_path):
     assert repr(content["result"])
     assert type(content["result"]) is REGISTERED[name].load()
     assert np.isfinite(content["answer"]).any()
-    # HTFA answers by fitting new subjects in float32, which processors round differently, by up
-    # to 4e-6. A change of 0.1% in its stored widths or centres moves the answer by 2e-3.
+    # HTFA answers by fitting new subjects, in exact mode, so that the minimum counts and not where
+    # a descent stops. A change of 0.1% in its stored widths or centres moves the answer by 2e-3.
     atol = 2e-5 if name == "tfa.HTFA" else 1e-8
     assert_allclose(answer(name, content["result"]), content["answer"], rtol=1e-5, atol=atol)
 
