@@ -5,7 +5,6 @@ Brain and Language 157-158, 81-94.
 """
 
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +31,7 @@ def group_effects(folder):
         # Principal components keep their variances, as the embeddings that they sum up do.
         model = encoding.banded_ridge_model(Y, design, 5, purge=5, scale=False)
         result = encoding.run_banded_ridge(model)
-        correlation = result.metrics["correlation"].set_axis(series.columns)
+        correlation = result.metrics["correlation"]
         by_person = correlation.unstack(level=0)
         by_person["all"] = by_person.mean(axis=1)
         tests[name] = group_test(by_person, alternative="greater").table
@@ -40,5 +39,4 @@ def group_effects(folder):
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", encoding.SelectionWarning)
     print(group_effects(sys.argv[1]).round(4))

@@ -7,10 +7,13 @@ from functools import reduce
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.signal import lfilter
 
+from neurobasis.core import load
+from neurobasis.core.folds import make_folds
 from neurobasis.encoding import (
     BandedRidgeCV,
     add_delays,
@@ -21,6 +24,7 @@ from neurobasis.encoding import (
     refit_permutation_test,
     run_banded_ridge,
     score_repeats,
+    zscore_runs,
 )
 from neurobasis.encoding._inference.surrogates import Gains, Surrogates
 from neurobasis.encoding._inputs.runs import RunCleaning
@@ -189,6 +193,68 @@ def test_correlation_is_the_mean_within_folds():
     expected = np.average(within, weights=list(map(len, rows)))
     assert result.metrics["correlation"][0] == pytest.approx(expected)
     assert result.metrics["pooled_correlation"].mean() < -0.3
+
+
+def test_the_intercepts_of_a_divided_run_count_against_no_band():
+    rng = np.random.default_rng(0)
+    useful, useless = rng.standard_normal((2, 300, 2))
+    Y = rng.standard_normal((300, 40)).cumsum(axis=0) + useful[:, :1]
+    design = feature_sets_design({"useful": useful, "useless": useless}, time_series=True)
+    folds = make_folds(5, 300, purge=3)
+    model = banded_ridge_model(Y, design, folds, purge=3, delta_sets="all", return_predictions=True)
+    result = run_banded_ridge(model)
+    errors = np.sum((Y - result.predictions) ** 2, axis=0)
+    of_intercepts = sum(np.sum((Y[test] - Y[train].mean(axis=0)) ** 2, 0) for train, test in folds)
+    assert_allclose(result.metrics["r2"], 1 - errors / of_intercepts, atol=1e-10)
+    assert_allclose(result.split_r2.sum(axis=1), result.metrics["r2"], atol=1e-10)
+    assert np.median(1 - errors / (300 * Y.var(axis=0))) < -0.3  # Against the mean of all rows.
+    assert result.split_r2["useful"].median() > 0.005
+    assert result.split_r2["useless"].abs().max() < 0.005
+
+
+@pytest.mark.parametrize("how", ["option", "beforehand", "then trimmed"])
+def test_nuisance_loses_its_levels_where_the_responses_have(how, tmp_path):
+    rng, runs = np.random.default_rng(0), np.arange(800) // 200
+    X, moves = rng.standard_normal((2, 800, 3))
+    position = moves + 5 * rng.standard_normal((4, 3))[runs]
+    Y = X @ np.ones((3, 30)) + position @ np.ones((3, 30)) + rng.standard_normal((800, 30))
+    if how != "option":
+        Y = zscore_runs(Y, runs)
+    kept = np.arange(800) % 200 >= (10 if how == "then trimmed" else 0)
+    X, Y, position, runs = X[kept], Y[kept], position[kept], runs[kept]
+
+    design = feature_sets_design({"a": X}, runs=runs, nuisance=position)
+    result = run_banded_ridge(banded_ridge_model(Y, design, zscore_runs=how == "option"))
+    assert result.metrics["r2"].mean() == pytest.approx(0.75, abs=0.03)
+    train, new = runs < 2, runs >= 2
+    ridge = BandedRidgeCV(zscore_runs=how == "option")
+    ridge.fit(X[train], Y[train], runs[train], position[train]).save(tmp_path / "model.zip")
+    score = load(tmp_path / "model.zip").score(X[new], Y[new], runs[new], position[new])
+    assert score == pytest.approx(0.75, abs=0.03)
+
+
+def test_the_estimator_fits_a_design():
+    rng, runs = np.random.default_rng(0), np.arange(120) // 30
+    bands = {"a": pd.DataFrame(rng.normal(9, 1, (120, 2)), columns=["p", "q"])}
+    Y, motion = rng.standard_normal((2, 120, 3))
+    design = feature_sets_design(bands, runs=runs, delays=[1, 2], nuisance=motion)
+    ridge = BandedRidgeCV().fit(design, Y)
+    plain = BandedRidgeCV(delays=[1, 2]).fit(bands, Y, runs, motion)
+    assert_allclose(ridge.predict(bands, runs, motion), plain.predict(bands, runs, motion))
+    assert list(ridge.feature_table()["feature"]) == ["p", "q"]
+    with pytest.raises(TypeError, match="Only fit takes a design"):
+        ridge.predict(design)
+    with pytest.raises(ValueError, match="Give runs and nuisance to feature_sets_design"):
+        ridge.fit(design, Y, runs)
+    with pytest.raises(ValueError, match="Make them agree"):
+        BandedRidgeCV(delays=[1]).fit(design, Y)
+
+
+def test_z_scores_keep_their_labels():
+    table = pd.DataFrame({"left": [1.0, 3], "right": [4.0, 2]}, index=[10, 20])
+    expected = pd.DataFrame({"left": [-1.0, 1], "right": [1.0, -1]}, index=[10, 20])
+    pd.testing.assert_frame_equal(zscore_runs(table), expected)
+    pd.testing.assert_series_equal(zscore_runs(table["left"]), expected["left"])
 
 
 def test_the_rows_of_runs_may_be_interleaved():

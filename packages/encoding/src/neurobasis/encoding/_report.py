@@ -136,6 +136,7 @@ def _describe_evaluation(report: Report, result: BandedRidgeResult) -> None:
         {
             "Outer folds": len(result.outer_folds),
             "Inner folds": max(map(len, result.inner_folds)),
+            "R² is measured against": provenance.get("r2_baseline", "mean of all rows"),
             "Candidates": len(result.candidates["full"]),
             "Solver": f"{provenance['solver']} ({provenance['solver_reason']})",
             **{name.replace("_", " ").capitalize(): provenance[name] for name in _SETTINGS},

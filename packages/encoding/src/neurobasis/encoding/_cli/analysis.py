@@ -133,8 +133,7 @@ def evaluate(
         count = options.inner_folds or _FOLDS
         inner = [stretch_folds(design, count, study.purge, fold.train) for fold in outer]
         design = replace(design, runs=None, time_series=False)  # The folds are purged already.
-        if isinstance(responses, MaskedData):
-            responses = replace(responses, runs=np.zeros_like(responses.runs))
+        responses = _as_one_run(responses)
 
     model = banded_ridge_model(
         responses,
@@ -147,7 +146,8 @@ def evaluate(
         **_ridge_options(study),
     )
     if not study.by_run:
-        model.provenance["purge"] = study.purge
+        provenance = model.provenance | {"purge": study.purge}
+        model = replace(model, against_intercepts=True, provenance=provenance)
     return model, run_banded_ridge(model, n_jobs=n_jobs, progress=progress)
 
 
@@ -169,16 +169,14 @@ def fit_ridge(
 ) -> BandedRidgeCV:
     """Fit some bands to all training runs."""
     design = _of_bands(design, bands)
-    runs = design.runs
     count = study.options.inner_folds or _FOLDS
     cv = count if study.by_run else stretch_folds(design, count, study.purge)
     if not study.by_run:
         design = replace(design, runs=None)
-    rows = study.rows(test=False)
-    features = {name: table.iloc[rows] for name, table in study.features().items() if name in bands}
+        responses = _as_one_run(responses)
     options = _ridge_options(study)
     ridge = BandedRidgeCV(delays=study.lags, cv=cv, n_jobs=n_jobs, progress=progress, **options)
-    return ridge._fit(features, responses, runs=runs, design=design)
+    return ridge.fit(design, responses)
 
 
 def predict_test_runs(
@@ -216,9 +214,17 @@ def held_out_scores(ridge: BandedRidgeCV, held_out: HeldOut, columns: slice) -> 
     return table
 
 
+def _as_one_run(responses: Responses) -> Responses:
+    """Forget the runs of images, so that folds may divide them."""
+    if isinstance(responses, MaskedData):
+        return replace(responses, runs=np.zeros_like(responses.runs))
+    return responses
+
+
 def _of_bands(design: FeatureSetsDesign, bands: Sequence[str]) -> FeatureSetsDesign:
     if len(bands) == len(design.bands):
         return design
     columns = np.repeat([name in bands for name in design.bands], design.widths)
     widths = {name: design.bands[name] for name in bands}
-    return replace(design, X=design.X[:, columns], bands=widths)
+    features = {name: design.features[name] for name in bands}
+    return replace(design, X=design.X[:, columns], bands=widths, features=features)

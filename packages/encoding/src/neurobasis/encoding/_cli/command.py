@@ -1,24 +1,12 @@
 """The ``neurobasis encoding`` commands. The library is imported only once one runs."""
 
-from __future__ import annotations
-
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from neurobasis.core.cli import (
-    ConfoundStrategy,
-    Jobs,
-    RawFolder,
-    RepetitionTime,
-    Scheduler,
-    Select,
-    StartTime,
-    print_understood,
-    workers,
-)
+from neurobasis.core.cli import Jobs, Scheduler, print_understood, workers
 
 from . import options as opt
 
@@ -43,15 +31,11 @@ def encoding() -> None:
 
 
 @app.command()
+@opt.with_options
 def fit(
     bold: Bold,
     out: opt.Out,
-    band: opt.Bands = None,
-    columns: opt.Columns = None,
-    resample: opt.Resample = None,
-    delays: opt.Delays = None,
-    test: opt.Test = None,
-    leave_one_band_out: opt.LeaveOneBandOut = False,
+    options: opt.Options,
     permutations: Annotated[
         int | None,
         typer.Option(
@@ -61,27 +45,6 @@ def fit(
             "draw is a whole evaluation, and the default is none.",
         ),
     ] = None,
-    select: Select = None,
-    raw: RawFolder = None,
-    mask: opt.Mask = None,
-    mesh: opt.Mesh = None,
-    tr: RepetitionTime = None,
-    start: StartTime = None,
-    trim: opt.Trim = "0",
-    high_pass: opt.HighPass = None,
-    nuisance: opt.Nuisance = None,
-    nuisance_columns: opt.NuisanceColumns = None,
-    confound_strategy: ConfoundStrategy = None,
-    detrend: opt.Detrend = True,
-    zscore: opt.Zscore = True,
-    scale: opt.Scale = True,
-    outer_folds: opt.OuterFolds = None,
-    inner_folds: opt.InnerFolds = None,
-    purge: opt.Purge = None,
-    search: opt.SearchOption = opt.Search.adaptive,
-    memory_limit_mb: opt.MemoryLimit = 1024,
-    seed: opt.Seed = 0,
-    device: opt.Device = None,
     jobs: Jobs = None,
     scheduler: Scheduler = None,
 ) -> None:
@@ -92,7 +55,6 @@ def fit(
     cross-validation, also result.zip and selection.tsv. If anything fails, earlier results stay as
     they were.
     """
-    arguments = dict(locals())
     from neurobasis.core.outputs import fit_folder
 
     from .analysis import analyse_subject
@@ -101,10 +63,9 @@ def fit(
     from .writing import FIT_OUTPUTS, write_fit
 
     began = time.perf_counter()
-    options = opt.Options.among(arguments)
 
     # Headers and tables come first: they are quick to read, and most mistakes show in them.
-    runs = _gather(arguments, one_subject=True)
+    runs = _gather(bold, options, one_subject=True)
     study = Study.of(runs, pair_bands(options, runs), options)
     understood = study.describe()
     print_understood(understood)
@@ -117,7 +78,7 @@ def fit(
         space = images.training.space
         print(f"Fitting {space.n_voxels:,} of {space.mask.size:,} {space.unit}.", flush=True)
         found = analyse_subject(study, images, permutations, n_jobs)
-        write_fit(stage, study, space, found, understood, mesh)
+        write_fit(stage, study, space, found, understood, options.mesh)
 
     r2 = found.table["r2"]
     print(
@@ -131,15 +92,11 @@ def fit(
 
 
 @app.command()
+@opt.with_options
 def fit_group(
     bold: Bold,
     out: opt.Out,
-    band: opt.Bands = None,
-    columns: opt.Columns = None,
-    resample: opt.Resample = None,
-    delays: opt.Delays = None,
-    test: opt.Test = None,
-    leave_one_band_out: opt.LeaveOneBandOut = False,
+    options: opt.Options,
     participants: Annotated[
         Path | None,
         typer.Option(metavar="TABLE", help="A row for each participant_id, for --formula."),
@@ -156,17 +113,6 @@ def fit_group(
     permutations: Annotated[
         int, typer.Option(metavar="N", min=1, help="Draws of the group test.")
     ] = 9999,
-    select: Select = None,
-    raw: RawFolder = None,
-    mask: opt.Mask = None,
-    mesh: opt.Mesh = None,
-    tr: RepetitionTime = None,
-    start: StartTime = None,
-    trim: opt.Trim = "0",
-    high_pass: opt.HighPass = None,
-    nuisance: opt.Nuisance = None,
-    nuisance_columns: opt.NuisanceColumns = None,
-    confound_strategy: ConfoundStrategy = None,
     share_design: Annotated[
         bool,
         typer.Option(
@@ -175,16 +121,6 @@ def fit_group(
             "one stimulus still have one design, and share its decompositions.",
         ),
     ] = False,
-    detrend: opt.Detrend = True,
-    zscore: opt.Zscore = True,
-    scale: opt.Scale = True,
-    outer_folds: opt.OuterFolds = None,
-    inner_folds: opt.InnerFolds = None,
-    purge: opt.Purge = None,
-    search: opt.SearchOption = opt.Search.adaptive,
-    memory_limit_mb: opt.MemoryLimit = 1024,
-    seed: opt.Seed = 0,
-    device: opt.Device = None,
     jobs: Jobs = None,
     scheduler: Scheduler = None,
 ) -> None:
@@ -193,7 +129,6 @@ def fit_group(
     The images must be in one space. Writes each subject's maps and table, and the group's
     maps with corrected p-values, voxels.tsv, subjects.tsv and report.html.
     """
-    arguments = dict(locals())
     from neurobasis.core.outputs import fit_folder
     from neurobasis.encoding._inference.group import LEVEL, GroupScores
 
@@ -201,9 +136,8 @@ def fit_group(
     from .writing import GROUP_OUTPUTS, write_group, write_subject
 
     began = time.perf_counter()
-    arguments["bold"] = [path.expanduser().absolute() for path in bold]  # For other machines.
-    runs = _gather(arguments, one_subject=False)
-    options = opt.Options.among(arguments)
+    bold = [path.expanduser().absolute() for path in bold]  # For other machines.
+    runs = _gather(bold, options, one_subject=False)
     group = Group.of(runs, options, participants, formula, term, share_design=share_design)
     understood = group.describe()
     print_understood(understood)
@@ -216,8 +150,8 @@ def fit_group(
         for subject in group.score_subjects(n_jobs):
             write_subject(stage, subject)
             scores.add(subject)
-        found = scores.test(group.participants, formula, term, permutations, seed)
-        write_group(stage, group, found, understood, mesh)
+        found = scores.test(group.participants, formula, term, permutations, options.seed)
+        write_group(stage, group, found, understood, options.mesh)
 
     seconds = time.perf_counter() - began
     print(f"Evaluated {len(group.studies):,} subjects in {seconds:.1f} s.")
@@ -231,23 +165,23 @@ def fit_group(
     print(f"Open {out / 'report.html'}; the maps and tables are beside it.")
 
 
-def _gather(arguments: dict[str, Any], *, one_subject: bool) -> Runs:
+def _gather(bold: list[Path], options: opt.Options, *, one_subject: bool) -> "Runs":
     from neurobasis.core.bids import gather_runs
     from neurobasis.core.images import inspect_images, surface_meshes
 
     runs = gather_runs(
-        arguments["bold"],
-        select=arguments["select"],
-        raw=arguments["raw"],
-        confounds=arguments["nuisance"],
-        columns=arguments["nuisance_columns"],
-        strategy=arguments["confound_strategy"],
-        t_r=arguments["tr"],
-        start=arguments["start"],
-        mask=arguments["mask"],
+        bold,
+        select=options.select,
+        raw=options.raw,
+        confounds=options.nuisance,
+        columns=options.nuisance_columns,
+        strategy=options.confound_strategy,
+        t_r=options.tr,
+        start=options.start,
+        mask=options.mask,
         one_subject=one_subject,
         option="--nuisance",
     )
-    if arguments["mesh"]:  # A mesh that does not fit is refused before the fit, not by the report.
-        surface_meshes(inspect_images(runs[0].images).grid, arguments["mesh"])
+    if options.mesh:  # A mesh that does not fit is refused before the fit, not by the report.
+        surface_meshes(inspect_images(runs[0].images).grid, options.mesh)
     return runs

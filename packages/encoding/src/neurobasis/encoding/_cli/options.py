@@ -1,13 +1,18 @@
 """The options that ``fit`` and ``fit-group`` share, and the reading of their text."""
 
+import inspect
 import math
 import re
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass
 from enum import StrEnum
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import typer
+
+from neurobasis.core.cli import ConfoundStrategy, RawFolder, RepetitionTime, Select, StartTime
 
 #: The band that stands for the runs' own events.
 EVENTS = "events"
@@ -163,32 +168,35 @@ Device = Annotated[
 
 @dataclass(frozen=True)
 class Options:
-    """How one subject is modelled. The fields are the commands' options."""
+    """Which runs are read, and how one subject is modelled. The fields are command options."""
 
-    band: list[str] | None = None
-    columns: list[str] | None = None
-    resample: str | None = None
-    delays: str | None = None
-    trim: str = "0"
-    high_pass: float | None = None
-    test: list[str] | None = None
-    mask: str | None = None
-    detrend: bool = True
-    zscore: bool = True
-    scale: bool = True
-    outer_folds: int | None = None
-    inner_folds: int | None = None
-    purge: int | None = None
-    leave_one_band_out: bool = False
-    search: str = "adaptive"
-    memory_limit_mb: float = 1024
-    seed: int = 0
-    device: str | None = None
-
-    @classmethod
-    def among(cls, arguments: dict[str, Any]) -> Self:
-        """Take the options from all the arguments of a command."""
-        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
+    band: Bands = None
+    columns: Columns = None
+    resample: Resample = None
+    delays: Delays = None
+    test: Test = None
+    leave_one_band_out: LeaveOneBandOut = False
+    select: Select = None
+    raw: RawFolder = None
+    mask: Mask = None
+    mesh: Mesh = None
+    tr: RepetitionTime = None
+    start: StartTime = None
+    trim: Trim = "0"
+    high_pass: HighPass = None
+    nuisance: Nuisance = None
+    nuisance_columns: NuisanceColumns = None
+    confound_strategy: ConfoundStrategy = None
+    detrend: Detrend = True
+    zscore: Zscore = True
+    scale: Scale = True
+    outer_folds: OuterFolds = None
+    inner_folds: InnerFolds = None
+    purge: Purge = None
+    search: SearchOption = Search.adaptive
+    memory_limit_mb: MemoryLimit = 1024
+    seed: Seed = 0
+    device: Device = None
 
     def band_files(self) -> dict[str, list[Path]]:
         """Return each band's files. The band of the runs' own events has none."""
@@ -232,6 +240,22 @@ class Options:
             raise ValueError(f"--trim is {self.trim!r}. Give FIRST or FIRST,LAST, as in 10,5.")
         first, last = (_volumes("--trim", self.trim, end, tr) for end in found.groups("0"))
         return math.ceil(first - _ROUNDING), math.ceil(last - _ROUNDING)
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of `Options` in place of a command's parameter `options`."""
+    shared = inspect.signature(Options).parameters
+    parameters: list[inspect.Parameter] = []
+    for name, own in inspect.signature(command).parameters.items():
+        parameters += shared.values() if name == "options" else [own]
+
+    @wraps(command)
+    def call(**arguments: Any) -> None:
+        options = Options(**{name: arguments.pop(name) for name in shared})
+        command(options=options, **arguments)
+
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return call
 
 
 def read_lags(text: str, tr: float | None) -> list[int]:

@@ -144,7 +144,8 @@ class Study:
         """
         # Tables are padded at the edges of runs; events reach across the edges.
         codes = self.codes
-        design = feature_sets_design(self.features(), runs=codes, delays=self.lags, stimuli=codes)
+        features = self.features()
+        design = feature_sets_design(features, runs=codes, delays=self.lags, stimuli=codes)
         blocks = np.split(design.X, np.cumsum(design.widths)[:-1], axis=1)
         for block, band in zip(blocks, self.bands.values(), strict=True):
             if isinstance(band, EventBand):
@@ -158,7 +159,10 @@ class Study:
         elif self._cleans:
             RunCleaning(cleaning.codes)(X, out=X)
         stimuli = repeated_stimuli([], cleaning.codes, self.stimuli[codes[rows]])
-        return replace(design, X=X, runs=cleaning.codes, cleaning=cleaning, stimuli=stimuli)
+        features = {name: table.iloc[rows] for name, table in features.items()}
+        return replace(
+            design, X=X, features=features, runs=cleaning.codes, cleaning=cleaning, stimuli=stimuli
+        )
 
     def cleaning(self, *, test: bool, drifts_only: bool = False) -> RunCleaning:
         """Return what is removed from the training or the test runs, once they are trimmed."""

@@ -1,7 +1,7 @@
 """Feature bands, with their delays, runs and nuisance columns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,8 @@ class FeatureSetsDesign:
         The unpenalised columns.
     precomputed : bool
         Whether `X` holds factors of the user's kernels, which are never rescaled.
+    features : dict
+        Each band as it was given, before its delays.
     cleaning : callable or None
         What has removed each run's own confounds from `X`, and from the responses.
     stimuli : ndarray of shape (n_samples,) or None
@@ -52,6 +54,7 @@ class FeatureSetsDesign:
     delays: tuple[int, ...]
     nuisance: FloatArray | None
     precomputed: bool
+    features: Mapping[str, Any]
     cleaning: RunCleaning | None = None
     stimuli: IntArray | None = None
 
@@ -95,6 +98,7 @@ def feature_sets_design(
         or at its mean if it is neither centred nor ever exactly 0.
     nuisance : array of shape (n_samples, n_nuisance), optional
         Unpenalised columns. Each training set regresses them out of features and responses.
+        They are centred in each run if the responses are.
     precomputed : bool, default False
         Whether each band is a positive semi-definite (n_samples, n_samples) kernel.
     stimuli : array of shape (n_samples,), optional
@@ -104,7 +108,7 @@ def feature_sets_design(
     Returns
     -------
     FeatureSetsDesign
-        The delayed bands, for :func:`banded_ridge_model`.
+        The delayed bands, for :func:`banded_ridge_model` or :meth:`BandedRidgeCV.fit`.
 
     Examples
     --------
@@ -114,7 +118,7 @@ def feature_sets_design(
     bands = read_bands(feature_sets, "feature_sets")
     if precomputed:
         bands = {name: kernel_features(name, kernel) for name, kernel in bands.items()}
-    return build_design(
+    design = build_design(
         bands,
         runs=runs,
         delays=delays,
@@ -124,6 +128,7 @@ def feature_sets_design(
         precomputed=bool(precomputed),
         stimuli=stimuli,
     )
+    return replace(design, features=dict(feature_sets))
 
 
 def build_design(
@@ -166,8 +171,23 @@ def build_design(
         delays=lags,
         nuisance=nuisance,
         precomputed=precomputed,
+        features=bands,
         stimuli=repeated_stimuli(list(bands.values()), codes, stimuli),
     )
+
+
+def with_runs(design: FeatureSetsDesign, runs: Any) -> FeatureSetsDesign:
+    """Give a design without runs those of the images."""
+    if design.runs is not None or runs is None:
+        return design
+    if design.delays != (0,):
+        raise ValueError(
+            "The images are several runs, but the design's delays would cross them. "
+            "Give feature_sets_design the runs too."
+        )
+    bands = np.split(design.X, np.cumsum(design.widths)[:-1], axis=1)
+    stimuli = repeated_stimuli(bands, run_codes(runs, len(design.X)))
+    return replace(design, runs=runs, stimuli=stimuli)
 
 
 def check_delays(lags: Sequence[int], run_lengths: ArrayLike) -> None:

@@ -111,6 +111,14 @@ def nested_folds(
     return folds
 
 
+def divides_time_series(design: FeatureSetsDesign, outer: list[OuterFold], purge: int) -> bool:
+    """Tell whether the rows depend on their neighbours, and some fold holds out part of a run."""
+    if not (design.time_series or purge):
+        return False
+    codes = run_codes(design.runs, len(design.X))
+    return any(np.isin(codes[fold.test], codes[fold.train]).any() for fold in outer)
+
+
 def _parts_repeats(folds: Iterable[Fold], stimuli: IntArray | None) -> bool:
     """Tell whether some fold both trains on a stimulus and holds it out."""
     if stimuli is None:

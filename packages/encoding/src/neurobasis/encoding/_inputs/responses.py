@@ -75,7 +75,7 @@ class Responses:
             block = self.data[:, columns]
         block = np.asarray(block, dtype=self.dtype)
         if self.zscore:
-            return zscore_runs(block, self.runs)
+            return clean_runs(block, self.runs, standardize=True)
         return block
 
     def reader(self, columns: IntArray) -> Callable[[], FloatArray]:
@@ -186,9 +186,7 @@ def region_codes(regions: Any, responses: Responses) -> IntArray | None:
     return codes
 
 
-def zscore_runs(
-    Y: ArrayLike, runs: ArrayLike | None = None, *, detrend: bool = False
-) -> FloatArray:
+def zscore_runs(Y: ArrayLike, runs: ArrayLike | None = None, *, detrend: bool = False) -> Any:
     """Give every column mean 0 and standard deviation 1 in each run.
 
     Parameters
@@ -202,8 +200,9 @@ def zscore_runs(
 
     Returns
     -------
-    ndarray
-        The z-scores, in the shape of `Y`. A column that is constant in a run becomes 0 there.
+    ndarray, DataFrame or Series
+        The z-scores, in the shape of `Y` and with its labels if it is of pandas. A column that is
+        constant in a run becomes 0 there.
 
     Examples
     --------
@@ -212,6 +211,10 @@ def zscore_runs(
     """
     values = np.asarray(Y)
     cleaned = clean_runs(values.reshape(len(values), -1), runs, detrend=detrend, standardize=True)
+    if isinstance(Y, pd.DataFrame):
+        return pd.DataFrame(cleaned, index=Y.index, columns=Y.columns)
+    if isinstance(Y, pd.Series):
+        return pd.Series(cleaned[:, 0], index=Y.index, name=Y.name)
     return cleaned.reshape(values.shape)
 
 

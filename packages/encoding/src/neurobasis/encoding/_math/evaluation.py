@@ -72,6 +72,7 @@ def evaluate_ridge(
     settings: Settings,
     retention: Retention,
     *,
+    against_intercepts: bool = False,
     regions: IntArray | None = None,
     pilot: ResponseSource | None = None,
     n_jobs: int | None = None,
@@ -82,6 +83,7 @@ def evaluate_ridge(
     In every outer fold, each model is tuned and fitted as by `fit_ridge` on the training rows
     alone, and predicts the test rows u. `regions` labels the responses that share parameters.
     An average learns its noise model and its prior from `pilot`, by default the responses.
+    With `against_intercepts`, each fold's training mean takes the place of the mean of y.
     """
     if not len(responses.usable):
         raise ValueError("Every response is constant or NaN, so there is nothing to evaluate.")
@@ -92,7 +94,7 @@ def evaluate_ridge(
     # Each block of responses meets the outer folds in order. Sums over its test rows are joined
     # as it goes, so that predictions need not be kept.
     pooled: dict[int, list[Moments]] = {}
-    finish = partial(_predict_fold, outer, tuning, retention)
+    finish = partial(_predict_fold, outer, tuning, retention, against_intercepts)
     for k, columns, block in tune_blocks(
         plan,
         outer,
@@ -140,7 +142,11 @@ class _BlockPredictions(NamedTuple):
 
 
 def _predict_fold(
-    outer: list[OuterFold], tuning: Tuning, retention: Retention, tuned: TunedBlock
+    outer: list[OuterFold],
+    tuning: Tuning,
+    retention: Retention,
+    against_intercepts: bool,
+    tuned: TunedBlock,
 ) -> _BlockPredictions:
     """Refit a block's choices in one outer fold, and predict its test rows."""
     block, whole, problem = tuned.block, tuned.whole, tuned.whole.problem
@@ -166,7 +172,8 @@ def _predict_fold(
         ]
         if not is_full:  # Only the full model's R² is split among the bands.
             parts = [np.sum(parts, axis=0)]
-        moments.append(Moments.of(observed, parts))
+        sums = Moments.of(observed, parts)
+        moments.append(sums.against(on_host(level)) if against_intercepts else sums)
 
         if retention.predictions:
             predicted = np.sum(parts, axis=0) * block.norms + block.means

@@ -1,7 +1,7 @@
 """Sums from which predictions are scored, and which can be joined over folds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -25,6 +25,8 @@ class Moments:
     errors : (responses,), the sums of (y - u)²
     ends : for y and for u, the (2, responses) lowest and highest values in their own precision
     folds : after a join, `_fold_sums` over all the sets of rows
+    gains : after `against`, (1 + parts, responses): the baseline's squared error, and each part's
+        share of what the prediction saves of it
     """
 
     count: int
@@ -33,6 +35,7 @@ class Moments:
     errors: FloatArray
     ends: tuple[FloatArray, FloatArray]
     folds: FloatArray | None = None
+    gains: FloatArray | None = None
 
     @classmethod
     def of(cls, Y: FloatArray, parts: Sequence[FloatArray]) -> Self:
@@ -59,6 +62,15 @@ class Moments:
             products[..., tile] = np.einsum("atv,stv->asv", series[:2], series)
         return cls(n_rows, means, products, errors, (_ends(Y), ends))
 
+    def against(self, baseline: FloatArray) -> Self:
+        """Measure R² from a (responses,) constant, of which each part holds an equal share."""
+        n_parts = len(self.means) - 2
+        y, u = self.means[:2] - baseline
+        parts = self.means[2:] - baseline / n_parts
+        error = self.products[0, 0] + self.count * y**2
+        saved = self._centred_gains() + self.count * parts * (2 * y - u)
+        return replace(self, gains=np.vstack([error, saved]))
+
     def joined(self, other: Self) -> Self:
         """Return the moments of both sets of rows, by Chan's update of centred sums."""
         count = self.count + other.count
@@ -68,7 +80,10 @@ class Moments:
         means = self.means + gap * (other.count / count)
         products = self.products + other.products + between
         folds = self._fold_sums() + other._fold_sums()
-        return type(self)(count, means, products, self.errors + other.errors, (y, u), folds)
+        gains = None
+        if self.gains is not None and other.gains is not None:
+            gains = self.gains + other.gains
+        return type(self)(count, means, products, self.errors + other.errors, (y, u), folds, gains)
 
     def correlation_within_folds(self) -> FloatArray:
         """Return the mean of the correlations that the joined folds have, weighted by their rows.
@@ -93,14 +108,25 @@ class Moments:
         return {
             "mse": self.errors / self.count,
             "correlation": self.products[0, 1] / (np.sqrt(total) * np.sqrt(spread)),
-            "r2": 1 - self.errors / total,
+            "r2": 1 - self.errors / self._baseline_error(),
         }
 
     def shares(self) -> FloatArray:
         """Return each part's share of R², as (parts, responses)."""
-        gains = 2 * self.products[0, 2:] - self.products[1, 2:]
+        if self.gains is not None:
+            return np.asarray(self.gains[1:] / self._baseline_error())
+        gains = self._centred_gains()
         offset = self.count * (self.means[0] - self.means[1]) ** 2
         return np.asarray((gains - offset / len(gains)) / self._squares(0))
+
+    def _centred_gains(self) -> FloatArray:
+        return np.asarray(2 * self.products[0, 2:] - self.products[1, 2:])
+
+    def _baseline_error(self) -> FloatArray:
+        """Return the squared error of the baseline, which by default is the mean of these rows."""
+        if self.gains is None:
+            return self._squares(0)
+        return np.where(varying(self.ends[0]), self.gains[0], np.nan)
 
     def _squares(self, series: int) -> FloatArray:
         return np.where(varying(self.ends[series]), self.products[series, series], np.nan)

@@ -81,8 +81,8 @@ def warn_of_selection(summaries: Mapping[str, Mapping[str, Any]]) -> list[str]:
     median = summaries["full"]["median_r2"]
     if median < _POOR_MEDIAN:
         notices.append(
-            f"The median R² is {median:.3f}, worse than predicting the mean. Slow drifts and runs "
-            "at different levels do that: remove them, or report the correlation. Otherwise check "
+            f"The median R² is {median:.3f}, worse than predicting the mean. Runs at different "
+            "levels do that: z-score them, or report the correlation. Otherwise check "
             "that the rows are aligned, and that any alphas of your own reach high enough."
         )
     for notice in notices:

@@ -33,9 +33,11 @@ from neurobasis.encoding._inputs.design import (
     padding,
     read_bands,
     split_bands,
+    with_runs,
 )
 from neurobasis.encoding._inputs.folds import tuning_folds
 from neurobasis.encoding._inputs.responses import Responses, read_responses, to_image
+from neurobasis.encoding._inputs.runs import centre_in_runs, levels_to_remove
 from neurobasis.encoding._inputs.settings import (
     can_average,
     is_adaptive,
@@ -84,6 +86,8 @@ _FITTED: dict[str, Any] = {
     "_nuisance_in_features": "nuisance columns",
     "_nuisance_in_responses": "nuisance responses",
     "_to_basis": "nuisance directions",
+    # Which nuisance columns lose their mean in each run.
+    "_centred_in_runs": "nuisance",
     # Each band's number of columns after delays.
     "_widths": tuple,
     # For each band: what delays read outside a run; what turns a new kernel into features.
@@ -108,6 +112,7 @@ def _name_nuisance_arrays(state: dict[str, Any]) -> None:
     state["_nuisance_mean"] = mean
     state["_nuisance_in_features"] = in_features
     state["_nuisance_in_responses"] = in_responses
+    state["_centred_in_runs"] = np.zeros(len(mean), dtype=bool)
     state.setdefault("_to_basis", None)
 
 
@@ -262,37 +267,32 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
 
         Parameters
         ----------
-        X : array of shape (n_samples, n_features), or dict
-            The features: side by side as `bands` says, or an array for each band's name.
+        X : array of shape (n_samples, n_features), dict or FeatureSetsDesign
+            The features: side by side as `bands` says, or an array for each band's name. A design
+            brings its own runs, delays, nuisance and stimuli.
         y : array or memory map of shape (n_samples, n_responses), or images
             The responses. A list of images is a list of runs.
         runs : array of shape (n_samples,), optional
             Run labels. Folds keep runs whole, and delays stop at their edges.
         nuisance : array of shape (n_samples, n_nuisance), optional
-            Unpenalised columns, which are neither delayed nor scaled.
+            Unpenalised columns, which are neither delayed nor scaled. If the responses are centred
+            in each run, so are these columns, here and in new runs.
 
         Returns
         -------
         BandedRidgeCV
             The fitted estimator.
         """
-        return self._fit(X, y, runs, nuisance)
-
-    def _fit(
-        self,
-        X: Any,
-        y: Any,
-        runs: ArrayLike | None,
-        nuisance: ArrayLike | None = None,
-        *,
-        design: FeatureSetsDesign | None = None,
-    ) -> Self:
-        """Fit `X`, or a `design` that was made of it with these delays and then cleaned."""
         if y is None:
             raise ValueError("BandedRidgeCV requires y to be passed, but the target y is None.")
         # A fit that fails leaves the estimator unfitted.
         for name in (*_FITTED, "coef_", "intercept_", "feature_names_in_"):
             self.__dict__.pop(name, None)
+
+        design = None
+        if isinstance(X, FeatureSetsDesign):
+            design = self._checked_design(X, runs, nuisance)
+            X, runs = design.features, design.runs
 
         # Read the inputs. Kernels are factored into features.
         bands = self._training_bands(X)
@@ -307,8 +307,11 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         responses = read_responses(
             y, n_rows(bands), runs=runs, mask=self.mask, zscore=self.zscore_runs
         )
-        pads = None if self.delays is None else padding(bands)
-        if design is None:
+        is_delayed = self.delays is not None or (design is not None and design.delays != (0,))
+        pads = padding(bands) if is_delayed else None
+        if design is not None:
+            design = with_runs(design, responses.runs)
+        else:
             design = build_design(
                 bands,
                 runs=responses.runs,
@@ -317,6 +320,10 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
                 nuisance=nuisance,
                 precomputed=self.precomputed,
             )
+        centred = np.zeros(0, dtype=bool)
+        if design.nuisance is not None:
+            centred = levels_to_remove(design.nuisance, responses)
+            design = replace(design, nuisance=centre_in_runs(design.nuisance, centred, design.runs))
 
         settings = self._settings(design)
         folds = tuning_folds(design, self.cv, self.purge)
@@ -331,7 +338,7 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         summary = summarise_selection(alphas, selected, fit.cv_r2, is_wide=is_wide)
         notice = saturation_notice({"this model": summary})
         if notice and len(responses.usable) >= _FEWEST_TO_WARN and not settings.tuning.share_alpha:
-            warnings.warn(notice, SelectionWarning, stacklevel=3)
+            warnings.warn(notice, SelectionWarning, stacklevel=2)
 
         # Keep the candidates, what new inputs must match, and the model.
         self.alphas_ = alphas
@@ -342,12 +349,29 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         self.space_ = responses.space
         self._widths = design.widths
         self._padding = pads
+        self._centred_in_runs = centred
         self._kernel_maps = kernel_maps
         self._columns = column_names(tables)
         self._flat = responses.flat
         self._fingerprint = responses.fingerprint()
         self._store(fit)
         return self
+
+    def _checked_design(
+        self, design: FeatureSetsDesign, runs: ArrayLike | None, nuisance: ArrayLike | None
+    ) -> FeatureSetsDesign:
+        """Refuse arguments and options that a design would override."""
+        if runs is not None or nuisance is not None:
+            raise ValueError("X is a design. Give runs and nuisance to feature_sets_design.")
+        delays = design.delays if self.delays is None else tuple(self.delays)
+        bands = list(design.bands if self.bands is None else map(str, self.bands))
+        given = (delays, bands, bool(self.precomputed))
+        if given != (own := (design.delays, list(design.bands), design.precomputed)):
+            raise ValueError(
+                f"delays, bands and precomputed are {given}, but the design has {own}. Make them "
+                "agree."
+            )
+        return design
 
     def _training_bands(self, X: Any) -> dict[str, FloatArray]:
         """Return the bands of an array, a dict or kernels, and record the number of features."""
@@ -603,6 +627,8 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
 
     def _new_bands(self, X: Any) -> dict[str, FloatArray]:
         """Return the bands of new features, checked against those of the fit."""
+        if isinstance(X, FeatureSetsDesign):
+            raise TypeError("Only fit takes a design. Give design.features, with their runs.")
         if self._kernel_maps is not None:
             X = name_kernels(X, self.bands_)
         if not _is_dict_of_bands(X):
@@ -634,17 +660,21 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         new = (design.X - self._center) * self._gain
         effect: FloatArray | float = 0.0
         if design.nuisance is not None:
-            if design.nuisance.shape[1] != len(self._nuisance_mean):
-                raise ValueError(
-                    f"nuisance has {design.nuisance.shape[1]} columns, but the model was fitted "
-                    f"with {len(self._nuisance_mean)}. Give the same columns; or, for a model "
-                    "from the command, none: it expects features and responses cleaned alike."
-                )
-            centred = design.nuisance - self._nuisance_mean
+            centred = self._centred_nuisance(design.nuisance, design.runs)
             new -= centred @ self._nuisance_in_features
             effect = (centred @ self._nuisance_in_responses).astype(self._means.dtype)
         parts = band_predictions(self._weights, self.theta_, new, self._train, self._widths)
         return (part.astype(self._means.dtype, copy=False) for part in parts), effect
+
+    def _centred_nuisance(self, nuisance: FloatArray, runs: ArrayLike | None) -> FloatArray:
+        """Centre new nuisance columns as those of the fit were."""
+        if nuisance.shape[1] != len(self._nuisance_mean):
+            raise ValueError(
+                f"nuisance has {nuisance.shape[1]} columns, but the model was fitted with "
+                f"{len(self._nuisance_mean)}. Give the same columns; or, for a model from the "
+                "command, none: it expects features and responses cleaned alike."
+            )
+        return centre_in_runs(nuisance, self._centred_in_runs, runs) - self._nuisance_mean
 
     def _held_out(
         self,
@@ -671,7 +701,7 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         # Rows whose nuisance lies far outside the training range count for less.
         if nuisance is not None and self._to_basis is not None:
             columns = matrix("nuisance", match_columns("nuisance", nuisance, self._columns))
-            basis = (columns - self._nuisance_mean) @ self._to_basis
+            basis = self._centred_nuisance(columns, responses.runs) @ self._to_basis
             weights = trust(basis, most_leverage)[:, None].astype(self._means.dtype)
             observed = weights * observed
             parts = (weights * part for part in parts)

@@ -12,10 +12,10 @@ from neurobasis.core.folds import Fold
 from neurobasis.core.images import run_codes
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray, IntArray, RandomStateLike
-from neurobasis.encoding._inputs.design import FeatureSetsDesign, delay_major
-from neurobasis.encoding._inputs.folds import nested_folds
+from neurobasis.encoding._inputs.design import FeatureSetsDesign, delay_major, with_runs
+from neurobasis.encoding._inputs.folds import divides_time_series, nested_folds
 from neurobasis.encoding._inputs.responses import Responses, read_responses, region_codes
-from neurobasis.encoding._inputs.runs import repeated_stimuli
+from neurobasis.encoding._inputs.runs import centre_in_runs, levels_to_remove
 from neurobasis.encoding._inputs.settings import (
     can_average,
     fix_parameter,
@@ -66,6 +66,9 @@ class BandedRidgeModel:
         ``"full"``, then ``"without_<band>"`` for each of `delta_sets`.
     regions : ndarray of shape (n_responses,) or None
         The number of each response's region.
+    against_intercepts : bool
+        Whether R² is measured against each fold's training mean, and not the mean of all rows.
+        That is so where folds divide a time series.
     provenance : dict
         The settings, and the solver with the reason for it.
     responses, tuning, plan, retention : object
@@ -82,6 +85,7 @@ class BandedRidgeModel:
     plan: Plan
     regions: IntArray | None
     retention: Retention
+    against_intercepts: bool
     provenance: dict[str, Any]
 
     @property
@@ -100,6 +104,7 @@ class BandedRidgeModel:
             [OuterFold(outer.train, outer.test, inner) for outer, inner in folds],
             replace(self.plan.settings, tuning=self.tuning),
             self.retention,
+            against_intercepts=self.against_intercepts,
             regions=self.regions,
             pilot=pilot,
             n_jobs=n_jobs,
@@ -300,7 +305,12 @@ def banded_ridge_model(
     responses = read_responses(
         dataset, len(design.X), runs=design.runs, mask=mask, zscore=zscore_runs
     )
-    design = _with_runs_of(responses, design)
+    design = with_runs(design, responses.runs)
+    if responses.zscore and not run_codes(design.runs, len(design.X)).any():
+        raise ValueError("zscore_runs needs several runs. Give feature_sets_design the runs.")
+    if design.nuisance is not None:
+        centred = levels_to_remove(design.nuisance, responses)
+        design = replace(design, nuisance=centre_in_runs(design.nuisance, centred, design.runs))
     outer = nested_folds(
         design,
         outer_crossval,
@@ -356,24 +366,9 @@ def banded_ridge_model(
         plan=plan,
         regions=region_codes(regions, responses),
         retention=retention,
+        against_intercepts=divides_time_series(design, outer, purge),
         provenance=provenance,
     )
-
-
-def _with_runs_of(responses: Responses, design: FeatureSetsDesign) -> FeatureSetsDesign:
-    """Give a design without runs those of the images."""
-    if design.runs is None and responses.runs is not None:
-        if design.delays != (0,):
-            raise ValueError(
-                "The images are several runs, but the design's delays would cross them. "
-                "Give feature_sets_design the runs too."
-            )
-        bands = np.split(design.X, np.cumsum(design.widths)[:-1], axis=1)
-        stimuli = repeated_stimuli(bands, run_codes(responses.runs, len(design.X)))
-        design = replace(design, runs=responses.runs, stimuli=stimuli)
-    if responses.zscore and not run_codes(design.runs, len(design.X)).any():
-        raise ValueError("zscore_runs needs several runs. Give feature_sets_design the runs.")
-    return design
 
 
 def run_banded_ridge(
@@ -403,7 +398,9 @@ def run_banded_ridge(
     """
     found = model._evaluate(n_jobs=n_jobs, progress=progress)
     bands, metric = list(model.design.bands), model.tuning.metric
-    index = pd.Index(model.responses.names or range(model.responses.n_responses), name="response")
+    index = pd.Index(model.responses.names or range(model.responses.n_responses))
+    if index.nlevels == 1:
+        index = index.rename("response")
     scores = dict(zip(model.model_names, found.models, strict=True))
 
     is_wide = model.tuning.averaged and model.provenance["alpha_origin"] == "auto"
@@ -441,6 +438,7 @@ def run_banded_ridge(
 
     provenance = model.provenance | {
         "weight_retention": model.retention.weights,
+        "r2_baseline": "training mean" if model.against_intercepts else "mean of all rows",
         **_describe_work(found.work, model),
         "notices": model.provenance["notices"] + warn_of_selection(summaries),
     }

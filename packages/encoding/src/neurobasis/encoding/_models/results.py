@@ -65,7 +65,8 @@ class BandedRidgeResult(Saveable):
         One row for each response: n_obs; mse, r2 and pooled_correlation, of all out-of-fold
         predictions together; and correlation, the mean of the outer folds' correlations weighted by
         their rows (NaN if every fold is one row). The folds' intercepts bias the pooled one
-        downwards.
+        downwards. Where folds divide a time series, r2 is the share saved of the squared error of
+        those intercepts; otherwise, of the variance.
     split_r2 : DataFrame
         Each band's share of r2. The shares add up to it.
     leave_one_band_out : DataFrame or None
