@@ -12,7 +12,7 @@ import numpy as np
 from scipy.signal import lfilter
 
 from neurobasis import encoding
-from neurobasis.encoding._inputs.runs import RunCleaning, slow_cosines
+from neurobasis.encoding._inputs.cleaning import RunCleaning, slow_cosines
 
 N_RUNS, LENGTH, N_DESIGNS = 4, 120, 4
 RUNS = np.repeat(np.arange(N_RUNS), LENGTH)

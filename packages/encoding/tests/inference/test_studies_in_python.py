@@ -27,7 +27,7 @@ from neurobasis.encoding import (
     zscore_runs,
 )
 from neurobasis.encoding._inference.surrogates import Gains, Surrogates
-from neurobasis.encoding._inputs.runs import RunCleaning
+from neurobasis.encoding._inputs.cleaning import RunCleaning
 
 pytestmark = pytest.mark.filterwarnings("ignore::neurobasis.encoding.SelectionWarning")
 

@@ -15,6 +15,7 @@ from neurobasis.core.outputs import fit_folder
 if TYPE_CHECKING:
     import pandas as pd
 
+    from ._inputs.estimates import Estimates
     from ._models.results import Results
     from ._models.study import Study
 
@@ -256,8 +257,8 @@ def summarize(
     from neurobasis.core.tables import write_table
 
     from ._inputs.design import as_names
-    from ._inputs.estimates import read_estimates
-    from ._report.estimates import estimates_report
+    from ._inputs.estimates import Estimates, read_estimates
+    from ._report.estimates import add_performance, settings_report
     from ._report.tables import readable
 
     outputs = ["report.html", "report.md", "report.tex", "performance.tsv"]
@@ -272,16 +273,16 @@ def summarize(
         for option in ("estimate", "replicate"):
             _require_columns(rows, option, as_names(columns[option]))
         columns |= {"method": methods or None, "by": by, "losses": loss}
-        print_understood(_understood(rows, columns))
-        report, summary = estimates_report(
-            rows,
-            **columns,
-            reference=reference,
-            level=level,
-            null=null,
-            cases="common" if common_cases else "available",
-            mcse="jackknife" if jackknife else "formula",
-        )
+        data = Estimates(rows, **columns, level=level)
+        print_understood(_understood(data, columns))
+        options: dict[str, Any] = {
+            "reference": reference,
+            "null": null,
+            "cases": "common" if common_cases else "available",
+            "mcse": "jackknife" if jackknife else "formula",
+        }
+        report = settings_report(data, columns | {"level": level} | options)
+        summary = add_performance(report.section("Performance"), data, **options)
         for suffix in ("html", "md", "tex"):
             report.save(stage / f"report.{suffix}")
         write_table(summary, stage / "performance.tsv")
@@ -332,14 +333,13 @@ def _columns(
     return columns | {role: _number_or_column(columns[role]) for role in ("truth", "df")}
 
 
-def _understood(rows: "pd.DataFrame", columns: dict[str, Any]) -> dict[str, str]:
+def _understood(data: "Estimates", columns: dict[str, Any]) -> dict[str, str]:
     """Say what the table gave and what is left out; `columns` are arguments of `Estimates`."""
     from neurobasis.core.tables import describe_table, find_column
 
     from ._inputs.design import as_names
-    from ._inputs.estimates import Estimates
 
-    data = Estimates(rows, **columns)
+    rows = data.table
     n_cells = sum(1 for _ in data.groups())
 
     def by_method(sources: list[str]) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from neurobasis.core.parallel import progress_bar
 from neurobasis.core.typing import FloatArray, IntArray
 
-from .design import Hypothesis, without_subject_means
+from .hypothesis import Hypothesis, without_subject_means
 
 # Draws and measures of one product: it stays in the cache, and a count of draws fits in a byte.
 _DRAWS, _MEASURES = 128, 1024

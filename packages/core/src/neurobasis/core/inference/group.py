@@ -24,8 +24,9 @@ from neurobasis.core.tables.reading import is_frame, to_pandas
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import FloatArray, IntArray, PathLike, RandomStateLike
 
-from .design import INTERCEPT, build_design, build_hypothesis
+from .design import INTERCEPT, build_design
 from .freedman_lane import freedman_lane
+from .hypothesis import build_hypothesis
 from .p_values import fdr_p_values
 
 if TYPE_CHECKING:
@@ -242,7 +243,7 @@ def _refuse_unused_predictors(table: pd.DataFrame, within: Any, subjects: IntArr
         )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class GroupTestResult(Saveable):
     """What :func:`group_test` found.
 
@@ -283,6 +284,13 @@ class GroupTestResult(Saveable):
     df: int
     null_maxima: FloatArray
     rotated: bool
+
+    def __repr__(self) -> str:
+        n_found = (self.table["p_corrected"] <= 0.05).sum()
+        return (
+            f"GroupTestResult({'; '.join(self.effects)}, {self.n_subjects:,} subjects, corrected "
+            f"p <= 0.05 in {n_found:,} of {len(self.table):,} measures)"
+        )
 
     def threshold(self, alpha: float = 0.05) -> float:
         """Return the size of t or F beyond which the corrected p-value is at most `alpha`.

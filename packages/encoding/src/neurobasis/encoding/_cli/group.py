@@ -21,7 +21,7 @@ from neurobasis.core.typing import IntArray
 from neurobasis.encoding._inference.group import SubjectScores
 from neurobasis.encoding._inference.significance import out_of_fold_gains
 from neurobasis.encoding._inference.surrogates import Gains, Surrogates
-from neurobasis.encoding._inputs.runs import compared_features, find_stimuli
+from neurobasis.encoding._inputs.repeats import compared_features, find_stimuli
 
 from . import analysis
 from .bands import pair_bands

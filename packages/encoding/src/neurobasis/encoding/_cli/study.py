@@ -15,13 +15,14 @@ from neurobasis.core.bids import Run, Runs, is_selected
 from neurobasis.core.checks import check_number, listing
 from neurobasis.core.images import ImageSpace, confound_matrix, run_codes
 from neurobasis.core.typing import BoolArray, IntArray
+from neurobasis.encoding._inputs.cleaning import RunCleaning, slow_cosines
 from neurobasis.encoding._inputs.design import (
     FeatureSetsDesign,
     check_delays,
     feature_sets_design,
 )
+from neurobasis.encoding._inputs.repeats import repeated_stimuli
 from neurobasis.encoding._inputs.responses import StoredImages, read_responses, read_stored
-from neurobasis.encoding._inputs.runs import RunCleaning, repeated_stimuli, slow_cosines
 
 from .bands import Band, EventBand, read_band, undelayed_features
 from .options import Options, read_lags

@@ -12,8 +12,9 @@ from numpy.typing import ArrayLike
 from neurobasis.core.checks import check_choice, real_array
 from neurobasis.core.images import confound_matrix, run_codes
 from neurobasis.core.typing import FloatArray, IntArray
+from neurobasis.encoding._inputs.cleaning import RunCleaning
+from neurobasis.encoding._inputs.repeats import repeated_stimuli
 from neurobasis.encoding._inputs.responses import zscore_runs
-from neurobasis.encoding._inputs.runs import RunCleaning, repeated_stimuli
 from neurobasis.encoding._math.moments import Moments
 from neurobasis.encoding._models.estimator import BandedRidgeCV
 from neurobasis.encoding._models.results import score_table

@@ -21,7 +21,7 @@ from neurobasis.core.memory import require_memory
 from neurobasis.core.parallel import progress_bar
 from neurobasis.core.seeds import as_generator
 from neurobasis.core.typing import FloatArray, RandomStateLike
-from neurobasis.encoding._inputs.runs import RunCleaning
+from neurobasis.encoding._inputs.cleaning import RunCleaning
 from neurobasis.encoding._math.settings import Retention
 from neurobasis.encoding._models.estimator import BandedRidgeCV
 from neurobasis.encoding._models.nested import BandedRidgeModel

@@ -19,7 +19,8 @@ from scipy import fft
 from scipy.linalg import matmul_toeplitz
 
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
-from neurobasis.encoding._inputs.runs import RunCleaning, repeats_of_stimuli
+from neurobasis.encoding._inputs.cleaning import RunCleaning
+from neurobasis.encoding._inputs.repeats import repeats_of_stimuli
 from neurobasis.encoding._math.settings import CONSTANTS
 
 ComplexArray = NDArray[np.complexfloating]

@@ -13,7 +13,8 @@ from neurobasis.core.memory import require_memory
 from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.encoding._math.settings import Design
 
-from .runs import RunCleaning, repeated_stimuli
+from .cleaning import RunCleaning
+from .repeats import repeated_stimuli
 
 #: A feature whose mean is this many standard errors from 0 is not padded with zeros.
 _FAR_FROM_ZERO = 3

@@ -15,7 +15,7 @@ from neurobasis.core.typing import IntArray
 from neurobasis.encoding._math.settings import OuterFold
 
 from .design import FeatureSetsDesign, check_delays
-from .runs import repeats_of_stimuli
+from .repeats import repeats_of_stimuli
 
 #: The default number of inner folds, where there are that many runs.
 _MOST_BY_DEFAULT = 5

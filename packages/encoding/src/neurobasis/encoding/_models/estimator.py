@@ -19,6 +19,7 @@ from neurobasis.core.folds import FoldsLike
 from neurobasis.core.memory import require_memory
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray, IntArray, PathLike, RandomStateLike
+from neurobasis.encoding._inputs.cleaning import centre_in_runs, levels_to_remove
 from neurobasis.encoding._inputs.design import (
     FeatureSetsDesign,
     build_design,
@@ -37,7 +38,6 @@ from neurobasis.encoding._inputs.design import (
 )
 from neurobasis.encoding._inputs.folds import tuning_folds
 from neurobasis.encoding._inputs.responses import Responses, read_responses, to_image
-from neurobasis.encoding._inputs.runs import centre_in_runs, levels_to_remove
 from neurobasis.encoding._inputs.settings import (
     can_average,
     is_adaptive,

@@ -12,10 +12,10 @@ from neurobasis.core.folds import Fold
 from neurobasis.core.images import run_codes
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray, IntArray, RandomStateLike
+from neurobasis.encoding._inputs.cleaning import centre_in_runs, levels_to_remove
 from neurobasis.encoding._inputs.design import FeatureSetsDesign, delay_major, with_runs
 from neurobasis.encoding._inputs.folds import divides_time_series, nested_folds
 from neurobasis.encoding._inputs.responses import Responses, read_responses, region_codes
-from neurobasis.encoding._inputs.runs import centre_in_runs, levels_to_remove
 from neurobasis.encoding._inputs.settings import (
     can_average,
     fix_parameter,

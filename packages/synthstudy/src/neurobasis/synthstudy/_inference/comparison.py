@@ -21,7 +21,7 @@ from .._math.intervals import (
     welch_interval,
     wilson_interval,
 )
-from .._models.results import Reportable
+from .._models.reportable import Reportable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

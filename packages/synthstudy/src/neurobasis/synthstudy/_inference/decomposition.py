@@ -13,7 +13,7 @@ from neurobasis.core.checks import check_number, real_array
 from neurobasis.core.typing import RandomStateLike
 
 from .._math.intervals import Interval, as_replicates, complete_rows, jackknife_error, mean_interval
-from .._models.results import Reportable
+from .._models.reportable import Reportable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

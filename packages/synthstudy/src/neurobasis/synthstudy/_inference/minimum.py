@@ -20,7 +20,7 @@ from .._math.intervals import (
     mean_interval,
     resampled_means,
 )
-from .._models.results import Reportable
+from .._models.reportable import Reportable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -150,6 +150,32 @@ def performance(
         losses=losses,
         level=level,
     )
+    return summarise(
+        data,
+        reference=reference,
+        null=null,
+        quantiles=quantiles,
+        statistics=statistics,
+        cases=cases,
+        mcse=mcse,
+        target_mcse=target_mcse,
+        random_state=random_state,
+    )
+
+
+def summarise(
+    data: Estimates,
+    *,
+    reference: Any = None,
+    null: float = 0.0,
+    quantiles: Iterable[float] = (),
+    statistics: Mapping[str, Callable[[FloatArray], float]] | None = None,
+    cases: str = "available",
+    mcse: str = "formula",
+    target_mcse: Mapping[str, float] | None = None,
+    random_state: RandomStateLike = 0,
+) -> pd.DataFrame:
+    """Do as :func:`performance`, for estimates that are read already."""
     common_cases = check_choice("cases", cases, ["available", "common"]) == "common"
     if not data.paired and (common_cases or reference is not None):
         raise ValueError("reference and cases='common' pair rows, so name the replicate column.")
@@ -165,7 +191,7 @@ def performance(
         quantiles={f"quantile_{share:g}": share for share in shares},
         losses=tuple(data.losses),
         statistics=statistics or {},
-        rates=frozenset("mean" if name == estimate else name for name in data.rates),
+        rates=frozenset("mean" if name == data.estimate else name for name in data.rates),
     )
     names = [*MEASURES, *settings.quantiles, *settings.losses, *settings.statistics]
     if twice := [name for name in names if names.count(name) > 1]:
@@ -175,7 +201,7 @@ def performance(
         for name, value in (target_mcse or {}).items()
     }
 
-    if estimate is None:
+    if data.estimate is None:
         names = [name for name in names if name in OF_TESTS or name not in MEASURES]
 
     # One row for each cell, method and measure.

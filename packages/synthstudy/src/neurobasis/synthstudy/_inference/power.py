@@ -19,7 +19,7 @@ from .._engine.workers import Workers
 from .._inputs.design import Cell, cell_key, describe, plain_cell
 from .._math.intervals import Interval, replicates_needed, wilson_interval
 from .._math.search import find_root
-from .._models.results import Reportable
+from .._models.reportable import Reportable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
 import re
 from collections.abc import Iterable, Iterator
@@ -111,6 +112,9 @@ class Estimates:
             raise ValueError("Give both lower and upper, or neither.")
         self.by = list(dict.fromkeys(find_column(table, name) for name in by))
         self.losses = as_names(losses)
+        self.estimate = estimate
+        #: The columns of the methods' own tests.
+        self.test_columns = [name for name in (p_value, reject) if name is not None]
 
         # Number the methods as they come, and the replicates in sorted order.
         labels, *more = (
@@ -149,18 +153,22 @@ class Estimates:
         for values in answers:
             values[failed] = np.nan
 
-        # A row that did not converge is counted, and then left out of every measure.
         by_loss = np.reshape([self._numbers(name) for name in self.losses], (-1, len(table))).T
-        flags = None
+        self._columns = self._unfiltered = Columns(
+            order, estimates, truths, errors, low, high, p_values, by_loss, failed, None
+        )
+        self.n_unconverged = 0
         if converged is not None:
             flags = as_flags(table[find_column(table, converged)])
-            for values in (estimates, by_loss, *answers):
-                values[flags == 0] = np.nan
-            failed &= flags != 0
-        self.n_unconverged = 0 if flags is None else int(np.sum(flags == 0))
-        self._columns = Columns(
-            order, estimates, truths, errors, low, high, p_values, by_loss, failed, flags
-        )
+            self.n_unconverged = int(np.sum(flags == 0))
+            self._columns = _without_unconverged(self._unfiltered, flags)
+
+    def with_unconverged(self) -> Estimates:
+        """Return the same estimates, without regard to convergence."""
+        other = copy.copy(self)
+        other._columns = self._unfiltered
+        other.n_unconverged = 0
+        return other
 
     def groups(self) -> Iterator[tuple[dict[str, Any], dict[Any, Columns]]]:
         """Yield each cell with its methods' rows, sorted by replicate."""
@@ -288,6 +296,16 @@ class Estimates:
             raise ValueError(
                 f"In {unit} {self.table.index[wrong.argmax()]}, {problem}. Correct it."
             )
+
+
+def _without_unconverged(columns: Columns, flags: FloatArray) -> Columns:
+    """Count the rows that did not converge, and leave them out of every other measure."""
+    blanked = {}
+    for name in ("estimate", "lower", "upper", "p_value", "losses"):
+        if (values := getattr(columns, name)) is not None:
+            blanked[name] = values.copy()
+            blanked[name][flags == 0] = np.nan
+    return columns._replace(**blanked, failed=columns.failed & (flags != 0), converged=flags)
 
 
 def labelled(cell: dict[str, Any], taken: Iterable[str]) -> dict[str, Any]:

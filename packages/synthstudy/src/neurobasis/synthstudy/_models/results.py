@@ -1,19 +1,17 @@
-"""The results of a study, and the base that gives every result `save` and `report`."""
+"""The results of a study."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, product
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from neurobasis.core.archive import Saveable, State, StoredState
+from neurobasis.core.archive import State, StoredState
 from neurobasis.core.checks import check_choice
 from neurobasis.core.typing import FloatArray, PathLike
 
@@ -33,6 +31,7 @@ from .._inputs.estimates import (
     limit_names,
     role_in_test,
 )
+from .reportable import Reportable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -43,31 +42,6 @@ if TYPE_CHECKING:
     from ..plotting import Plot
 
 _LOSSES = {"squared_error": np.square, "absolute_error": np.abs}
-
-
-class Reportable(Saveable, ABC):
-    """Mixin that gives a result ``save(path)`` and ``report(path)``."""
-
-    def report(self, path: PathLike) -> None:
-        """Write a report.
-
-        Parameters
-        ----------
-        path : path
-            An ``.html`` file, which has the figures too, or an ``.md`` or ``.tex`` file.
-        """
-        check_report_path(path)
-        self._build_report().save(path)
-
-    @abstractmethod
-    def _build_report(self) -> Report:
-        """Assemble the report."""
-
-
-def check_report_path(path: PathLike) -> None:
-    """Refuse a suffix that promises a format which no report has."""
-    suffixes = [".html", ".htm", ".md", ".tex"]
-    check_choice("The report's suffix", Path(path).suffix.lower(), suffixes)
 
 
 def _add_labels(state: State) -> None:

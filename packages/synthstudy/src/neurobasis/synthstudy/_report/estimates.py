@@ -1,7 +1,7 @@
 """The report on a table of estimates."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,16 +9,16 @@ import numpy as np
 import pandas as pd
 
 from neurobasis.core.report import Report
-from neurobasis.core.tables import TableLike, is_frame, read_table
+from neurobasis.core.tables import TableLike
 from neurobasis.core.typing import PathLike
 
 from .. import plotting
 from .._inference.effects import factor_effects
-from .._inference.performance import COLUMNS, OF_TESTS, cell_columns, own_name, performance
+from .._inference.performance import COLUMNS, OF_TESTS, cell_columns, own_name, summarise
 from .._inputs.design import Cell
 from .._inputs.estimates import Estimates, labelled, role_in_test
 from .._math.performance import MEASURES, WILD_RANGES, Columns
-from .._models.results import check_report_path
+from .._models.reportable import check_report_path
 from ..plotting.replicates import ZIP_ROW_INCHES, draw_zip
 from .tables import add_table
 
@@ -53,44 +53,43 @@ def report_estimates(table: TableLike, path: PathLike, **settings: Any) -> pd.Da
         What :func:`performance` returns.
     """
     check_report_path(path)
-    report, summary = estimates_report(table, **settings)
+    accepted = inspect.signature(Estimates).parameters
+    data = Estimates(table, **{name: settings[name] for name in settings if name in accepted})
+    options = {name: settings[name] for name in settings if name not in accepted}
+    report = settings_report(data, settings)
+    summary = add_performance(report.section("Performance"), data, **options)
     report.save(path)
     return summary
 
 
-def estimates_report(table: TableLike, **settings: Any) -> tuple[Report, pd.DataFrame]:
-    """Return the report and the summary."""
+def settings_report(data: Estimates, settings: Mapping[str, Any]) -> Report:
+    """Begin a report with the table's source, and the settings that have a value."""
+    source = data.table.attrs.get("source", "a DataFrame")
     given = {
         name: value for name, value in settings.items() if value is not None and np.size(value)
     }
-    report = Report("Simulation study").section("Settings")
-    source = read_table(table).attrs.get("source", "a DataFrame") if is_frame(table) else table
-    report.facts({"table": str(source)} | given)
-    report.section("Performance")
-    return report, add_performance(report, {"table": table} | settings)
+    return Report("Simulation study").section("Settings").facts({"table": str(source)} | given)
 
 
 def add_performance(
-    report: Report, settings: dict[str, Any], declared: Sequence[str] = ()
+    report: Report, data: Estimates, declared: Sequence[str] = (), **options: Any
 ) -> pd.DataFrame:
     """Add the tables and figures of one estimand, beginning with the declared measures.
 
-    `settings` are the arguments of `performance`, whose summary is returned.
+    `options` are those of `summarise`, whose summary is returned.
     """
-    summary = whole = performance(**settings)
-    accepted = inspect.signature(Estimates).parameters
-    data = Estimates(**{name: value for name, value in settings.items() if name in accepted})
+    summary = whole = summarise(data, **options)
     cells = list(data.groups())
 
     # Of a p-value or a Boolean, the spread and the like tell nothing.
-    estimate = settings.get("estimate", "estimate")
+    estimate = data.estimate
     usual: Sequence[str] = _USUAL_MEASURES
     if estimate is None or role_in_test(estimate) or estimate in data.rates:
-        is_test = estimate in (None, settings.get("p_value"), settings.get("reject"))
+        is_test = estimate in (None, *data.test_columns)
         usual = ["rejection"] if is_test else ["mean", "bias"]
         is_standard = summary["measure"].isin(MEASURES)
         summary = summary[~is_standard | summary["measure"].isin([*OF_TESTS, *usual])]
-    elif settings.get("p_value") or settings.get("reject"):
+    elif data.test_columns:
         usual = [*usual, "rejection"]
     computed = summary.loc[summary["value"].notna(), "measure"].unique().tolist()
     shown = summary[summary["measure"].isin(computed)]
@@ -121,8 +120,7 @@ def add_performance(
     if {*data.intervals, *data.tests} != {"none"}:
         add_table(report, pd.DataFrame(sources), "Whose intervals and tests were used.")
     if data.n_unconverged:
-        unfiltered: dict[str, Any] = settings | {"converged": None}
-        with_all = performance(**unfiltered)
+        with_all = summarise(data.with_unconverged(), **options)
         with_all = with_all[with_all["measure"].isin(leading or computed)]
         add_table(report, with_all, "With the rows that did not converge.")
 

@@ -9,7 +9,7 @@ from .._inference.comparison import Comparison
 from .._inference.decomposition import BiasVariance
 from .._inference.minimum import Minimum
 from .._inference.power import PowerSearch
-from .._inputs.estimates import limit_names, role_in_test
+from .._inputs.estimates import Estimates, limit_names, role_in_test
 from .._math.performance import MEASURES
 from .._models.results import Results
 from .estimates import add_performance
@@ -53,7 +53,7 @@ def study_report(results: Results) -> Report:
         _add_estimand(report.section(f"Results: {name}"), results, name)
     if results._is_tests_only:
         report.section("Results: rejection rates")
-        add_performance(report, results.estimates(), plan.measures)
+        add_performance(report, Estimates(**results.estimates()), plan.measures)
     _add_other_outputs(report, results)
     _add_failures(report.section("Failures and warnings"), results)
     report.section("Seeds and versions").facts(
@@ -91,8 +91,8 @@ def _add_estimand(report: Report, results: Results, name: str) -> None:
     if size > _MOST_ELEMENTS:
         report.text(f"It has {size:,} elements, too many to list. Use results.performance.")
     else:
-        settings = results.estimates(name, reference=plan.comparator)
-        add_performance(report, settings, plan.measures)
+        data = Estimates(**results.estimates(name))
+        add_performance(report, data, plan.measures, reference=plan.comparator)
 
     has_truth = results._has(f"{TRUE}{name}")
     if role_in_test(name) or name in results._booleans:
@@ -126,7 +126,7 @@ def _add_other_outputs(report: Report, results: Results) -> None:
             rows = settings["table"]  # A method that never returns the output has not failed.
             settings["table"] = rows[rows["method"].isin(rows.loc[rows[name].notna(), "method"])]
             if len(settings["table"]):
-                add_performance(report.section(f"Results: {name}"), settings)
+                add_performance(report.section(f"Results: {name}"), Estimates(**settings))
     for name in results._texts:
         said = results.table[results.table[name] != ""]
         counts = said.groupby(["method", name], sort=False).size()

@@ -21,7 +21,8 @@ from .._inference.comparison import Comparison, compare
 from .._inference.decomposition import BiasVariance, bias_variance
 from .._inference.minimum import Minimum, bootstrap_minimum
 from .._math.intervals import mean_interval, wilson_interval
-from .._models.results import Reportable, Results
+from .._models.reportable import Reportable
+from .._models.results import Results
 from .._models.study import Study
 from .._report.tables import add_comparisons, add_table
 from ..plotting.base import with_error
