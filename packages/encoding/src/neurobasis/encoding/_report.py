@@ -81,7 +81,7 @@ def build_report(
         _describe_test(report, test, mesh)
 
     draw = partial(plotting.plot_alphas, view)
-    _add(report.section("Penalties"), draw, "Responses without signal choose the largest.")
+    _add(report.section("Penalties"), draw, "The weaker a response's signal, the larger its alpha.")
     if result is not None:
         _describe_evaluation(report, result)
     elif ridge is not None:
@@ -136,7 +136,7 @@ def _describe_evaluation(report: Report, result: BandedRidgeResult) -> None:
         {
             "Outer folds": len(result.outer_folds),
             "Inner folds": max(map(len, result.inner_folds)),
-            "R² is measured against": provenance.get("r2_baseline", "mean of all rows"),
+            "R² is measured against": provenance["r2_baseline"],
             "Candidates": len(result.candidates["full"]),
             "Solver": f"{provenance['solver']} ({provenance['solver_reason']})",
             **{name.replace("_", " ").capitalize(): provenance[name] for name in _SETTINGS},

@@ -103,7 +103,6 @@ def run(
     from neurobasis.core.tables import write_table
 
     from ._engine.store import Store
-    from ._report.results import performance_table
 
     if shard and out:
         raise ValueError("A --range writes to the store alone. Give --out to a run without one.")
@@ -147,7 +146,7 @@ def run(
         found.report(stage / "report.html")
         found.save(stage / "results.zip")
         write_table(found.table, stage / "table.tsv")
-        write_table(performance_table(found), stage / "performance.tsv")
+        write_table(found.performance_table(), stage / "performance.tsv")
     print(found, f"Open {out / 'report.html'}; the tables and results are beside it.", sep="\n")
 
 

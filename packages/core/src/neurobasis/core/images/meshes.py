@@ -23,9 +23,9 @@ _KIND = re.compile(rf"(?<![a-z])(?<!very_)({'|'.join(_KINDS)}|infl)(?![a-z])")
 _GIFTI = (".gii", ".gii.gz")
 _FREESURFER = tuple(f"{side}h.{kind}" for side in "lr" for kind in _KINDS)
 _WHICH_FILES = (
-    "Give mesh= the surface files of each hemisphere, or their folder: *.midthickness.surf.gii, "
-    "*.inflated.surf.gii and *.sphere.surf.gii, or FreeSurfer's lh.pial, lh.inflated, lh.sphere "
-    "and lh.sulc."
+    "Give mesh= (or --mesh) the surface files of each hemisphere, or their folder: "
+    "*.midthickness.surf.gii, *.inflated.surf.gii and *.sphere.surf.gii, or FreeSurfer's lh.pial, "
+    "lh.inflated, lh.sphere and lh.sulc."
 )
 
 

@@ -57,10 +57,8 @@ def fit(
     """
     from neurobasis.core.outputs import fit_folder
 
-    from .analysis import analyse_subject
     from .bands import pair_bands
     from .study import Study
-    from .writing import FIT_OUTPUTS, write_fit
 
     began = time.perf_counter()
 
@@ -69,6 +67,10 @@ def fit(
     study = Study.of(runs, pair_bands(options, runs), options)
     understood = study.describe()
     print_understood(understood)
+
+    # scikit-learn and matplotlib take longer to import than all the above.
+    from .analysis import analyse_subject
+    from .writing import FIT_OUTPUTS, write_fit
 
     with (
         fit_folder(out, writes=FIT_OUTPUTS, inputs=study.inputs) as stage,

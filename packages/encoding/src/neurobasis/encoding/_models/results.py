@@ -44,9 +44,10 @@ class FoldWeights(NamedTuple):
 
 
 def _upgrade_release(state: dict[str, Any]) -> None:
-    """Upgrade version 1, whose only correlation was the pooled one."""
+    """Upgrade version 1, whose correlation and R² were always the pooled ones."""
     for metrics in (state["metrics"], *state["reduced_metrics"].values()):
         metrics["pooled_correlation"] = metrics["correlation"]
+    state["provenance"]["r2_baseline"] = "mean of all rows"
     state["provenance"]["notices"].append(
         "This result was stored without the correlation within folds, so its correlation is the "
         "pooled one. Evaluate the model again to get both."

@@ -41,6 +41,8 @@ if TYPE_CHECKING:
     from .._inference.comparison import Comparison
     from ..plotting import Plot
 
+#: Reports and tables list an array estimand of up to this many elements.
+MOST_ELEMENTS = 100
 _LOSSES = {"squared_error": np.square, "absolute_error": np.abs}
 
 
@@ -303,6 +305,26 @@ class Results(Reportable):
 
         settings.setdefault("reference", self.plan.comparator)
         return performance(**self.estimates(estimate, **settings))
+
+    def performance_table(self) -> pd.DataFrame:
+        """Stack the :meth:`performance` of all estimands: the command's performance.tsv.
+
+        Returns
+        -------
+        DataFrame
+            With a first column ``estimand``. Arrays of over 100 elements are left out.
+        """
+        names = [name for name in self.estimands if self._n_elements(name) <= MOST_ELEMENTS]
+        tables = {name: self.performance(name) for name in names}
+        if self._is_tests_only:
+            tables[""] = self.performance()
+        if not tables:
+            return pd.DataFrame(columns=["estimand"])
+        return pd.concat(tables, names=["estimand"]).reset_index("estimand", allow_duplicates=True)
+
+    def _n_elements(self, name: str) -> int:
+        sizes = [array[0].size for (_, _, output), array in self._arrays.items() if output == name]
+        return max(sizes, default=1)
 
     def compare(
         self,

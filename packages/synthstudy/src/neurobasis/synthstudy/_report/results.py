@@ -11,11 +11,10 @@ from .._inference.minimum import Minimum
 from .._inference.power import PowerSearch
 from .._inputs.estimates import Estimates, limit_names, role_in_test
 from .._math.performance import MEASURES
-from .._models.results import Results
+from .._models.results import MOST_ELEMENTS, Results
 from .estimates import add_performance
 from .tables import add_comparisons, add_table
 
-_MOST_ELEMENTS = 100
 _MOST_TEXTS = 40
 
 
@@ -68,27 +67,11 @@ def study_report(results: Results) -> Report:
     return report
 
 
-def performance_table(results: Results) -> pd.DataFrame:
-    """Stack the summaries of all estimands that the report lists, under a column ``estimand``."""
-    names = [name for name in results.estimands if _n_elements(results, name) <= _MOST_ELEMENTS]
-    tables = {name: results.performance(name) for name in names}
-    if results._is_tests_only:
-        tables[""] = results.performance()
-    if not tables:
-        return pd.DataFrame(columns=["estimand"])
-    return pd.concat(tables, names=["estimand"]).reset_index("estimand", allow_duplicates=True)
-
-
-def _n_elements(results: Results, name: str) -> int:
-    sizes = [array[0].size for (_, _, output), array in results._arrays.items() if output == name]
-    return max(sizes, default=1)
-
-
 def _add_estimand(report: Report, results: Results, name: str) -> None:
     """Add the performance on one estimand, and the comparisons that the plan declares."""
     plan = results.plan
-    size = _n_elements(results, name)
-    if size > _MOST_ELEMENTS:
+    size = results._n_elements(name)
+    if size > MOST_ELEMENTS:
         report.text(f"It has {size:,} elements, too many to list. Use results.performance.")
     else:
         data = Estimates(**results.estimates(name))
