@@ -211,7 +211,11 @@ class Problem:
             sizes = n_rows, subset_size(samples, n_samples)
             if sizes != (n_locations, n_samples):
                 return descend_on_subsets(descent, start, sizes, settings.max_iter, seed)
-        return descent.run(start, settings.tol, settings.max_iter)
+
+        # `max_iter` and the trace count iterations, which in exact mode are groups of steps.
+        stride = TUNING.steps_per_exact_iteration if settings.exact else 1
+        minimum = descent.run(start, settings.tol, stride * settings.max_iter)
+        return replace(minimum, trace=np.append(minimum.trace[:-1:stride], minimum.trace[-1]))
 
 
 def _peak_bytes(data: FloatArray, settings: Settings, backend: Backend) -> float:

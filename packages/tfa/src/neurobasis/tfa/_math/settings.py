@@ -54,6 +54,9 @@ class Tuning:
     many_factors: int = 100
     #: Starts are rough, so the first step is damped.
     first_damping: float = 1e-2
+    #: On the way down to rounding, up to this many BFGS steps gain what one Newton step would, in
+    #: about its time. So they count as one iteration, and one `max_iter` suits both modes.
+    steps_per_exact_iteration: int = 20
     #: Under a robust loss, sketches clip the scaled data here, at 2.8 standard deviations.
     outlier: float = 2.0
 

@@ -109,7 +109,7 @@ class HTFA(Saveable, FactorModel):
     mode : {"fast", "exact"}, default "fast"
         As for :class:`TFA`, in the last round.
     max_iter : int, default 200
-        Most steps of each subject in the last round. 0 freezes the first template.
+        Most iterations of each subject in the last round. 0 freezes the first template.
     tol : float, optional
         As for :class:`TFA`, in the last round.
     device : str, optional

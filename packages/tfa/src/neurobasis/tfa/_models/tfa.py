@@ -96,8 +96,8 @@ class TFA(Saveable, TransformerMixin, FactorModel):  # type: ignore[misc]
         Products in float32 with negligible tails skipped, or everything in float64 down to
         rounding. The final weights and statistics are computed in float64 in both.
     max_iter : int, default 200
-        Most steps on the full data; mixtures in exact mode can need more. 0 freezes the start, and
-        fits only its weights.
+        Most iterations on the full data. One is a step, or in exact mode up to 20 steps. 0 freezes
+        the start, and fits only its weights.
     tol : float, optional
         Stop when a step gains less than this share of the objective (or of the part explained, if
         that is smaller). By default 1e-6, 1e-5 for robust losses, 1e-4 for mixtures or over 100
@@ -132,7 +132,7 @@ class TFA(Saveable, TransformerMixin, FactorModel):  # type: ignore[misc]
     start_objectives_ : ndarray of shape (n_init,)
         The objective that each start reached.
     n_iter_ : int
-        Steps of the final descent.
+        Iterations of the final descent.
     stop_reason_ : {"converged", "precision", "max_iter", "frozen"}
         ``"precision"`` is convergence to within rounding.
     converged_ : bool
