@@ -1,6 +1,7 @@
 """The spaces of surface files: hemispheres in GIFTI or FreeSurfer's formats, and CIFTI."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -160,7 +161,7 @@ class CiftiSpace(ImageSpace):
         """The ``ParcelsAxis`` of the columns, with names, vertices and voxels; None if dense."""
         return self.axis[self.mask] if self._is_parcellated else None
 
-    @property
+    @cached_property
     def structures(self) -> tuple[Structure, ...]:
         """The parts of the brain that the columns lie in. Parcels have :attr:`parcels` instead."""
         if self._is_parcellated:

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
 from scipy.spatial import KDTree
 
@@ -164,34 +164,39 @@ class Scene:
         extent : ndarray of shape (4,)
             Its left, right, bottom and top edges.
         """
+        extent = np.column_stack([self.low, self.high])[[view.right, view.up]].ravel()
+        if level is not None or len(self.views) == 1:
+            (picture,) = self._slices(view, [self._first[view.depth] if level is None else level])
+            head = _without_holes(picture > _HEAD_LEVEL)
+            return np.where(head, picture, np.nan), extent
+        low, high = self.low[view.depth], self.high[view.depth]
+        slices = self._slices(view, np.linspace(low, high, 16), order=0)
+        outline = _without_holes((slices > _HEAD_LEVEL).any(axis=0))
+        # A little off the midline, which is mostly fluid.
+        picture, _ = self.anatomy(view, low + 0.47 * (high - low))
+        return np.where(outline & np.isnan(picture), 0.85, picture), extent
+
+    def _slices(self, view: View, levels: ArrayLike, order: int = 1) -> FloatArray:
+        """Interpolate the anatomy at some depths, (levels, rows, columns); NaN is off its grid."""
         assert self._anatomy is not None
         values, affine = self._anatomy
-        if level is None:
-            low, high = self.low[view.depth], self.high[view.depth]
-            if len(self.views) == 1:
-                return self.anatomy(view, self._first[view.depth])
-            outline = np.any(
-                [self.anatomy(view, at)[0] > 0 for at in np.linspace(low, high, 16)], 0
-            )
-            # A little off the midline, which is mostly fluid.
-            picture, extent = self.anatomy(view, low + 0.47 * (high - low))
-            return np.where(outline & np.isnan(picture), 0.85, picture), extent
-        axes = [view.up, view.right]
-        size = (self.high - self.low)[axes]
+        size = (self.high - self.low)[[view.up, view.right]]
         shape = np.ceil(_ANATOMY_PIXELS * size / size.max()).astype(int)
-        pixels = np.full((*shape, 3), float(level))
-        pixels[..., axes] = (
-            self.low[axes] + (np.indices(shape).transpose(1, 2, 0) + 0.5) * size / shape
-        )
+        rows = self.low[view.up] + (np.arange(shape[0]) + 0.5) * size[0] / shape[0]
+        columns = self.low[view.right] + (np.arange(shape[1]) + 0.5) * size[1] / shape[1]
+        depths, rows, columns = np.ix_(np.asarray(levels, dtype=float), rows, columns)
+
+        # Each voxel index is linear in the scene's coordinates.
         inverse = np.linalg.pinv(affine)
-        indices = pixels @ self._rotation.T @ inverse[:3, :3].T + inverse[:3, 3]
-        picture = ndimage.map_coordinates(
-            values, indices.transpose(2, 0, 1), order=1, mode="nearest"
-        )
-        on_grid = ((indices >= -0.5) & (indices <= np.array(values.shape) - 0.5)).all(axis=2)
-        head = on_grid & ndimage.binary_fill_holes(picture > _HEAD_LEVEL)
-        extent = np.column_stack([self.low, self.high])[[view.right, view.up]].ravel()
-        return np.where(head, picture, np.nan), extent
+        slopes = (inverse[:3, :3] @ self._rotation)[:, [view.depth, view.up, view.right]]
+        indices = [
+            origin + along * depths + up * rows + right * columns
+            for origin, (along, up, right) in zip(inverse[:3, 3], slopes, strict=True)
+        ]
+        slices = ndimage.map_coordinates(values, indices, order=order, mode="nearest")
+        for index, length in zip(indices, values.shape, strict=True):
+            slices[(index < -0.5) | (index > length - 0.5)] = np.nan
+        return np.asarray(slices)
 
     def position(self, view: View, level: float) -> str:
         """Say where a slice lies, unless it is oblique or no part of a volume.
@@ -355,6 +360,12 @@ class Scene:
         bins = np.maximum(1, np.rint((self._shape * self._pixel / self._cell)[axes]).astype(int))
         counts, _ = np.histogramdd(self.points[:, axes], bins, [(bottom, top), (left, right)])
         return np.asarray(counts / counts.max())
+
+
+def _without_holes(picture: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Fill a shape's holes in one pass, where ``binary_fill_holes`` creeps in from the border."""
+    regions, _ = ndimage.label(np.pad(~picture, 1, constant_values=True))
+    return np.asarray(regions[1:-1, 1:-1] != regions[0, 0])
 
 
 def _read_anatomy(image: Any) -> tuple[NDArray[Any], FloatArray]:
