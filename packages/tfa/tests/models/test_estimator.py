@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
+from scipy.ndimage import gaussian_filter
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.linear_model import LinearRegression
@@ -158,6 +159,17 @@ def test_scales_that_distort_widths_are_reported_at_the_call(data, options, mess
     with pytest.warns(UserWarning, match=message) as caught:
         TFA(3, **options).fit(data, coords=COORDS)
     assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
+def test_an_exact_mixture_needs_no_more_iterations_than_newton_steps():
+    noise = gaussian_filter(np.random.default_rng(0).normal(size=(60, 22, 22)), (0, 1.5, 1.5))
+    coords = np.argwhere(np.ones((22, 22)))
+    model = TFA(20, components_per_factor=3, mode="exact", max_iter=60)
+    model.fit(noise.reshape(60, -1), coords=coords)
+    assert model.converged_
+    assert len(model.objective_trace_) == model.n_iter_ + 1 <= 61
+    assert model.objective_trace_[-1] == model.objective_
 
 
 def test_running_out_of_steps_warns():

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from matplotlib import colormaps, pyplot
+from matplotlib.animation import FuncAnimation
 from matplotlib.collections import LineCollection, PathCollection
 from matplotlib.colors import to_rgba, to_rgba_array
 from numpy.testing import assert_allclose, assert_array_equal
@@ -163,14 +164,39 @@ def test_frames_change_edges_and_styles_on_one_scale(brain, tmp_path):
 
 
 def test_saving_draws_each_frame_once(brain, tmp_path):
-    movie, drawings = plotting.animate_network(brain, window=10, views="z"), []
-    canvas = pyplot.gcf().canvas
-    pyplot.close()
-    canvas.mpl_connect("draw_event", drawings.append)
-    movie.save(tmp_path / "network.gif", writer="pillow", dpi=20)
-    assert len(drawings) == 3
-    canvas.draw_idle()
-    assert len(drawings) == 4
+    def n_drawings(movie):
+        canvas, drawings = pyplot.gcf().canvas, []
+        pyplot.close()
+        canvas.mpl_connect("draw_event", drawings.append)
+        movie.save(tmp_path / "network.gif", writer="pillow", dpi=20)
+        canvas.draw_idle()
+        return len(drawings)
+
+    # Some versions of matplotlib draw again after each frame, whatever the figure.
+    bare = n_drawings(FuncAnimation(pyplot.figure(), lambda frame: [], frames=3))
+    assert n_drawings(plotting.animate_network(brain, window=10, views="z")) == bare
+
+
+def test_labels_of_close_nodes_cover_neither_each_other_nor_the_nodes(images):
+    centers = np.array([[0, 0, 0], [3, 0, 0], [0, 5, 0], [3, 5, 0]], dtype=float)
+    model = TFA(4, init=(centers, 100.0), max_iter=0).fit(images[0])
+    names = ["10", "11", "12", "13"]
+    ax = plotting.plot_network(model, EDGES, nodes="centers", labels=names, views="z", ax=axes())
+    ax.figure.draw_without_rendering()
+    boxes = [text.get_window_extent().padded(-1) for text in ax.texts if text.get_text() in names]
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * 4
+    assert not any(box.count_contains(ax.transData.transform(places(ax))) for box in boxes)
+
+
+def test_among_many_factors_only_those_with_edges_stand_out(images):
+    centers = np.random.default_rng(0).uniform(-40, 40, (70, 3))
+    model = TFA(70, init=(centers, 100.0), max_iter=0).fit(images[0])
+    matrix = np.zeros((70, 70))
+    matrix[[3, 65], [65, 3]] = 0.9
+    ax = plotting.plot_network(model, matrix, views="z", ax=axes())
+    assert [text.get_text() for text in ax.texts if text.get_text().isdecimal()] == ["3", "65"]
+    sizes = parts(ax, PathCollection)[0].get_sizes()
+    assert_array_equal(np.flatnonzero(sizes > sizes.min()), [3, 65])
 
 
 def test_an_estimator_plots_its_factors(brain, htfa):

@@ -18,6 +18,7 @@ from neurobasis.tfa._models.base import group_name
 from neurobasis.tfa._models.htfa import HTFA
 from neurobasis.tfa._models.tfa import TFA
 from neurobasis.tfa.plotting.levels import level, on_cortex
+from neurobasis.tfa.plotting.maps import with_surface
 
 _WIDTH = 9.0
 
@@ -49,6 +50,7 @@ def write_report(
     table = model.factor_table()
     recording = None if X is None else _training_data(model, X, confounds)
     report = Report("Topographic factor analysis", subtitle)
+    model = with_surface(model)
 
     def draw(plot: Callable[..., Any], height: float, caption: str, *arguments: Any) -> None:
         report.figure(fitted_figure(plot, height, model, *arguments), caption)
@@ -75,7 +77,7 @@ def write_report(
 
     if len(model.weights_) > 2 and len(table) > 1:
         report.section("Network")
-        draw(plotting.plot_network, 5.0, _EDGES)
+        draw(plotting.plot_network, 6.0, _EDGES)
 
     report.section("Reconstruction")
     caption = "A typical sample, on the scale on which it was fitted."
@@ -185,7 +187,7 @@ def write_group_report(
     subtitle: str | None = None,
 ) -> None:
     """Write one self-contained page on a fitted :class:`~neurobasis.tfa.HTFA` and its tests."""
-    template = level(model)
+    template = with_surface(level(model))
     report = Report("Hierarchical topographic factor analysis", subtitle).section("Fit")
     if model.stop_reason_ == "max_rounds":
         report.warning("The template was still moving after the last round.")
@@ -201,7 +203,7 @@ def write_group_report(
     else:
         groups = [key for key in model.group_centers_ if not isinstance(key, tuple)]
         for key in [None, *groups[:_MOST_NETWORKS]]:
-            figure = fitted_figure(partial(plotting.plot_network, group=key), 5.0, model)
+            figure = fitted_figure(partial(plotting.plot_network, group=key), 6.0, model)
             who = "All subjects" if key is None else f"Group {key}"
             report.figure(figure, f"{who}, averaged in Fisher's z. {_EDGES}")
     for test in tests:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from copy import copy
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,6 +18,7 @@ from neurobasis.core.typing import FloatArray
 from neurobasis.tfa._inputs.recording import read_recording
 from neurobasis.tfa._models.htfa import HTFA
 from neurobasis.tfa._models.tfa import TFA, standardized_sample, typical_sample
+from neurobasis.tfa.plotting.labels import write_labels
 from neurobasis.tfa.plotting.levels import (
     N_COLORS,
     as_components,
@@ -316,6 +318,11 @@ class Surface:
             corner = np.array([_MARGIN, -height])
             self.positions[self._voxels] = corner + _ZOOM * edge * (self._pixels + 0.5)
 
+    @classmethod
+    def of(cls, model: TFA) -> Surface:
+        """Return the surface that :func:`with_surface` gave the model, or else a new one."""
+        return getattr(model, "_surface", None) or cls(model)
+
     def place(self, points: FloatArray) -> FloatArray:
         """Return where anatomical points lie on the axes, (n, 2)."""
         return np.asarray(self.positions[self._anatomy.query(points)[1]])
@@ -353,6 +360,15 @@ class Surface:
             ax.imshow(painted, alpha=0.9, interpolation="nearest", **style | colors)
 
 
+def with_surface(model: TFA) -> TFA:
+    """Return a model to draw several figures of. On the cortex they share one surface."""
+    if not on_cortex(model):
+        return model
+    shown: Any = copy(model)
+    shown._surface = Surface(model)
+    return cast(TFA, shown)
+
+
 def paint_factors(
     model: TFA, shown: Mapping[int, int], labels: Mapping[int, FloatArray], ax: Axes | None
 ) -> Axes:
@@ -362,7 +378,6 @@ def paint_factors(
     numbers to the anatomical points (n, 3) at which they are written.
     """
     from matplotlib.colors import ListedColormap
-    from matplotlib.patheffects import withStroke
 
     highest = np.full(len(model.coords_), 0.5)
     owners = np.full(len(model.coords_), np.nan)
@@ -376,21 +391,19 @@ def paint_factors(
     alike = (beside > owners[:, None]) & (beside % N_COLORS == owners[:, None] % N_COLORS)
     owners[alike.any(axis=1)] = np.nan
 
-    surface, count = Surface(model), max(shown.values()) + 1
+    surface, count = Surface.of(model), max(shown.values()) + 1
     colors = [factor_color(number) for number in range(count)]
     palette = ListedColormap(["gold" if color == _GREY else color for color in colors])
     ax = get_axes(ax, figsize=(9, 6))
     surface.draw(ax, owners, cmap=palette, vmin=-0.5, vmax=count - 0.5)
-    outline = [withStroke(linewidth=1.5, foreground="w")]
-    for number, points in labels.items():
-        for x, y in surface.place(points):
-            ax.text(x, y, str(number), ha="center", va="center", fontsize=7, path_effects=outline)
+    texts = [str(number) for number, points in labels.items() for _ in points]
+    write_labels(ax, surface.place(np.vstack(list(labels.values()))), texts, outlined=True)
     return ax
 
 
 def paint_factor_maps(model: TFA, shown: Sequence[int], ax: Axes | None) -> Axes:
     """Draw each factor, scaled to its peak, in the view that shows the peak."""
-    surface, ax = Surface(model), get_axes(ax, figsize=(10, 5))
+    surface, ax = Surface.of(model), get_axes(ax, figsize=(10, 5))
     n_columns = min(len(shown), math.ceil(math.sqrt(1.5 * len(shown))))
     for factor, panel in zip(shown, _panels(ax, len(shown), n_columns, 0.8), strict=True):
         field = model._maps(model.coords_, [factor])[0]
@@ -405,7 +418,7 @@ def paint_factor_maps(model: TFA, shown: Sequence[int], ax: Axes | None) -> Axes
 def paint_frames(model: TFA, frames: Mapping[str, FloatArray], label: str, ax: Axes | None) -> Axes:
     """Draw named maps side by side, on one scale."""
     limit = float(np.percentile(np.abs(list(frames.values())), 99)) or 1.0
-    surface, ax = Surface(model), get_axes(ax, figsize=(10, 5))
+    surface, ax = Surface.of(model), get_axes(ax, figsize=(10, 5))
     panels = _panels(ax, len(frames), min(len(frames), 2), 0.85)
     for (name, values), panel in zip(frames.items(), panels, strict=True):
         surface.draw(panel, values, cmap="RdBu_r", vmin=-limit, vmax=limit)

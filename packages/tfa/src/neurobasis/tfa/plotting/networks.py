@@ -16,6 +16,7 @@ from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.tfa._inference.connectivity import dynamic_connectivity, mean_correlation
 from neurobasis.tfa._models.htfa import HTFA
 from neurobasis.tfa._models.tfa import TFA
+from neurobasis.tfa.plotting.labels import write_labels
 from neurobasis.tfa.plotting.levels import (
     as_components,
     factor_color,
@@ -35,6 +36,9 @@ _HEMISPHERES = {"l": "left hemisphere", "r": "right hemisphere"}
 EDGE_COLORS = "RdBu_r"
 _EDGES_PER_FACTOR = 2
 _MOST_EDGES = 200  # more would hide the brain and each other
+_MOST_SURFACE_EDGES = 30  # these run from one view to another, across all between
+_MOST_LABELS = 60
+_LONE_NODE = 5.0  # the area, among many factors, of one without edges
 _RGB = ((3,), (4,))
 
 
@@ -71,7 +75,7 @@ def plot_network(
         For an HTFA, the group whose template to show.
     threshold : float or str, optional
         The weakest edge to draw, in absolute value or as a percentile such as ``"90%"``. By default
-        the 2K strongest are drawn, and at most 200.
+        the 2K strongest are drawn: at most 200, and on the surface 30.
     nodes : {"centroids", "centers", "components"}, default "centroids"
         A node at each map's centroid inside the mask; at each fitted centre, which may lie outside
         it; or at each component's centroid, with its factor's colour and edges.
@@ -80,9 +84,10 @@ def plot_network(
     node_cmap : str or Colormap, default "viridis"
         The colour map for numbers in `node_color`.
     node_size : float or K floats, optional
-        Areas in points². Components divide their factor's by their proportions.
+        Areas in points². Components divide their factor's by their proportions. By default, among
+        over 60 factors, those without edges are dots.
     labels : bool or K strings, optional
-        By default the factors' numbers, if there are at most 60.
+        By default the numbers of all factors, or else of those with edges, if there are at most 60.
     legend : mapping from text to colour, optional
         The entries of a legend below the brain.
     views : str, optional
@@ -102,9 +107,9 @@ def plot_network(
     """
     shown = level(model, subject, group)
     matrix = static_matrix(members(model, subject, group), connectivity)
-    graph = Graph.of(shown, matrix, threshold, nodes)
-    style = graph.colors(node_color, node_cmap), graph.sizes(node_size), graph.names(labels)
     scene = _stage(shown, views, mni)
+    graph = Graph.of(shown, matrix, threshold, nodes, on_surface=isinstance(scene, Surface))
+    style = graph.colors(node_color, node_cmap), graph.sizes(node_size), graph.names(labels)
     return _Drawing(graph, scene, views, *style, legend, connectivity is None, ax).ax
 
 
@@ -186,9 +191,9 @@ def animate_network(
     if isinstance(titles, str) or len(titles) != len(frames):
         raise ValueError(f"titles must hold one text for each of the {len(frames)} frames.")
     texts = list(map(str, titles))
-    graph = Graph.of(shown, matrices, threshold, nodes)
-    style = graph.colors(node_color, node_cmap), graph.sizes(node_size), graph.names(labels)
     scene = _stage(shown, views, mni)
+    graph = Graph.of(shown, matrices, threshold, nodes, on_surface=isinstance(scene, Surface))
+    style = graph.colors(node_color, node_cmap), graph.sizes(node_size), graph.names(labels)
     drawing = _Drawing(graph, scene, views, *style, legend, connectivity is None, ax)
     title = drawing.ax.set_title(texts[0], fontsize=10, parse_math=False)
 
@@ -207,7 +212,7 @@ def animate_network(
 def _stage(model: TFA, views: str | None, mni: bool | None) -> Scene | Surface:
     """Draw a fit along the cortex on its surface, unless views of the glass brain are asked for."""
     if on_cortex(model) and views is None and not mni:
-        return Surface(model)
+        return Surface.of(model)
     return glass_scene(model, mni)
 
 
@@ -247,22 +252,15 @@ class _Drawing:
     ) -> None:
         from matplotlib.collections import LineCollection
         from matplotlib.colors import Normalize
-        from matplotlib.transforms import offset_copy
 
         self._graph, self._sizes, (self._colors, scale) = graph, sizes, colors
         self.ax, panels = _draw_stage(scene, graph.places.astype(float), views, ax)
         norm = Normalize(-graph.limit, graph.limit)
-        self._panels, figure = [], self.ax.get_figure(root=True)
+        self._panels = []
         for places, visible in panels:
             lines = LineCollection([], cmap=EDGE_COLORS, norm=norm, zorder=2, capstyle="round")
             self.ax.add_collection(lines, autolim=False)
             dots = self.ax.scatter(*places[visible].T, edgecolors="w", linewidths=0.6, zorder=3)
-            for i in np.flatnonzero(visible):
-                if names[i]:
-                    lift = np.sqrt(sizes[:, i].max()) / 2
-                    above = offset_copy(self.ax.transData, figure, 0, lift, "points")
-                    x, y = places[i]
-                    self.ax.text(x, y, names[i], transform=above, **_LABEL)
             self._panels.append((places, visible, lines, dots))
         self.show(0)
         bars = [] if scale is None else [(scale, "Node")]
@@ -273,24 +271,20 @@ class _Drawing:
             color_bar(self.ax, *bar, *slot)
         if legend:
             _legend(self.ax, legend)
+        radii = np.sqrt(sizes.max(axis=0)) / 2
+        for places, visible in panels:
+            texts = [names[i] for i in np.flatnonzero(visible)]
+            outlined = isinstance(scene, Surface)
+            write_labels(self.ax, places[visible], texts, radii[visible], outlined=outlined)
 
     def show(self, frame: int) -> None:
         for places, visible, lines, dots in self._panels:
             pairs, values = self._graph.edges(frame, visible)
             lines.set_segments(list(places[pairs]))
             lines.set_array(values)
-            lines.set_linewidth(list(0.4 + 2.2 * np.abs(values) / self._graph.limit) or 1)
+            lines.set_linewidth(list(self._graph.widths(values)) or 1)
             dots.set_sizes(self._sizes[frame, visible])
             dots.set_facecolor(self._colors[frame, visible])
-
-
-_LABEL: dict[str, Any] = {
-    "ha": "center",
-    "va": "bottom",
-    "fontsize": 7,
-    "parse_math": False,
-    "in_layout": False,
-}
 
 
 def _views(views: str | None, scene: Scene) -> tuple[str, list[View]]:
@@ -372,7 +366,13 @@ class Graph:
 
     @classmethod
     def of(
-        cls, model: TFA, matrices: FloatArray, threshold: Any, nodes: str = "centroids"
+        cls,
+        model: TFA,
+        matrices: FloatArray,
+        threshold: Any,
+        nodes: str = "centroids",
+        *,
+        on_surface: bool = False,
     ) -> Graph:
         check_choice("nodes", nodes, ("centroids", "centers", "components"))
         split = nodes == "components"
@@ -385,7 +385,7 @@ class Graph:
         rows, columns = np.triu_indices(k, 1)
         strengths = np.abs(matrices[:, rows, columns])
         strengths = strengths[np.isfinite(strengths)]
-        n_edges = min(_EDGES_PER_FACTOR * k, _MOST_EDGES)
+        n_edges = min(_EDGES_PER_FACTOR * k, _MOST_SURFACE_EDGES if on_surface else _MOST_EDGES)
         cutoff = _cutoff(threshold, strengths, n_edges * len(matrices))
         factors = np.repeat(np.arange(k), len(places) // k)
         return cls(places, factors, shares, matrices, cutoff, strengths.max(initial=0) or 1.0)
@@ -403,11 +403,26 @@ class Graph:
         order = np.argsort(np.abs(values), kind="stable")
         return pairs[order], values[order]
 
+    def widths(self, values: FloatArray) -> FloatArray:
+        """Return the edges' widths in points, from thin at the threshold to the strongest."""
+        return 0.7 + 1.7 * (np.abs(values) - self.cutoff) / (self.limit - self.cutoff or 1.0)
+
+    @functools.cached_property
+    def _prominent(self) -> BoolArray:
+        """Which factors stand out: all of a few, and among many those with an edge in any frame."""
+        k = self.matrices.shape[1]
+        drawn = (np.abs(self.matrices) >= self.cutoff) & (self.matrices != 0)
+        joined = np.triu(drawn.any(axis=0), 1)
+        if k <= _MOST_LABELS or not joined.any():
+            return np.ones(k, dtype=bool)
+        return np.asarray((joined | joined.T).any(axis=0))
+
     def sizes(self, node_size: ArrayLike | None) -> FloatArray:
         """Return each node's area in each frame. Components divide their factor's."""
         n, k = self.matrices.shape[:2]
-        given = np.clip(3000 / k, 15, 110) if node_size is None else node_size
-        sizes = np.asarray(given, dtype=float)
+        area = np.clip(3000 / self._prominent.sum(), 15, 110)
+        usual = np.where(self._prominent, area, _LONE_NODE)
+        sizes = np.asarray(usual if node_size is None else node_size, dtype=float)
         if sizes.shape not in ((), (k,), (n, k)) or not (np.isfinite(sizes) & (sizes >= 0)).all():
             raise ValueError(
                 f"node_size must be one area ≥ 0, {self._forms()}; found shape {sizes.shape} "
@@ -450,11 +465,12 @@ class Graph:
         return np.broadcast_to(rgba, (n, k, 4))[:, self.factors], scale
 
     def names(self, labels: bool | Sequence[str] | None) -> list[str]:
-        """Return each node's label; by default the factors' numbers, if there are at most 60."""
+        """Return each node's label; by default the prominent factors' numbers, if they are few."""
         k = self.matrices.shape[1]
         if labels is None or isinstance(labels, bool):
-            shown = k <= 60 if labels is None else labels
-            return [str(factor) if shown else "" for factor in self.factors]
+            few = self._prominent.sum() <= _MOST_LABELS
+            shown = self._prominent & few if labels is None else np.full(k, labels)
+            return [str(factor) if shown[factor] else "" for factor in self.factors]
         if isinstance(labels, str) or len(labels) != k:
             raise ValueError(f"labels must be True, False or one text for each of {k} factors.")
         texts = list(map(str, labels))
