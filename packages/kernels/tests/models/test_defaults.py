@@ -24,6 +24,7 @@ from neurobasis.kernels import (
     group_response,
     regressor,
 )
+from neurobasis.kernels._math.known import fit as known_fit
 
 TIMES, TRUTH = np.arange(300.0), Gaussian(1.5, 5)
 ONSETS = np.sort(np.random.default_rng(0).uniform(0, 280, 30))
@@ -78,6 +79,34 @@ def test_responses_on_a_real_wandering_baseline(recordings, seed):
 def test_a_response_lost_in_that_baseline_gets_an_interval_that_admits_it(recordings, seed):
     peak = fit_on_a_real_baseline(recordings, seed, 0.1).summary().iloc[-1]
     assert peak.lower < 2.83 < peak.upper  # the best peak alone gives about 7 to 10
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("seed", [101, 104])
+def test_a_weak_response_is_found_where_least_squares_takes_the_baseline_for_one(recordings, seed):
+    fit = fit_on_a_real_baseline(recordings, seed, 0.1)
+    assert fit.kernel.peak_time == pytest.approx(2.83, abs=0.5)  # least squares: over 8
+    assert fit.amplitudes.amplitude[0] == pytest.approx(0.1, abs=0.05)
+
+
+def test_errors_after_first_order_whitening_allow_for_the_rest_of_the_noise(monkeypatch):
+    monkeypatch.setattr(known_fit, "TUNING", replace(known_fit.TUNING, same_response=2))
+    monkeypatch.setattr(known_fit, "leans_on_stop_band", lambda *_: True)
+    y = 10 * SIGNAL + lfilter([1], [1, -0.9], noise(16, memory=0.6))
+    response = Response.lag_only(TRUTH, bounds={"lag": (0, 10)})
+    fit = fit_response(TimeSeries(y, TIMES), response, onsets=ONSETS, noise=2, drift=1)
+    assert fit.prewhitened
+
+    # The sandwich of the filter that was used, around the noise that was estimated.
+    ahead, behind = (fit.kernel.replace(lag=fit.kernel.lag + h) for h in (1e-4, -1e-4))
+    slope = (regressor(ahead, TIMES, ONSETS) - regressor(behind, TIMES, ONSETS)) / 2e-4
+    amplitude = fit.amplitudes.loc[0]
+    X = np.c_[amplitude.amplitude * slope, regressor(fit.kernel, TIMES, ONSETS), TIMES**0, TIMES]
+    mild = np.eye(300) - 0.97 * np.eye(300, k=-1)
+    weights = np.linalg.pinv(mild[1:] @ X) @ mild[1:]
+    colour = lfilter([1], [1, *-fit.ar_coefficients[0]], np.eye(300), axis=0)
+    expected = np.linalg.norm(weights @ colour, axis=1)[:2] * fit.channels.innovation_sd[0]
+    assert_allclose([fit.standard_errors["lag"], amplitude.standard_error], expected, rtol=0.05)
 
 
 def test_each_channel_has_its_own_drift_and_noise():

@@ -82,10 +82,12 @@ def fit_known(samples: Samples, response: Response, settings: KnownSettings) -> 
         # An order that was given for the samples means nothing for their averages.
         found = _search(coarse, order)
         searched = _account_for_noise(found, None if order else order)
+        if found.point.problem is not coarse:
+            plain = plain.under_noise(_noise_of(plain(found.x), 1))
         near = plain.refine(found.x, lambda _: TUNING.near_enough)
         optimum = _account_for_noise(near, order, searched.minimum.x)
         if optimum.minimum is near:
-            # Least squares stands. Under slow noise it promises gains that mean nothing.
+            # The first fit stands. Under slow noise it promises gains that mean nothing.
             gain = TUNING.final_gain * max(uncertainty(near.point, optimum.noise).signal, 1)
             optimum = _Optimum(plain.refine(near.x, lambda _: gain), optimum.noise)
             searched = _Optimum(found, searched.noise)
@@ -164,11 +166,11 @@ def _result(
 
 
 def _search(problem: Regression, order: int | None) -> Minimum[Projection]:
-    """Find the peak of least squares that the noise does not mislead about.
+    """Find the response by least squares, unless a wandering baseline misleads it.
 
-    A wandering baseline can lift a slow, wrong peak above the true one. Whitening of the first
-    order takes out the wander, and cannot lean on a stop band. So its peak is taken instead,
-    unless least squares is against that by more than noise explains. Intervals admit both.
+    Such a baseline can lift a slow, wrong peak above the true one. Whitening of the first order
+    takes out the wander, and cannot lean on a stop band. So where it finds another response, it
+    stands in for least squares from here on.
     """
     found = problem.search(problem.space.start)
     if order == 0 or not problem.space.names:
@@ -177,12 +179,18 @@ def _search(problem: Regression, order: int | None) -> Minimum[Projection]:
     if np.median(partial) < TUNING.wandering:
         return found
     mild = problem.under_noise(partial)
-    other = problem.refine(mild.search(problem.space.start).x)
-    if _same_height(found.point, other.point, mild.whiten):
-        problem.other_peaks.append(found.x)
-        return other
-    problem.contenders.append(other.point)
-    return found
+    other = mild.search(problem.space.start)
+
+    # Correlate the two fitted signals, with each channel in units of its noise.
+    scale = np.sqrt(problem.counts / found.point.squares)[:, None]
+    first, second = (
+        scale * problem.drift.remove(problem.whiten(end.point.parts()[0])) for end in (found, other)
+    )
+    sizes = np.linalg.norm(first) * np.linalg.norm(second)
+    if np.vdot(first, second) >= TUNING.same_response * sizes:
+        return found
+    mild.other_peaks.append(found.x)
+    return other
 
 
 def _same_height(first: Projection, other: Projection, noise: Whitener) -> bool:
@@ -190,7 +198,7 @@ def _same_height(first: Projection, other: Projection, noise: Whitener) -> bool:
     base = first.problem
     weights = base.counts / first.squares
     moved = base.drift.remove(base.whiten(other.parts()[0] - first.parts()[0]))
-    exposure = np.sum(noise.colour(moved[:, None]) ** 2, axis=(1, 2))
+    exposure = np.sum(noise.colour(base.whiten.transpose(moved[:, None])) ** 2, axis=(1, 2))
     spread = exposure @ (uncertainty(first, noise).innovations * weights**2)
     return bool((other.value - first.value) ** 2 < TUNING.most_disagreement * spread)
 

@@ -294,6 +294,12 @@ class Whitener:
             self._matrices[channel] = sparse.csr_array(entries, (n, n))
         return self._matrices[channel]
 
+    def transpose(self, x: FloatArray) -> FloatArray:
+        """Map weights on whitened series, (channels, k, samples), to weights on the series."""
+        if not self.order:
+            return x
+        return np.array([own @ self.matrix(channel) for channel, own in enumerate(x)])
+
     def colour(self, x: FloatArray) -> FloatArray:
         """Map weights on the noise, (channels, k, samples), to weights on its innovations."""
         return self._solve(x, "N")

@@ -49,8 +49,6 @@ class Regression:
         self.total = np.sum(self.target**2, axis=1)
         #: Where the descents of `search` ended, other than at its best.
         self.other_peaks: list[FloatArray] = []
-        #: Peaks that another model of the noise prefers. Intervals admit them, however low.
-        self.contenders: list[Projection] = []
 
     def __call__(self, theta: FloatArray) -> "Projection":
         return Projection(self, theta)

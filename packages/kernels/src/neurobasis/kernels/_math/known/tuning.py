@@ -120,6 +120,8 @@ class Tuning:
     most_stopped: float = 0.05
     #: A baseline wanders if the residuals of least squares have this first autocorrelation.
     wandering: float = 0.9
+    #: Two fits have found the same response if their signals correlate this well.
+    same_response: float = 0.8
     #: A sum of squared normals exceeds ten times its mean with a probability of at most 0.2%.
     most_disagreement: float = 10.0
     #: Least squares that is within this gain of its optimum serves for that comparison.

@@ -57,8 +57,8 @@ def uncertainty(point: Projection, noise: Whitener) -> Uncertainty:
     coloured = noise is not problem.whiten
     innovations: FloatArray = point.residuals
     if coloured:
-        J = noise.colour(J)
-        innovations = noise(innovations)
+        J = noise.colour(problem.whiten.transpose(J))
+        innovations = noise(problem.whiten.restore(innovations[:, None])[:, 0])
     spent = X.rank + problem.drift.rank + noise.orders + free.sum() / n_channels
     freedom = np.maximum(problem.counts - spent, 1)
     innovation_variance = np.sum(innovations**2, axis=1) / freedom
@@ -106,13 +106,13 @@ def uncertainty(point: Projection, noise: Whitener) -> Uncertainty:
         rows = X.inverse[:, part]
         direct = X.combine(rows)  # (channels, conditions, samples)
         if coloured:
-            direct = noise.colour(direct)
+            direct = noise.colour(problem.whiten.transpose(direct))
         weighted = direct * (scaled[:, None] ** 2 if uneven else variance[:, None, None])
         shared[:, part] = weighted @ influence.mT
 
         # Their covariance with the samples gives that with the other amplitudes, and the signal.
         if coloured:
-            weighted = noise.restore(weighted)
+            weighted = problem.whiten(noise.restore(weighted).swapaxes(0, 1)).swapaxes(0, 1)
         weighted = problem.drift.remove(weighted.swapaxes(0, 1)).swapaxes(0, 1)
         amplitudes[:, part] += X.regress(weighted)
         units = np.broadcast_to(np.eye(rows.shape[1], n_conditions, first), rows.shape)
@@ -181,15 +181,11 @@ def trace_profiles(
         distances = [(end.theta - p.theta) @ p.curvature() @ (end.theta - p.theta) for p in peaks]
         if end.value < limit and min(distances) > scales.min():
             peaks.append(end)
-    starts = [(peak, best.value) for peak in peaks]
-    starts += [(peak, peak.value) for peak in problem.contenders]
 
     profiles = {}
     for i, (name, quantity) in enumerate(quantities.items()):
         ends = (space.lower[i], space.upper[i]) if i < len(theta) else (-np.inf, np.inf)
-        points = [
-            p for peak, least in starts for p in _walk(peak, quantity, least, scales[i], ends)
-        ]
+        points = [p for peak in peaks for p in _walk(peak, quantity, best.value, scales[i], ends)]
         values, roots = np.array(sorted(points)).T
         values = np.clip(values + quantity(theta)[0] - quantity(best.theta)[0], *ends)
         if i < len(theta):

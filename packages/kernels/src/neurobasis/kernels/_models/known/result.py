@@ -306,7 +306,8 @@ class ResponseFit(KnownInputFit):
         the noise is weak, and misleads if the family does not hold there. So it is used only if
         it finds a response, does not lean on frequencies that a filter has removed, and moves
         the fit no further than noise can explain. Otherwise the least-squares estimate stands,
-        with standard errors for autoregressive noise.
+        with standard errors for autoregressive noise. Where a wandering baseline misleads least
+        squares, first-order whitening stands in for it, and this is True.
     series : TimeSeries
         The recording. Runs that had their own clocks follow one another, far apart.
     fitted, drift : ndarray of shape (times, channels)
