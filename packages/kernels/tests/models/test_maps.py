@@ -111,7 +111,7 @@ def test_noise_alone_and_bad_input():
         fit_response_maps(np.ones((240, 3)), LAGGED, onsets=ONSETS, t_r=1.5)
 
 
-def test_a_study_in_python_and_by_the_command(tmp_path):
+def test_a_study_in_python_and_by_the_command(tmp_path, capsys):
     nibabel = pytest.importorskip("nibabel")
     raw, prepared = tmp_path / "sub-01/func", tmp_path / "derivatives/fmriprep/sub-01/func"
     raw.mkdir(parents=True)
@@ -147,6 +147,10 @@ def test_a_study_in_python_and_by_the_command(tmp_path):
     options = ["--drive", "z", "--drive-table", str(tmp_path / "z.csv"), "--family", "gaussian"]
     assert not main(["kernels", "map", image, "--confounds", table, "-o", str(out), *options])
     assert load(out / "maps.zip").conditions[-1] in (0, "drive")
+
+    pd.DataFrame({"time": np.arange(300), "z": np.nan}).to_csv(tmp_path / "z.csv", index=False)
+    assert main(["kernels", "map", image, "-o", str(out), *options])
+    assert "z.csv is empty" in " ".join(capsys.readouterr().err.split())
 
 
 def test_surfaces_and_a_physiological_drive_by_the_command(tmp_path):

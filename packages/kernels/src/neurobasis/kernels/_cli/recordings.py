@@ -328,6 +328,8 @@ def read_drives(runs: Runs, column: str, given: list[Path]) -> tuple[list[TimeSe
         if found is None:
             raise ValueError(f"No table of {run.name} has a column {column!r}. See --drive-table.")
         values = numeric_column(found.table, column, allow_missing=True)
+        if np.isnan(values).all():
+            raise ValueError(f"The column {column!r} of {found.path} is empty.")
         times = found.times
         if times is None and optional_column(found.table, "time") is not None:
             times = numeric_column(found.table, "time")
