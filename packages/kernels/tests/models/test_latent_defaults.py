@@ -18,6 +18,7 @@ from neurobasis.kernels import (
     SharedResponseModel,
     TimeSeries,
     compare_models,
+    filter_drive,
     make_multimodal_data,
 )
 from neurobasis.kernels._math.latent.groups import sample_depths, whitened, whitening_filters
@@ -202,6 +203,20 @@ def test_one_persons_breathing_has_no_lag_to_anothers_bold(recordings):
         model = SharedResponseGP(2, responses=ANY).fit({"p": data})
     lower, upper = limits(model, "lag")
     assert lower < -20 < 20 < upper
+
+
+def test_noiseless_breathing_gives_its_lag_on_nodes_that_are_affordable(recordings):
+    physiology = pd.read_csv(recordings / "picture_viewing_physiology.csv")
+    means = physiology.groupby(physiology.index // 10).mean()
+    breathing = TimeSeries(stats.zscore(means.respiration), means.time)
+    bold = pd.read_csv(recordings / "mt_event_related_bold.csv").bold.to_numpy()
+    times = 2.0 * np.arange(75)
+    added = filter_drive(Gaussian(1.5, 5), breathing, times)
+    slow = TimeSeries(stats.zscore(bold[600:1200].reshape(8, 75).T) + added / added.std(), times)
+    with pytest.warns(UserWarning, match="too nearly noiseless"):
+        model = SharedResponseGP(1, responses=ANY).fit({"p": {"fast": breathing, "slow": slow}})
+    assert_allclose([model.kernels_["slow"].lag, model.kernels_["slow"].width], [5, 1.5], atol=0.2)
+    assert len(model.latents_.times) < 2000  # ever finer nodes would take minutes
 
 
 def test_intervals_admit_a_second_peak():

@@ -134,15 +134,21 @@ def observations_to_condition_on(
     return Observations(streams, valid, rows, spans, reach)
 
 
-def nest(flat: Mapping[Any, Any]) -> Any:
+def nest_streams(flat: Mapping[Any, Any]) -> dict[Hashable, Any]:
     """Turn a dict by paths into nested dicts, leaving out the levels that are None."""
-    root: dict[Any, Any] = {}
+    root: dict[Hashable, Any] = {}
     for path, value in flat.items():
-        keys, level = [None, *(key for key in path if key is not None)], root
-        for key in keys[:-1]:
+        *parents, last = (key for key in path if key is not None)
+        level = root
+        for key in parents:
             level = level.setdefault(key, {})
-        level[keys[-1]] = value
-    return root.get(None, {})
+        level[last] = value
+    return root
+
+
+def nest(flat: Mapping[Any, Any]) -> Any:
+    """Nest likewise, but return the one value itself if all levels of its path are None."""
+    return nest_streams({("all", *path): value for path, value in flat.items()}).get("all", {})
 
 
 def domains(streams: Streams) -> dict[Hashable, tuple[float, float]]:

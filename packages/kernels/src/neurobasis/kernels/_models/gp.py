@@ -32,6 +32,7 @@ from neurobasis.kernels._inputs.streams import (
     domains,
     flatten,
     nest,
+    nest_streams,
     observations_to_fit,
     require_one_unit,
     require_overlap,
@@ -61,7 +62,16 @@ from neurobasis.kernels._math.latent.intervals import (
 from neurobasis.kernels._math.latent.slots import Slots
 from neurobasis.kernels._math.latent.tuning import TUNING
 
-from .latent import SHARED_STATE, LatentModel, Times, query, upgrade_shared
+from .latent import (
+    SHARED_STATE,
+    ByPair,
+    ByStream,
+    LatentModel,
+    OneOrNested,
+    Times,
+    query,
+    upgrade_shared,
+)
 from .summary import announce, parameter_table
 
 
@@ -347,12 +357,12 @@ class SharedResponseGP(LatentModel):
             self.covariance_[modality] = pd.DataFrame(covariance, index=names, columns=names)
 
     @property
-    def offsets_(self) -> Any:
+    def offsets_(self) -> ByPair[FloatArray]:
         """``[participant][modality]``: the baselines' mean over runs, of shape (features,)."""
         return self._by_pair(self._offsets)
 
     @property
-    def noise_(self) -> Any:
+    def noise_(self) -> ByPair[FloatArray] | ByPair[float]:
         """``[participant][modality]``: each feature's noise variance, NaN for a constant one.
 
         Under a prior on `noise`, it is the one variance that those features share.
@@ -360,9 +370,11 @@ class SharedResponseGP(LatentModel):
         variances = 1 / np.where(self._precisions > 0, self._precisions, np.nan)
         if self.noise is None:
             return self._by_pair(variances)
-        return nest({pair: float(np.fmax.reduce(variances[r])) for pair, r in self._rows.items()})
+        return nest_streams(
+            {pair: float(np.fmax.reduce(variances[r])) for pair, r in self._rows.items()}
+        )
 
-    def infer_latent(self, data: Data, times: Times = None) -> Any:
+    def infer_latent(self, data: Data, times: Times = None) -> OneOrNested[Estimate]:
         """Return the posterior means and variances of the latents, with the parameters frozen.
 
         Parameters
@@ -385,7 +397,7 @@ class SharedResponseGP(LatentModel):
         runs: Mapping[Hashable, Streams],
         posteriors: Mapping[Hashable, LatentPosterior],
         times: Times,
-    ) -> Any:
+    ) -> OneOrNested[Estimate]:
         results = {}
         for run, streams in runs.items():
             domain = domains(streams)[run]
@@ -403,7 +415,7 @@ class SharedResponseGP(LatentModel):
         n_samples: int = 100,
         times: Times = None,
         random_state: RandomStateLike = None,
-    ) -> Any:
+    ) -> OneOrNested[FloatArray]:
         """Draw whole time courses from the latents' posterior, with the parameters frozen.
 
         Unlike variances, draws carry the uncertainty of anything that spans several times, such
@@ -450,7 +462,7 @@ class SharedResponseGP(LatentModel):
         times: Times = None,
         *,
         noise: bool = False,
-    ) -> Any:
+    ) -> ByStream[Estimate]:
         """Predict streams from the others. The targets' values in `data` never enter.
 
         Parameters

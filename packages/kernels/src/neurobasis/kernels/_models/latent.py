@@ -6,7 +6,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -26,7 +26,7 @@ from neurobasis.kernels._inputs.streams import (
     check_features,
     domains,
     flatten,
-    nest,
+    nest_streams,
     observations_to_condition_on,
     reach_of,
     target_pairs,
@@ -48,6 +48,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Times: TypeAlias = ArrayLike | Mapping[Any, ArrayLike] | None
+_T = TypeVar("_T")
+#: Indexed as ``[participant][modality]``.
+ByPair: TypeAlias = dict[Hashable, dict[Hashable, _T]]
+#: Nested as the data were: below a participant come modalities, or runs if the data name them.
+ByStream: TypeAlias = dict[Hashable, dict[Hashable, _T | Any]]
+#: One result, or dicts of them where the data name runs or participants have their own.
+OneOrNested: TypeAlias = _T | Any
 
 
 #: What both models store once they are fitted.
@@ -181,6 +188,12 @@ class LatentModel(Saveable, BaseEstimator, ABC):  # type: ignore[misc]
                 f"The data also allow {', '.join(lags):.200}: the log posterior has another peak "
                 f"there, only {rival.value - best.value:.2g} lower."
             )
+        if fit is not None and fit.solver_error > TUNING.harmful_error:
+            self._cautions.append(
+                f"A signal is too brisk or too nearly noiseless for nodes {fit.step:.2g} apart, "
+                "and finer ones would take too long. The noise and the length scale absorb what "
+                "the nodes miss. Average the fastest modality over longer intervals."
+            )
         for caution in self._cautions:
             warnings.warn(caution, stacklevel=3)
 
@@ -224,16 +237,16 @@ class LatentModel(Saveable, BaseEstimator, ABC):  # type: ignore[misc]
             self._valid[tuple(stream)] = observations.valid[stream]
             self._seen[tuple(stream)] = int(series.mask.any(axis=1).sum())
 
-    def _by_pair(self, values: FloatArray) -> Any:
-        return nest({pair: values[rows] for pair, rows in self._rows.items()})
+    def _by_pair(self, values: FloatArray) -> ByPair[FloatArray]:
+        return nest_streams({pair: values[rows] for pair, rows in self._rows.items()})
 
     @property
-    def loadings_(self) -> Any:
+    def loadings_(self) -> ByPair[FloatArray]:
         """``[participant][modality]``: an array of shape (features, n_factors)."""
         return self._by_pair(self._loadings)
 
     @property
-    def explained_variance_(self) -> Any:
+    def explained_variance_(self) -> ByPair[FloatArray] | None:
         """``[participant][modality]``: the share of each feature's variance that was fitted.
 
         It counts variance within the training runs, and is NaN for a constant feature. A model
@@ -242,14 +255,16 @@ class LatentModel(Saveable, BaseEstimator, ABC):  # type: ignore[misc]
         return None if self._explained is None else self._by_pair(self._explained)
 
     @property
-    def participant_kernels_(self) -> Any:
+    def participant_kernels_(self) -> ByPair[Kernel]:
         """``[participant][modality]``: the kernel."""
-        return nest({pair: advanced(k, self.lag_offset_) for pair, k in self._kernels.items()})
+        return nest_streams(
+            {pair: advanced(k, self.lag_offset_) for pair, k in self._kernels.items()}
+        )
 
     @property
-    def valid_(self) -> Any:
+    def valid_(self) -> ByStream[BoolArray]:
         """The mask of the times that were used, nested as the data were."""
-        return nest(self._valid)
+        return nest_streams(self._valid)
 
     @property
     def retained_(self) -> float:
@@ -292,12 +307,14 @@ class LatentModel(Saveable, BaseEstimator, ABC):  # type: ignore[misc]
             return domain[0] + self._step * np.arange(count, dtype=float)
         return finite_vector("times", times)
 
-    def _predict(self, data: Data, targets: Any, source: str, times: Times, *, noise: bool) -> Any:
+    def _predict(
+        self, data: Data, targets: Any, source: str, times: Times, *, noise: bool
+    ) -> ByStream[Estimate]:
         streams = self._known(data)
         check_choice("source", source, ["within", "across", "both"])
         pairs = target_pairs(targets, streams, source, self._rows)
         predictions = self._predictions(streams, pairs, source, times, noise=noise, variances=True)
-        return nest(dict(predictions))
+        return nest_streams(dict(predictions))
 
     def _predictions(
         self,

@@ -48,7 +48,7 @@ from neurobasis.kernels._math.latent.regularised import (
 from neurobasis.kernels._math.latent.slots import Slots
 from neurobasis.kernels._math.latent.tuning import TUNING
 
-from .latent import SHARED_STATE, LatentModel, Times, query, upgrade_shared
+from .latent import SHARED_STATE, ByStream, LatentModel, OneOrNested, Times, query, upgrade_shared
 from .summary import announce
 
 
@@ -299,11 +299,11 @@ class SharedResponseModel(LatentModel):
         )
 
     @property
-    def latents_(self) -> Any:
+    def latents_(self) -> OneOrNested[Estimate]:
         """The training data's latents, as `infer_latent` returns them."""
         return self._estimates({run: Latents(*each) for run, each in self._latents.items()}, None)
 
-    def infer_latent(self, data: Data, times: Times = None) -> Any:
+    def infer_latent(self, data: Data, times: Times = None) -> OneOrNested[Estimate]:
         """Infer the latents of new data, with loadings, responses and standardisation frozen.
 
         Parameters
@@ -322,7 +322,9 @@ class SharedResponseModel(LatentModel):
         runs = by_run(self._known(data))
         return self._estimates({run: self._infer(own) for run, own in runs.items()}, times)
 
-    def predict(self, data: Data, targets: Any, source: str = "within", times: Times = None) -> Any:
+    def predict(
+        self, data: Data, targets: Any, source: str = "within", times: Times = None
+    ) -> ByStream[Estimate]:
         """Predict streams from the others. The targets' values in `data` never enter.
 
         The loadings were fitted to the targets, so judge predictions on a run that neither `fit`
@@ -431,7 +433,9 @@ class SharedResponseModel(LatentModel):
     def _infer(self, streams: Streams) -> Latents:
         return self._posterior(streams).latents
 
-    def _estimates(self, latents: Mapping[Hashable, Latents], times: Times) -> Any:
+    def _estimates(
+        self, latents: Mapping[Hashable, Latents], times: Times
+    ) -> OneOrNested[Estimate]:
         results = {}
         for run, each in latents.items():
             at = self._times(times, run, each.domain)

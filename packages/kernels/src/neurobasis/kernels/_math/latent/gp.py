@@ -17,7 +17,7 @@ from neurobasis.kernels._families.response import box_width
 
 from .data_term import descend
 from .diagnostics import unrelated_modalities
-from .gp_solvers import Banded, Grouped, cubic_grid, refined_step, require_exact
+from .gp_solvers import Banded, Grouped, cubic_grid, finest_step, refined_step, require_exact
 from .groups import Group, Observations, Stream, make_groups
 from .log_posterior import LogPosterior, PosteriorValue, Priors
 from .scan import Scan
@@ -81,7 +81,8 @@ def fit_gp(observations: Observations, slots: Slots, settings: GPSettings) -> GP
     with progress_bar(description="Fitting responses", progress=settings.progress) as bar:
         # Find the number of factors and the peaks, on coarse nodes.
         length = model.first_length(scan)
-        step = length / TUNING.first_nodes_per_length
+        roomy = finest_step(observations, TUNING.room_to_widen * model.support(slots.start), 1)
+        step = max(length / TUNING.first_nodes_per_length, roomy)
         peaks, log_evidence = _choose_factors(model, scan, length, step, bar.update)
 
         def finished(starts: list[PosteriorValue]) -> list[Peak]:
@@ -95,7 +96,8 @@ def fit_gp(observations: Observations, slots: Slots, settings: GPSettings) -> GP
         if settings.responses_only and _resolves_responses(point, step):
             peaks = finished([peak.point for peak in peaks])
         else:
-            finer, _ = model.refined(point, point.length / TUNING.nodes_per_length)
+            finest = finest_step(observations, model.support(point.theta), 1)
+            finer, _ = model.refined(point, max(point.length / TUNING.nodes_per_length, finest))
             while True:
                 step = finer
                 objective = model.objective(K, step)
@@ -272,7 +274,7 @@ class _Model:
     def objective(self, n_factors: int, step: float) -> LogPosterior:
         """Return the objective for a number of factors, on nodes that are `step` apart."""
         observations, slots = self.observations, self.slots
-        support = max(np.ptp(kernel.support) for kernel in slots.kernels(slots.start))
+        support = self.support(slots.start)
         envelopes = [slot.space.response.support_envelope() for slot in slots]
         reach = min(np.min(envelopes), 0.0), max(np.max(envelopes), 0.0)
         solvers: dict[Hashable, Banded | Grouped] = {}
@@ -295,12 +297,17 @@ class _Model:
             self.length_range,
         )
 
+    def support(self, theta: FloatArray) -> float:
+        """Return the longest range of lags that one of the responses covers."""
+        return max(float(np.ptp(kernel.support)) for kernel in self.slots.kernels(theta))
+
     def refined(self, point: PosteriorValue, step: float) -> tuple[float, float]:
         """Return a spacing that is fine enough for the longest run, and the error there."""
         if self.settings.exact:
             return step, 0.0
         evidence = max(point.term.evidence.values(), key=lambda e: sum(len(i.times) for i in e))
-        return refined_step(evidence, point.length, step)
+        finest = finest_step(self.observations, self.support(point.theta), point.W.shape[1])
+        return refined_step(evidence, point.length, step, finest)
 
 
 def rotated(W: FloatArray, anchors: list[int]) -> FloatArray:

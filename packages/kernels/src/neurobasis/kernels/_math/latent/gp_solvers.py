@@ -76,9 +76,11 @@ class LatentPosterior:
             require_exact(n_times, K)
             self.solver = GroupedPosterior(evidence, length)
         else:
-            step, self.error = refined_step(evidence, length, step)
+            support = _widest_support(evidence)
+            finest = finest_step(observations, support, K) / TUNING.finer_when_conditioning
+            step, self.error = refined_step(evidence, length, step, finest)
             (span,) = observations.spans.values()
-            grid = cubic_grid(span, observations.reach, step, K, _widest_support(evidence))
+            grid = cubic_grid(span, observations.reach, step, K, support)
             system = Operators(grid, trimmed=True).add_up(evidence)
             self.solver = BandedPosterior(grid, system, length)
 
@@ -136,14 +138,27 @@ def _widest_support(evidence: Sequence[Evidence]) -> float:
     return max(float(np.ptp(item.kernel.support)) for item in evidence)
 
 
-def refined_step(evidence: list[Evidence], length: float, step: float) -> tuple[float, float]:
-    """Halve the banded solver's spacing until it is accurate enough; return its error too.
+def finest_step(observations: Observations, support: float, n_factors: int) -> float:
+    """Return the spacing at which one solve of all runs takes as much work as the data warrant.
+
+    Noiseless signals would ask for ever finer nodes, and a solve's time goes as nodes × (band ×
+    factors)².
+    """
+    n_values = sum(series.values.size for series in observations.streams.values())
+    budget = max(TUNING.work_per_value * n_values, TUNING.least_work)
+    duration = sum(last - first + support for first, last in observations.spans.values())
+    return float((duration * (support * n_factors) ** 2 / budget) ** (1 / 3))
+
+
+def refined_step(
+    evidence: list[Evidence], length: float, step: float, finest: float
+) -> tuple[float, float]:
+    """Halve the spacing until it is accurate enough or would pass `finest`; return its error too.
 
     The error is the root mean square difference between its posterior means and the exact ones,
     in standard deviations of the noise, on a stretch from the middle of the run.
     """
     evidence = _excerpt(evidence)
-    K = evidence[0].score.shape[1]
     span = min(item.times[0] for item in evidence), max(item.times[-1] for item in evidence)
     ends = [0.0, *(end for item in evidence for end in item.kernel.support)]
     exact = Grouped().solve(evidence, length, by_length=False).moments
@@ -156,9 +171,8 @@ def refined_step(evidence: list[Evidence], length: float, step: float) -> tuple[
             error = max(error, math.sqrt(max(np.mean(gap * item.weigh(gap)), 0)))
 
         # Stop also where the next spacing would cost too much.
-        work = (2 * _widest_support(evidence) / step + 4) ** 2 * K**3
-        too_fine = 2 * length / step > TUNING.most_nodes_per_length
-        if error <= TUNING.banded_error or too_fine or work > TUNING.most_work_per_node:
+        too_fine = step / 2 < max(finest, length / TUNING.most_nodes_per_length)
+        if error <= TUNING.banded_error or too_fine:
             return step, error
         step /= 2
 

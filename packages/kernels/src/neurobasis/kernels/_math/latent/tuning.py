@@ -73,15 +73,23 @@ class Tuning:
     excerpt_groups: int = 6
     #: The banded solver's error that is accepted, in standard deviations of the noise.
     banded_error: float = 0.05
+    #: A fit that can afford no better than this warns, as it adds 4% to the noise's variance.
+    harmful_error: float = 0.2
     #: Factors and peaks are sought with this many nodes in a length scale.
     first_nodes_per_length: int = 3
     #: Responses alone need this many in the length scale and in their own width, to be right to 2%.
     nodes_for_responses: int = 2
     #: Otherwise the fit is finished with this many, which are doubled as needed.
     nodes_per_length: int = 6
-    #: It stops doubling at this many, or at this many operations for each node, to bound the time.
+    #: It stops doubling at this many.
     most_nodes_per_length: int = 200
-    most_work_per_node: float = 2e7
+    #: A fit takes hundreds of solves, so each may take this many operations for each value of the
+    #: data, or else this many in all: about 30 ms. Conditioning takes one solve, on finer nodes.
+    work_per_value: float = 1e4
+    least_work: float = 4e7
+    finer_when_conditioning: float = 4.0
+    #: The first search budgets for responses this many times wider than their start.
+    room_to_widen: float = 5.0
     #: Its operators leave out entries below this share of a row's norm, which narrows the band.
     negligible_tail: float = 1e-5
     #: The exact posterior is evaluated at this many times at once, to bound memory.
