@@ -104,7 +104,13 @@ class _Residuals:
             data, predictors = data.condensed(predictors)
         else:
             self.members = membership(groups, groups.max() + 1)
-            self.designs = self.members @ membership(data.design, len(data.multiples)).T
+            designs = self.members @ membership(data.design, len(data.multiples)).T
+
+            # Groups with equally many curves of each design are of one kind, and share matrices.
+            # No two sets of counts give one sum, as the cosines of integers are incommensurable.
+            keys = designs.sorted_indices() @ np.cos(np.arange(len(data.multiples)))
+            _, examples, self.kind, self.n_alike = np.unique_all(keys)
+            self.designs = designs.tocsr()[examples]  # (kinds, designs)
             self.n_units = np.array([groups.max() + 1, data.n_curves])
         self.data, self.groups = data, groups
         self.n_observations = sum(pattern.counts.sum() for pattern in data.patterns)
@@ -138,13 +144,14 @@ class _Residuals:
             reach = whiten @ roots[0]
             told, drawn = combine(self.designs, determined), self.members @ own
             doubt = reach @ invert(reach.T @ told @ reach + identity)[0] @ reach.T
-            shared = np.einsum("gkl,gl->gk", doubt, drawn)
-            pulls.append(drawn - np.einsum("gkl,gl->gk", told, shared))
-            informations.append((told - told @ doubt @ told).sum(axis=0))
+            shared = np.einsum("gkl,gl->gk", doubt[self.kind], drawn)
+            pulls.append(drawn - np.einsum("gkl,gl->gk", told[self.kind], shared))
+            informations.append(np.tensordot(self.n_alike, told - told @ doubt @ told, 1))
             spent = np.vdot(reach @ reach.T, informations[0])
             own = own - data.apply(determined, shared[self.groups])
             fitted = own + shared[self.groups]
-            information -= (determined @ combine(self.designs.T, doubt) @ determined).sum(axis=0)
+            by_design = combine(self.designs.T, self.n_alike[:, None, None] * doubt)
+            information -= (determined @ by_design @ determined).sum(axis=0)
 
         coefficients = fitted @ root.T
         explained = np.vdot(coefficients, 2 * self.cross - data.apply(self.grams, coefficients))
