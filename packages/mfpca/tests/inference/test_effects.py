@@ -153,5 +153,19 @@ def test_pseudo_curves_pass_on_a_whole_contrast_between_trials_with_different_ti
     fit = SparseMFPCA(levels=2).fit(curves)
     sample, signs = fit._domain().training_sample(), np.resize([1, -1], 400)
     shifted = sample.with_values(sample.values + signs[sample.curve, None])
-    before, after = (pseudo_curves(fit.model_, each, fit.grid_) for each in (sample, shifted))
+    before, after = (pseudo_curves(fit.model_, each, fit.grid_)[0] for each in (sample, shifted))
     assert np.mean(signs[:, None, None] * (after - before)) == pytest.approx(1, abs=0.05)
+
+
+def test_bands_count_the_noise_that_a_fitted_effect_took_up():
+    rng, t = np.random.default_rng(0), np.sort(np.random.default_rng(1).random((200, 5)))
+    arm = np.arange(200) % 2
+    signal = np.sin(3 * t) + arm[:, None] * np.exp(-(((t - 0.6) / 0.2) ** 2))
+    z = []
+    for _ in range(100):
+        y = signal + rng.normal(scale=0.3, size=t.shape) + rng.normal(scale=0.2, size=(200, 1))
+        fit = SparseMFPCA(formula="arm").fit(Curves.from_arrays(t, y, covariates={"arm": arm}))
+        bands = fit.effect_bands()
+        truth = np.exp(-(((bands.times - 0.6) / 0.2) ** 2))
+        z.append((bands.estimate[0, :, 0] - truth) / bands.standard_error[0, :, 0])
+    assert np.mean(np.square(z)) == pytest.approx(1, abs=0.15)  # 2.5 standard errors

@@ -102,7 +102,12 @@ def effect_bands(
         columns = np.hstack([columns, sample.predictors])
     if units.max() < 1:
         raise ValueError("Bands for the mean and effects need two or more groups; found one.")
-    estimates = iter(regress(pseudo_curves(fit.model_, sample, fit.grid_), columns, units))
+
+    # The fitted effects took up some noise before the residuals were smoothed. Both passes add to
+    # the error, so it is measured on residuals that are smoothed twice.
+    once, twice = pseudo_curves(fit.model_, sample, fit.grid_)
+    pairs = zip(regress(once, columns, units), regress(twice, columns, units), strict=True)
+    estimates = (error._replace(curve=plain.curve) for plain, error in pairs)
 
     def take(names: list[str], covered: str) -> Bands:
         found = [next(estimates) for _ in names]
@@ -141,7 +146,7 @@ def effect_test(
     # Under a fit that never saw the term, the pseudo-curves owe nothing to its labels.
     others = [name != term for name, own in fit._domain().terms.items() for _ in own]
     reduced = replace(sample, predictors=sample.predictors[:, others] if any(others) else None)
-    values = pseudo_curves(fit._refit(reduced), reduced, fit.grid_)
+    values, _ = pseudo_curves(fit._refit(reduced), reduced, fit.grid_)
     found = group_test(
         values.reshape(len(values), -1),
         fit.curves_.covariates.iloc[used].reset_index(drop=True),
@@ -209,8 +214,14 @@ class Estimate(NamedTuple):
 
 
 @single_threaded()
-def pseudo_curves(model: FactorModel, sample: Sample, times: FloatArray) -> FloatArray:
-    """Return each curve's pseudo-curve, of shape (curves, times, channels)."""
+def pseudo_curves(
+    model: FactorModel, sample: Sample, times: FloatArray
+) -> tuple[FloatArray, FloatArray]:
+    """Return each curve's pseudo-curve, of shape (curves, times, channels), smoothed in two ways.
+
+    The first has one pass of the smoother S, and the second a further pass over what that left:
+    ``S + S (I - S)``.
+    """
     assert model.roughness is not None
     n, rank = len(sample), model.loadings.shape[2]
     factors, determined, absorbed = _shrinkage(model, without_effects(model, sample))
@@ -219,21 +230,25 @@ def pseudo_curves(model: FactorModel, sample: Sample, times: FloatArray) -> Floa
     # so smoothing biases it little, and chance patterns of the effect itself hardly change it.
     scaled = model.loadings / np.sqrt(model.roughness)[:, None, None]
     penalty = (scaled.mT @ model.basis.penalty @ scaled).sum(axis=0) / n
-    unshrink = determined + penalty + TUNING.floor * np.eye(rank)
-    own = factors[:, :rank].copy()
-    factors[:, :rank] = np.linalg.solve(unshrink, own.T).T
+    shrinkage = determined + penalty + TUNING.floor * np.eye(rank)
+    own = factors[:, :rank]
+    parts = [(own, shrinkage)]
 
     # Differences within a group are shrunk further if its curves have different times.
     if sample.groups is not None:
         groups = np.unique(sample.groups, return_inverse=True)[1]
         means = membership(groups, groups.max() + 1) @ own / np.bincount(groups)[:, None]
-        within = unshrink - absorbed
-        factors[:, :rank] += (own - means[groups]) @ (
-            np.linalg.inv(within) - np.linalg.inv(unshrink)
-        )
+        parts = [(means[groups], shrinkage), (own - means[groups], shrinkage - absorbed)]
 
-    design = model.basis.matrix(times)
-    return model.joint().predict(design, factors, sample.predictors)
+    first, second = np.zeros((2, n, rank))
+    for part, shrunk in parts:
+        inverse = np.linalg.inv(shrunk)
+        first += part @ inverse
+        second += part @ inverse @ penalty @ inverse
+
+    design, joint = model.basis.matrix(times), model.joint()
+    once = joint.predict(design, np.hstack([first, factors[:, rank:]]), sample.predictors)
+    return once, once + np.tensordot(second, (design @ model.loadings).T, 1)
 
 
 def _shrinkage(model: FactorModel, sample: Sample) -> tuple[FloatArray, FloatArray, FloatArray]:
