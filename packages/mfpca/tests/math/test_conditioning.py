@@ -25,7 +25,8 @@ def test_posterior_loss_and_residuals(degree, rank, n_channels):
     model = FactorModel(basis, *parts, np.ones(rank), np.ones(n_channels))
     conditioner = Conditioner(curves.sample, basis)
     found, audited = conditioner.posterior(model, covariance=True), audit(conditioner, model)
-    left_out = conditioner.left_out_residuals(model, found)
+    errors, variances = conditioner.left_out_residuals(model, found)
+    left_out = errors / np.sqrt(variances)
     assert curves.sample.sizes.min() < 128 < curves.sample.sizes.max()
     for i in range(len(curves)):
         r, loadings, sigma = dense(model, curves[i])

@@ -107,3 +107,24 @@ def test_a_trackers_file_gives_the_components_of_the_cleaned_one():
     with pytest.warns(UserWarning, match="The value -1 stands"):
         fit = SparseMFPCA(n_basis=20).fit(Curves.from_table(table, **read))
     assert_allclose(fit.eigenvalues_[:3], clean.eigenvalues_[:3], rtol=1e-6)
+
+
+def test_the_high_values_of_a_skewed_channel_are_no_gross_errors():
+    table = pd.read_csv(real("pbcseq.csv"))
+    read = {"curve": "id", "time": "day", "channels": "bili"}
+    fit = SparseMFPCA().fit(Curves.from_table(table, **read))
+    assert len(fit.outliers_) <= 5  # of 1945; one limit for all values takes 77
+    assert 0.93 < fit.calibration().coverage < 0.97
+
+    table.loc[table["bili"].idxmax(), "bili"] = 410  # for 41.0
+    assert 410 in SparseMFPCA().fit(Curves.from_table(table, **read)).outliers_["value"].tolist()
+
+
+def test_intervals_for_new_values_follow_errors_that_grow_with_the_values():
+    rng = np.random.default_rng(0)
+    t, sizes = np.sort(rng.random((400, 12))), rng.uniform(1, 8, (400, 1))
+    curves = Curves.from_arrays(t, sizes * (1 + rng.normal(scale=0.1, size=t.shape)))
+    bands = SparseMFPCA().fit(curves).predict_bands(curves, [0.5], noise=True)
+    ratios = bands.standard_error[:, 0] / (0.1 * sizes)
+    assert_allclose(np.quantile(ratios, [0.3, 0.9]), 1.2, atol=0.6)
+    assert np.corrcoef(bands.standard_error.ravel(), sizes.ravel())[0, 1] > 0.95

@@ -143,22 +143,26 @@ def prediction_bands(
 
     design = model.basis.matrix(times, derivative)  # (times, basis functions)
     order = np.argsort(times)
-    error_variance = model.error.diagonal() if noise else 0.0
     df = model.band_df or _GAUSSIAN
     sound_level = level
     if noise and model.gross_share:  # A gross error falls outside, so more of the others must not.
         sound_level = min(level / (1 - model.gross_share), (1 + level) / 2)
-    factors, errors, multipliers = [], [], []
+    estimates, errors, multipliers, start = [], [], [], 0
     for _, posterior in condition_in_parts(fit.model_, screened.sound, ids, len(times)):
-        variance = (
-            _variances(model, design, posterior) + error_variance
-        )  # (curves, times, channels)
-        factors.append(posterior.mean)
+        curves = slice(start, start + len(posterior.mean))
+        start = curves.stop
+        predictors = None if sample.predictors is None else sample.predictors[curves]
+        estimate = model.predict(design, posterior.mean, predictors)  # (curves, times, channels)
+        error_variance = np.zeros_like(estimate)
+        if noise:
+            error_variance = model.error.diagonal() * model.error_factors(estimate) ** 2
+        variance = _variances(model, design, posterior) + error_variance
+        estimates.append(estimate)
         errors.append(np.sqrt(variance))
         if simultaneous:
             # The more a curve's error changes between neighbouring times, the wider its band.
-            steps = np.diff(design[order], axis=0)
-            step_variance = _variances(model, steps, posterior) + 2 * error_variance
+            step_variance = _variances(model, np.diff(design[order], axis=0), posterior)
+            step_variance += error_variance[:, order[1:]] + error_variance[:, order[:-1]]
             multipliers.append(simultaneous_factor(variance[:, order], step_variance, level, df))
         else:
             multipliers.append(np.full(len(variance), ndtri((1 + sound_level) / 2)))
@@ -170,7 +174,7 @@ def prediction_bands(
         fit,
         times,
         ids,
-        estimate=model.predict(design, np.concatenate(factors), sample.predictors),
+        estimate=np.concatenate(estimates),
         error=np.concatenate(errors),
         multipliers=np.concatenate(multipliers),
         level=level,

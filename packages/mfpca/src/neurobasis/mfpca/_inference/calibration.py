@@ -194,8 +194,12 @@ def _evaluate(model: FactorModel, sample: Sample, ids: pd.Index) -> _HeldOut:
     distance, sizes = np.concatenate(distances), screened.sound.sizes
     whole = Posterior(np.empty(0), np.empty(0), np.concatenate(logdets), distance)
 
+    # The measurement error's part of each variance follows the size of the prediction.
+    errors, variances = np.concatenate(residuals, axis=1)
+    growth = model.error_factors(sample.values - errors) ** 2
+    errors /= np.sqrt(variances + np.minimum(model.error.diagonal(), variances) * (growth - 1))
+
     # A gross error is a miss, but of bounded size. A code is no measurement at all.
-    errors = np.concatenate(residuals)
     row, channel, z, _ = screened.outliers
     errors[row, channel] = np.where(np.isinf(z), np.nan, z.clip(-_LARGEST_ERROR, _LARGEST_ERROR))
     seen = sizes > 0

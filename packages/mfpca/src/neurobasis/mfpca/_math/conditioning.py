@@ -239,19 +239,19 @@ class Conditioner:
         return result
 
     def left_out_residuals(self, model: FactorModel, posterior: Posterior) -> FloatArray:
-        """Standardise each observation by its prediction from the rest of its curve."""
+        """Return each observation's error given the rest of its curve, and its variance."""
         sample = self.sample
         patterns, pattern = sample.patterns
         precisions, _ = error_precisions(model.error, patterns)
         stacked = np.dstack([model.mean, model.loadings])
-        standardised = np.full_like(sample.values, np.nan)
+        found = np.empty((2, *sample.values.shape))
         step = max(1, _BATCH_ENTRIES // (len(stacked) * max(stacked.shape[1:])))
         for start in range(0, len(sample.times), step):
             rows = slice(start, start + step)
             at = (model.basis.matrix(sample.times[rows]) @ stacked).swapaxes(0, 1)
             curve, precision = sample.curve[rows], precisions[pattern[rows]]
 
-            # This is inv(Σ) r over the root of inv(Σ)'s diagonal, both by Woodbury's identity.
+            # The error is inv(Σ) r over inv(Σ)'s diagonal, both by Woodbury's identity.
             fitted = at[..., 0] + np.einsum("rak,rk->ra", at[..., 1:], posterior.mean[curve])
             pull = np.einsum("rab,rb->ra", precision, np.nan_to_num(sample.values[rows] - fitted))
             reach = precision @ at[..., 1:]
@@ -260,8 +260,9 @@ class Conditioner:
             spread = [piece @ posterior.covariance[each] for piece, each in pieces]
             explained = np.sum(np.concatenate(spread) * reach, axis=2)
             own = precision.diagonal(axis1=1, axis2=2) - explained
-            standardised[rows] = pull / np.sqrt(np.where(own > 0, own, np.nan))
-        return standardised
+            variance = 1 / np.where(own > 0, own, np.nan)
+            found[:, rows] = pull * variance, variance
+        return found
 
     def _batches(self, longest: int, rank: int) -> Iterator[_Batch]:
         """Group the short curves by length, longest first, so that little is padding."""

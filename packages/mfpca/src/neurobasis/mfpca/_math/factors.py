@@ -22,7 +22,7 @@ class FitFailure(ValueError):
 def _upgrade_from_1(state: dict[str, Any]) -> None:
     """Version 1 had no effects, no level for groups and no gross errors."""
     absent = ["effects", "roughness", "group_loadings", "group_eigenvalues", "ranks"]
-    absent += ["gross_share", "gross_limits", "band_df"]
+    absent += ["gross_share", "gross_limits", "error_trend", "band_df"]
     state.update(dict.fromkeys(absent), codes=np.empty((0, 2)), inflation=1.0)
 
 
@@ -56,6 +56,9 @@ class FactorModel:
     band_df: float | None = None
     gross_share: float | None = None  # the probability of a gross error; None if there are none
     gross_limits: FloatArray | None = None  # (channels,): in SDs of a value, given its curve
+    #: Each channel's lowest and highest expected value, and the factors of the error's SD at those
+    #: two, of shape (channels, 2, 2). None means that the errors are of one size.
+    error_trend: FloatArray | None = None
     #: The (channel, value) of each code for a lost sample.
     codes: FloatArray = field(default_factory=lambda: np.empty((0, 2)))
 
@@ -123,6 +126,13 @@ class FactorModel:
             assert predictors is not None
             curves += np.tensordot(predictors, (design @ self.effects).T, 1)
         return curves
+
+    def error_factors(self, expected: FloatArray) -> FloatArray:
+        """Return the error's SD at expected values of shape (..., channels), over its average."""
+        factors = np.ones(expected.shape)
+        for a, line in enumerate(() if self.error_trend is None else self.error_trend):
+            factors[..., a] = np.interp(expected[..., a], *line)
+        return factors
 
     def scores(self, factors: FloatArray, count: int) -> FloatArray:
         """Scale the first factors of each curve to scores."""

@@ -17,8 +17,8 @@ from neurobasis.mfpca._math.factors import FactorModel, FitFailure, balancing_we
 from neurobasis.mfpca._math.outliers import (
     Outliers,
     find_codes,
-    find_limits,
     find_outliers,
+    fit_limits,
     is_beyond,
     mark_codes,
     robust_spreads,
@@ -113,8 +113,7 @@ def fit_likelihood(
         n_gross = np.count_nonzero(gross) - np.count_nonzero(is_code)
         share = min((n_gross + 1) / (sample.sizes.sum() + 1), TUNING.most_gross)
         model = replace(model, gross_share=float(share), codes=codes)
-        outliers, limits = find_limits(model, sample, gross)
-        model = replace(model, gross_limits=limits)
+        model, outliers = fit_limits(model, sample, gross)
         before, gross = gross, outliers.mask(sample)
         codes = find_codes(sample.values, gross, spreads, TUNING.least_repeats)
         if not np.array_equal(codes, model.codes):

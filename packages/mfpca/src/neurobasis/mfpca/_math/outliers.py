@@ -7,6 +7,7 @@ data lose nothing, and curves on a shared grid still share one design.
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from neurobasis.mfpca._math.statistics import Layout, Statistics, as_channels
 from neurobasis.mfpca._math.tuning import TUNING
 
 _NORMAL_MAD = 0.6745  # the median absolute deviation of a standard normal variable
+_MAD_ERROR = 1.166  # its relative standard error, times the root of the number of values
 
 
 class Outliers(NamedTuple):
@@ -90,14 +92,23 @@ def sound_probability(z: FloatArray, limit: FloatArray) -> FloatArray:
 def robust_spreads(sample: Sample, values: FloatArray) -> tuple[FloatArray, FloatArray]:
     """Return the median and a robust SD of each channel's `values`, one for each of the sample's.
 
-    The SD is infinite if most values are equal. Of very many curves, a part is enough.
+    The SD is infinite if most values are equal.
     """
+    return _median_and_spread(values[_enough_rows(sample)])
+
+
+def _enough_rows(sample: Sample) -> IntArray:
+    """Return the rows that a median needs. Of very many curves, a part is enough."""
     stride = min(
         sample.counts.sum(axis=0).min() // TUNING.median_values,
         np.count_nonzero(sample.counts, axis=0).min() // TUNING.median_curves,
     )
     if stride > 1:
-        values = values[sample.rows_of(sample.thinned(int(stride)))]
+        return sample.rows_of(sample.thinned(int(stride)))
+    return np.arange(len(sample.times))
+
+
+def _median_and_spread(values: FloatArray) -> tuple[FloatArray, FloatArray]:
     centres = np.nanmedian(values.T, axis=1)
     spreads = np.nanmedian(np.abs(values - centres).T, axis=1) / _NORMAL_MAD
     return centres, np.where(spreads > 0, spreads, np.inf)
@@ -137,20 +148,54 @@ def mark_codes(values: FloatArray, codes: FloatArray) -> BoolArray:
     return marks
 
 
-def find_limits(
+def fit_limits(
     model: FactorModel, sample: Sample, gross: BoolArray
-) -> tuple[Outliers, FloatArray]:
-    """Return the outliers of the curves that were fitted without `gross`, and each channel's limit.
+) -> tuple[FactorModel, Outliers]:
+    """Give limits to a model that was fitted without `gross`, and return its curves' outliers.
 
     Gross errors that were fitted inflate the error's variance, and would hide behind it. So the
     limit is a multiple of the standardised errors' robust SD.
     """
     is_code = mark_codes(sample.values, model.codes)
-    sample = without_effects(model, sample.without(is_code))
-    first = _standardised_errors(model, sample, np.zeros_like(gross))[0]
-    z = first if not (gross & ~is_code).any() else _standardised_errors(model, sample, gross)[0]
-    limits = TUNING.gross_limit * robust_spreads(sample, z)[1].clip(TUNING.least_spread, 1)
-    return _screen(model, sample, is_code, limits, first), limits
+    sample = sample.without(is_code)
+    first = errors = _standardised_errors(model, sample, np.zeros_like(gross))
+    if (gross & ~is_code).any():
+        errors = _standardised_errors(model, sample, gross)
+
+    # Errors of concentrations and weights grow with the values; the largest would pass for gross.
+    rows = _enough_rows(sample)
+    z = errors.z[rows]
+    expected = sample.values[rows] - z * errors.spreads(rows)
+    lines = [_error_trend(*channel) for channel in zip(expected.T, z.T, strict=True)]
+    model = replace(model, error_trend=np.array(lines))
+
+    spreads = _median_and_spread(z / model.error_factors(expected))[1]
+    model = replace(model, gross_limits=TUNING.gross_limit * spreads.clip(TUNING.least_spread, 1))
+    return model, _screen(model, sample, is_code, first.z)
+
+
+def _error_trend(expected: FloatArray, z: FloatArray) -> FloatArray:
+    """Return one channel's extreme expected values, and the relative SD of `z` at each.
+
+    The SD follows a line through the medians of the lowest and the highest third of the expected
+    values, if those differ by more than chance. Its mean square is one.
+    """
+    seen = np.flatnonzero(~np.isnan(z))
+    seen = seen[np.argsort(expected[seen])]
+    expected, sizes = expected[seen], np.abs(z[seen])
+    third = max(len(seen) // 3, 1)
+    levels = np.median([expected[:third], expected[-third:]], axis=1)
+    low, high = np.median([sizes[:third], sizes[-third:]], axis=1) + TUNING.floor
+
+    # A few expected values may be drawn far out by gross errors that are still unknown.
+    n_far = int(TUNING.far_share * len(seen))
+    ends = expected[[n_far, -1 - n_far]]
+    chance = TUNING.trend_evidence * _MAD_ERROR * math.sqrt(2 / third)
+    if abs(math.log(high / low)) < chance or levels[0] == levels[1]:
+        return np.array([ends, [1, 1]])
+    line = low + (high - low) * (ends - levels[0]) / np.ptp(levels)
+    line = line.clip(min(low, high) / 2)
+    return np.array([ends, line / np.sqrt(np.mean(np.interp(expected, ends, line) ** 2))])
 
 
 def find_outliers(model: FactorModel, sample: Sample) -> Outliers:
@@ -158,34 +203,34 @@ def find_outliers(model: FactorModel, sample: Sample) -> Outliers:
     if model.gross_limits is None or not sample.sizes.any():
         return Outliers.none()
     is_code = mark_codes(sample.values, model.codes)
-    sample = without_effects(model, sample.without(is_code))
-    first = _standardised_errors(model, sample, np.zeros_like(is_code))[0]
-    return _screen(model, sample, is_code, model.gross_limits, first)
+    sample = sample.without(is_code)
+    first = _standardised_errors(model, sample, np.zeros_like(is_code))
+    return _screen(model, sample, is_code, first.z)
 
 
-def _screen(
-    model: FactorModel, sample: Sample, is_code: BoolArray, limits: FloatArray, z: FloatArray
-) -> Outliers:
+def _screen(model: FactorModel, sample: Sample, is_code: BoolArray, z: FloatArray) -> Outliers:
     """Set aside the worst values until none is gross, given the errors `z` while all are kept."""
+    limits = model.gross_limits
+    assert limits is not None
+
     # Curves are independent, so only those with a suspect value need a second look.
     suspects = np.unique(sample.curves_of(np.flatnonzero(is_beyond(z, limits)) // len(limits)))
-    rows = sample.rows_of(suspects)
-    part, z = sample.take(suspects), z[rows]
-    gross, spread = np.zeros(z.shape, bool), np.ones(z.shape)
+    rows, part = sample.rows_of(suspects), sample.take(suspects)
+    gross = np.zeros(part.values.shape, bool)
+    z, spread = np.zeros((2, *gross.shape))
 
     # Each pass takes the curves that the last one changed. It ends a cycle, in which a cluster of
     # values is taken back and set aside again, by taking each value back only once.
-    restored = np.zeros_like(gross)
+    restored, changed = np.zeros_like(gross), np.arange(len(part))
     for _ in range(TUNING.most_screenings if len(suspects) else 0):
+        own = part.rows_of(changed)
+        z[own], spread[own] = _widened_errors(model, part.take(changed), gross[own])
         verdict = _verdict(part, np.abs(z), gross, limits) | (gross & restored)
         changed = np.unique(part.curve[(verdict != gross).any(axis=1)])
         if not len(changed):
             break
         restored |= gross & ~verdict
-        gross, own = verdict, part.rows_of(changed)
-        z[own], at_gross = _standardised_errors(model, part.take(changed), gross[own])
-        row, channel = np.nonzero(gross[own])
-        spread[own[row], channel] = at_gross
+        gross = verdict
 
     # List them with the codes, in the order of the rows.
     row, channel = np.nonzero(gross)
@@ -208,14 +253,34 @@ def without_effects(model: FactorModel, sample: Sample) -> Sample:
     return sample.with_values(sample.values - np.column_stack(shifts))
 
 
-def _standardised_errors(
+class _Errors(NamedTuple):
+    """Each value's error, given its curve's other sound values."""
+
+    z: FloatArray  # (rows, channels): over its SD
+    channel_spreads: list[FloatArray]  # that SD, as views that curves on a grid can share
+
+    def spreads(self, rows: IntArray) -> FloatArray:
+        """Return the SDs of some rows."""
+        return as_channels([each.flat[rows] for each in self.channel_spreads])
+
+
+def _widened_errors(
     model: FactorModel, sample: Sample, gross: BoolArray
 ) -> tuple[FloatArray, FloatArray]:
-    """Return each value's error over its SD given the curve's other sound values.
+    """Return the standardised errors and their SDs, which widen where the errors are large."""
+    errors = _standardised_errors(model, sample, gross)
+    spreads = errors.spreads(np.arange(len(gross)))
+    factors = np.fmax(model.error_factors(sample.values - errors.z * spreads), 1)
+    return errors.z / factors, spreads * factors
 
-    That SD comes second, for the `gross` values alone. Only the proven components are fitted. The
-    remainder counts as error, which keeps this fast and errs towards keeping a value.
+
+def _standardised_errors(model: FactorModel, sample: Sample, gross: BoolArray) -> _Errors:
+    """Compare each value with its prediction from the curve's other values that are not `gross`.
+
+    Only the proven components are fitted. The remainder counts as error, which keeps this fast and
+    errs towards keeping a value.
     """
+    sample = without_effects(model, sample)
     loadings, rest = model.split()
     layout, (q, r) = Layout(sample.without(gross), model.basis), model.basis.band
     rest_bands = (rest @ rest.mT)[:, q, r]
@@ -236,12 +301,13 @@ def _standardised_errors(
         is_gross = gross[:, a].reshape(layout.rows_shape)
         if gross.any():
             variance = np.where(is_gross, noise + excess + doubt, variance)
-            spreads.append(np.sqrt(variance).ravel())
+            left = np.where(is_gross, 1, left)
+        spreads.append(np.broadcast_to(np.sqrt(variance) / left, layout.rows_shape))
         residuals = layout.values(factors.mean, np.column_stack([model.mean[a], own]))
         np.subtract(sample.values[:, a].reshape(layout.rows_shape), residuals, out=residuals)
         residuals /= np.sqrt(variance)
         errors.append(residuals.ravel())
-    return as_channels(errors), as_channels(spreads)[gross] if spreads else np.empty(0)
+    return _Errors(as_channels(errors), spreads)
 
 
 def _verdict(sample: Sample, sizes: FloatArray, gross: BoolArray, limits: FloatArray) -> BoolArray:

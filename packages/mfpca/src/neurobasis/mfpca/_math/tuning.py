@@ -92,6 +92,10 @@ class Tuning:
     #: is merely unusual is news about its curve. The robust SD is at least this share of the SD.
     gross_limit: float = 9.0
     least_spread: float = 0.3
+    #: The error's SD changes with the expected value if that is shown by so many standard errors.
+    #: It is constant in this share of the values at either end.
+    trend_evidence: float = 4.0
+    far_share: float = 0.005
     #: Their Cauchy distribution's width, in SDs of the error, and their highest probability.
     gross_width: float = 10.0
     most_gross: float = 0.05
