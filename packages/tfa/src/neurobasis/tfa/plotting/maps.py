@@ -32,7 +32,7 @@ from neurobasis.tfa.plotting.levels import (
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_FEW_LABELS, _MOST_LABELS = 20, 60
+_MOST_LABELS = 60
 _ZOOM = 1.6  # of the subcortex, against the inflated cortex
 _MARGIN = 16.0
 _GREY = "C7"  # in matplotlib's cycle; it would vanish among the sulci
@@ -149,18 +149,15 @@ def _plot_discs(
         sheet.ax.add_collection(discs, autolim=False)
         for k in chosen if parts.shape[1] > 1 else ():
             sheet.ax.plot(*places[parts[k]].T, color=factor_color(k), linewidth=0.9)
-        # A number that would be written over a stronger factor's is left to the other views.
-        written = np.empty((0, 2))
-        for k in sorted(labelled, key=lambda k: -strengths[k]):
-            room = (scene.high - scene.low).max() * np.array([0.025 * len(str(k)), 0.035])
-            hidden = (np.abs(written - places[parts[k, 0]]) < room).all(axis=1).any()
-            if hidden and len(labelled) > _FEW_LABELS:
-                continue
-            written = np.vstack([written, places[parts[k]]])
-            for place in places[parts[k]]:
-                sheet.text(place, str(k), va="center", fontsize=7)
         sheet.directions(view, shift)
-    return sheet.finish()
+
+    # The strongest factors' numbers get the first choice of a place.
+    ax = sheet.finish()
+    numbered = parts[sorted(labelled, key=lambda k: -strengths[k])].ravel()
+    texts = [str(i // parts.shape[1]) for i in numbered]
+    for view, shift in sheet.panels[0]:
+        write_labels(ax, centroids[numbered][:, [view.right, view.up]] + shift, texts)
+    return ax
 
 
 def plot_factor_maps(
