@@ -20,6 +20,7 @@ from neurobasis.encoding import (
     band_test,
     banded_ridge_model,
     feature_sets_design,
+    group_table,
     permutation_test,
     refit_permutation_test,
     run_banded_ridge,
@@ -277,6 +278,46 @@ def test_delays_longer_than_the_runs_are_refused():
         BandedRidgeCV(delays=[1, 10]).fit(X, X, runs)
     with pytest.raises(ValueError, match="outside every run"):
         banded_ridge_model(X, feature_sets_design({"a": X}, runs=runs, delays=[-12]))
+
+
+def listeners(n_subjects=9):
+    """Everyone hears one story. It drives all responses, but its meaning only a and b."""
+    rng = np.random.default_rng(0)
+    bands = {"meaning": smooth(rng, 200, 3), "sound": smooth(rng, 200, 2)}
+    evoked = 2 * smooth(rng, 200, 62)
+    evoked[:, :2] = bands["meaning"].sum(axis=1, keepdims=True)
+    design = feature_sets_design(bands, time_series=True)
+    subjects = {}
+    for subject in range(n_subjects):
+        Y = pd.DataFrame(evoked + smooth(rng, 200, 62), columns=["a", "b", *map(str, range(60))])
+        model = banded_ridge_model(Y, design, 4, purge=3, delta_sets="all", return_predictions=True)
+        subjects[f"s{subject}"] = model, run_banded_ridge(model)
+    return subjects
+
+
+def test_a_group_table_tells_an_effect_from_a_chance_match_to_the_story():
+    subjects = listeners()
+    table = group_table(subjects)
+    correlations = [result.metrics["correlation"] for _, result in subjects.values()]
+    assert_allclose(table["group_correlation_estimate"], np.mean(correlations, axis=0))
+    assert (table["group_correlation_p_corrected"].iloc[2:] <= 0.05).sum() > 3
+    for measure in ("correlation", "unique_meaning"):
+        assert table[f"group_{measure}_significant"].dropna().index.tolist() == ["a", "b"]
+    assert table["group_unique_sound_significant"].isna().all()
+
+    people = pd.DataFrame({"arm": list("xxxxyyyyy")}, index=list(subjects)).iloc[::-1]
+    difference = np.mean(correlations[4:], axis=0) - np.mean(correlations[:4], axis=0)
+    assert_allclose(group_table(subjects, people, "arm")["group_correlation_estimate"], difference)
+
+
+def test_a_group_table_refuses_subjects_that_cannot_be_compared():
+    subjects = listeners(2)
+    model, result = subjects["s1"]
+    renamed = replace(result, metrics=result.metrics.rename(index={"a": "b", "b": "a"}))
+    with pytest.raises(ValueError, match="s1 and s0 have different responses"):
+        group_table(subjects | {"s1": (model, renamed)})
+    with pytest.raises(ValueError, match="return_predictions=True"):
+        group_table(subjects | {"s1": (model, replace(result, predictions=None))})
 
 
 def test_alice():

@@ -6,6 +6,7 @@ from neurobasis.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from . import plotting
+    from ._inference.group import group_table
     from ._inference.scores import noise_ceiling, prediction_scores, score_repeats, split_r2
     from ._inference.significance import band_test, permutation_test, refit_permutation_test
     from ._inputs.design import FeatureSetsDesign, add_delays, feature_sets_design
@@ -31,6 +32,7 @@ __all__ = [
     "banded_ridge_model",
     "event_features",
     "feature_sets_design",
+    "group_table",
     "noise_ceiling",
     "permutation_test",
     "plotting",

@@ -171,6 +171,8 @@ def group_report(
         caption = f"Where the p over subjects, corrected for the family-wise error, is ≤ {LEVEL}."
         if not corrected.count():
             corrected, caption = table[statistic], "Nothing is significant: there is no threshold."
+            if "q_stimulus" in table:  # Only a mean above 0 was tested.
+                corrected = corrected.clip(lower=0)
         report_map(
             report, corrected.to_numpy(), found.space, label=statistic, caption=caption, mesh=mesh
         )

@@ -21,7 +21,7 @@ from neurobasis.core.typing import IntArray
 from neurobasis.encoding._inference.group import SubjectScores
 from neurobasis.encoding._inference.significance import out_of_fold_gains
 from neurobasis.encoding._inference.surrogates import Gains, Surrogates
-from neurobasis.encoding._inputs.repeats import compared_features, find_stimuli
+from neurobasis.encoding._inputs.repeats import compared_features, stimuli_of_group
 
 from . import analysis
 from .bands import pair_bands
@@ -36,7 +36,7 @@ _OWN_SPACES = ("t1w", "t2w", "anat", "func", "fsnative", "individual", "boldref"
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """A subject's study, and for each of its runs the number of the stimulus in the whole group."""
+    """A subject's study, and for each of its rows the number of the stimulus in the whole group."""
 
     name: str
     study: Study
@@ -45,8 +45,8 @@ class Subject:
     def surrogates(self) -> Surrogates:
         """Return how the scored runs are scrambled, together with other subjects' of a stimulus."""
         study = self.study
-        runs = study.codes[study.rows(test=study.has_test)]
-        return Surrogates(study.cleaning(test=study.has_test), self.stimuli[runs])
+        rows = study.rows(test=study.has_test)
+        return Surrogates(study.cleaning(test=study.has_test), self.stimuli[rows])
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,16 +194,16 @@ def _batches(subjects: list[Subject]) -> list[list[Subject]]:
 
 
 def _stimuli_of_group(studies: list[Study]) -> list[IntArray]:
-    """Number the stimulus of each subject's runs, so that the numbers agree between subjects."""
+    """Number the stimulus of each subject's rows, so that the numbers agree between subjects."""
     by_band: dict[str, list[pd.DataFrame]] = {}
     for study in studies:
         for band, table in study.features().items():
             by_band.setdefault(band, []).append(table.iloc[:, compared_features(table.shape[1])])
-    bands = [pd.concat(tables).fillna(0).to_numpy() for tables in by_band.values()]
-    lengths = [length for study in studies for length in study.runs.lengths]
-    codes = np.repeat(np.arange(len(lengths)), lengths)
-    of_run = find_stimuli(bands, codes)[np.cumsum(lengths) - 1]
-    return np.split(of_run, np.cumsum([len(study.runs) for study in studies])[:-1])
+
+    # A condition that a subject lacks is 0 throughout.
+    ends = np.cumsum([len(study.codes) for study in studies])[:-1]
+    bands = [np.split(pd.concat(tables).fillna(0).to_numpy(), ends) for tables in by_band.values()]
+    return stimuli_of_group(list(zip(*bands, strict=True)), [study.codes for study in studies])
 
 
 def _check_one_space(runs: Runs) -> None:

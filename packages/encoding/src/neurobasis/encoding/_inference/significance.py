@@ -145,23 +145,24 @@ def band_test(model: BandedRidgeModel, result: BandedRidgeResult) -> Permutation
     ----------
     Diebold and Mariano (1995), Journal of Business and Economic Statistics 13, 253.
     """
-    _check_model(model)
-    predictions = getattr(result, "predictions", None)
-    if predictions is None or predictions.shape != model.responses.data.shape:
-        raise ValueError(
-            "result must be run_banded_ridge's for this model, and hold its predictions. Give "
-            "banded_ridge_model return_predictions=True."
-        )
-    gains = partial(out_of_fold_gains, model, result, _surrogates(model), slice(None))
+    check_evaluation(model, result)
+    gains = partial(out_of_fold_gains, model, result, surrogates_of(model), slice(None))
     table = result.metrics[["correlation"]].copy()
     table["p"] = ndtr(-gains(None).total)
     table["q"] = fdr_p_values(table["p"])
-    for name, reduced in result.reduced_metrics.items():
+    for name in result.reduced_metrics:
         band = name.removeprefix("without_")
-        table[f"unique_{band}"] = result.metrics["r2"] - reduced["r2"]
+        table[f"unique_{band}"] = out_of_fold_measure(result, band)
         table[f"p_unique_{band}"] = ndtr(-gains(band).total)
         table[f"q_unique_{band}"] = fdr_p_values(table[f"p_unique_{band}"])
     return PermutationResult(table, 0, result.space)
+
+
+def out_of_fold_measure(result: BandedRidgeResult, band: str | None) -> pd.Series:
+    """Return each response's correlation, or the R² that it loses without `band`."""
+    if band is None:
+        return result.metrics["correlation"]
+    return result.metrics["r2"] - result.reduced_metrics[f"without_{band}"]["r2"]
 
 
 def out_of_fold_gains(
@@ -232,7 +233,7 @@ def refit_permutation_test(
     responses = model.responses
     null_bytes = 32 * n_draws * responses.n_responses
     require_memory(null_bytes, "The null distribution", "Use fewer permutations.")
-    surrogates = _surrogates(model)
+    surrogates = surrogates_of(model)
     rng = as_generator(random_state)
 
     # Only what the nuisance and the runs' confounds leave is scrambled.
@@ -283,10 +284,22 @@ def _r2_of_draws(model: BandedRidgeModel, stack: FloatArray, n_jobs: int | None)
     return full.r2.reshape(n_draws, -1)
 
 
-def _surrogates(model: BandedRidgeModel) -> Surrogates:
+def surrogates_of(model: BandedRidgeModel) -> Surrogates:
+    """Return how a model's responses are scrambled."""
     design = model.design
     cleaning = design.cleaning or RunCleaning(run_codes(design.runs, len(design.X)))
     return Surrogates(cleaning, design.stimuli)
+
+
+def check_evaluation(model: BandedRidgeModel, result: BandedRidgeResult) -> None:
+    """Refuse a result that is not this model's, or that has no predictions."""
+    _check_model(model)
+    predictions = getattr(result, "predictions", None)
+    if predictions is None or predictions.shape != model.responses.data.shape:
+        raise ValueError(
+            "result must be run_banded_ridge's for this model, and hold its predictions. Give "
+            "banded_ridge_model return_predictions=True."
+        )
 
 
 def _check_model(model: BandedRidgeModel) -> None:

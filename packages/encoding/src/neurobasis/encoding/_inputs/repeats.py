@@ -51,6 +51,19 @@ def find_stimuli(bands: Sequence[FloatArray], codes: IntArray) -> IntArray:
     return np.unique(of_run, return_inverse=True)[1][codes]
 
 
+def stimuli_of_group(
+    bands: Sequence[Sequence[FloatArray]], codes: Sequence[IntArray]
+) -> list[IntArray]:
+    """Number each row's stimulus so that subjects agree, given each one's bands and run codes."""
+    stacked = [
+        np.vstack([own[:, compared_features(own.shape[1])] for own in band])
+        for band in zip(*bands, strict=True)
+    ]
+    firsts = np.cumsum([0, *(own.max() + 1 for own in codes[:-1])])
+    all_codes = np.concatenate([own + first for own, first in zip(codes, firsts, strict=True)])
+    return np.split(find_stimuli(stacked, all_codes), np.cumsum([len(own) for own in codes])[:-1])
+
+
 def compared_features(width: int) -> IntArray:
     """Return the columns by which a band's runs are compared."""
     return np.linspace(0, width - 1, min(width, _COMPARED)).round().astype(np.intp)
