@@ -171,7 +171,7 @@ class Scene:
             return np.where(head, picture, np.nan), extent
         low, high = self.low[view.depth], self.high[view.depth]
         slices = self._slices(view, np.linspace(low, high, 16), order=0)
-        outline = _without_holes((slices > _HEAD_LEVEL).any(axis=0))
+        outline = _without_holes(np.nan_to_num(slices).max(axis=0) > _HEAD_LEVEL)
         # A little off the midline, which is mostly fluid.
         picture, _ = self.anatomy(view, low + 0.47 * (high - low))
         return np.where(outline & np.isnan(picture), 0.85, picture), extent
