@@ -128,3 +128,21 @@ def test_intervals_for_new_values_follow_errors_that_grow_with_the_values():
     ratios = bands.standard_error[:, 0] / (0.1 * sizes)
     assert_allclose(np.quantile(ratios, [0.3, 0.9]), 1.2, atol=0.6)
     assert np.corrcoef(bands.standard_error.ravel(), sizes.ravel())[0, 1] > 0.95
+
+
+def test_long_gaps_in_dense_curves_are_filled_about_as_well_as_by_a_line():
+    table = pd.read_csv(real("pupil.csv")).replace(-1, np.nan)
+    truth, times = table["left"].to_numpy().reshape(48, 600)[:, ::3], np.arange(200) / 20
+    rng, hidden = np.random.default_rng(1), np.zeros((48, 200), bool)
+    for curve in rng.choice(48, 20, replace=False):
+        start = rng.integers(10, 140)
+        hidden[curve, start : start + 50] = True
+    given = np.where(hidden, np.nan, truth)
+    lines = pd.DataFrame(given).interpolate(axis=1, limit_direction="both").to_numpy()
+
+    curves = Curves.from_matrix(given, times)
+    bands = SparseMFPCA().fit(curves).predict_bands(curves, times, noise=True)
+    hidden &= ~np.isnan(truth)
+    errors = (bands.estimate[..., 0] - truth)[hidden]
+    assert np.linalg.norm(errors) < 1.2 * np.linalg.norm((lines - truth)[hidden])
+    assert np.mean(np.abs(errors) < (bands.upper - bands.estimate)[hidden, 0]) > 0.85

@@ -14,6 +14,7 @@ from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.mfpca._math.basis import Basis
 from neurobasis.mfpca._math.covariance import compact, divide_variance, fit_remainder, joint_root
 from neurobasis.mfpca._math.factors import FactorModel, FitFailure, balancing_weights
+from neurobasis.mfpca._math.gaps import bridge, find_gaps
 from neurobasis.mfpca._math.outliers import (
     Outliers,
     find_codes,
@@ -98,15 +99,30 @@ def fit_likelihood(
     most = settings.n_basis or min(_most_splines(sample), len(np.unique(times)) // 2)
 
     last: _Round | None = None
+    plain: FactorModel | None = None  # of one component and the remainder, to bridge gaps
     for _ in range(TUNING.most_rounds):
-        # Fit the sound values. A curve that would own a component is left out.
+        # Fit the sound values. If they take nearly all components, long gaps must be bridged.
         included = sample.sizes > 0
         basis = Basis.cubic(size, times, settings.grid[0], settings.grid[-1])
-        this = _Round(sample.without(gross), included, basis, settings, last)
+        fitted = sound = sample.without(gross)
+        if plain is None:
+            this = _Round(sound, included, basis, settings, last)
+        if plain or this.is_saturated:
+            gaps = find_gaps(sound, basis)
+            if gaps and (plain is None or last is None):
+                plain = _Round(sound, included, basis, replace(settings, rank=1), None).model()
+            if plain:
+                fitted = bridge(plain, sound, gaps) if gaps else sound
+                this = _Round(fitted, included, basis, settings, last)
+
+        # A curve that would own a component is left out.
         while (owner := this.owner()) is not None:
             included[owner] = False
-            this = _Round(sample.without(gross), included, basis, settings, None)
+            this = _Round(fitted, included, basis, settings, None)
         model = this.model()
+        if settings.error is None:  # The bridges have no error.
+            scales = np.sqrt(fitted.counts.sum(axis=0) / sound.counts.sum(axis=0))
+            model = replace(model, error=model.error * np.outer(scales, scales))
         tick()
 
         # Judge every value anew under that fit, until the verdicts hardly change.
@@ -212,6 +228,8 @@ class _Round:
             self.solution = self.em.fit(self.strengths, *ranks, tolerance)
         else:
             self.solution = self.em.solve(self._adopt(last, error), tolerance)
+        own = self.em.levels(self.solution.state)[1]
+        self.is_saturated = own.stop - own.start >= TUNING.saturated * ranks[1] > 1
         self.finest = 0.0  # the remainder's variance at its finest length, once `model` has run
 
     def _adopt(self, last: "_Round", error: FloatArray | None) -> State:

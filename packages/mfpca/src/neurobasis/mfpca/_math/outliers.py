@@ -217,7 +217,7 @@ def _screen(model: FactorModel, sample: Sample, is_code: BoolArray, z: FloatArra
     suspects = np.unique(sample.curves_of(np.flatnonzero(is_beyond(z, limits)) // len(limits)))
     rows, part = sample.rows_of(suspects), sample.take(suspects)
     gross = np.zeros(part.values.shape, bool)
-    z, spread = np.zeros((2, *gross.shape))
+    z, spread = np.zeros(gross.shape), np.ones(gross.shape)
 
     # Each pass takes the curves that the last one changed. It ends a cycle, in which a cluster of
     # values is taken back and set aside again, by taking each value back only once.

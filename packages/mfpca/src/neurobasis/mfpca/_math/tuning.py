@@ -59,6 +59,11 @@ class Tuning:
     #: The share of the range by which splines continue beyond a default grid, for new curves.
     margin: float = 0.05
 
+    #: Gaps in dense curves are bridged if they take this share of the time, and the evidence keeps
+    #: this share of the components that it was offered.
+    least_gaps: float = 0.005
+    saturated: float = 0.75
+
     # Two levels.
     #: The share of the other level's components that each starts with, and the steps of EM from it.
     first_lent: float = 0.05
