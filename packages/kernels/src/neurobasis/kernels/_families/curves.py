@@ -5,7 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -168,11 +168,21 @@ class SampledKernel(Kernel):
     def _raw(
         self, s: FloatArray, order: int, names: Sequence[str]
     ) -> tuple[Ladder, dict[str, Ladder]]:
-        from scipy.interpolate import PPoly
+        lags = np.array(self.lags)
+        widths = np.diff(lags)
+        piece = lags[1:-1].searchsorted(s, side="right")
+        offset = s - lags[piece]
 
-        slopes = np.diff(self._heights) / np.diff(self.lags)
-        line = PPoly([slopes, self._heights[:-1]], self.lags)
-        return {k: line.antiderivative(k)(s) for k in range(order + 1)}, {}
+        # Each piece is a polynomial, with its highest power first. Its integral starts where that
+        # of the piece before ends.
+        pieces = np.array([np.diff(self._heights) / widths, self._heights[:-1]])
+        q = {}
+        for k in range(order + 1):
+            q[k] = reduce(lambda total, term: total * offset + term, pieces[:, piece])
+            pieces = pieces / np.arange(len(pieces), 0, -1)[:, None]
+            areas = widths * reduce(lambda total, term: total * widths + term, pieces)
+            pieces = np.vstack([pieces, np.r_[0, areas[:-1].cumsum()]])
+        return q, {}
 
     def _raw_transfer(self, p: ComplexArray) -> tuple[ComplexArray, dict[str, ComplexArray]]:
         value = np.zeros_like(p)

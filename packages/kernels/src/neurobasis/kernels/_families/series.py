@@ -60,8 +60,10 @@ class TimeSeries(Saveable):
             seen &= ~np.ma.getmaskarray(values).reshape(table.shape)
         if not seen.any():
             raise ValueError("mask hides every value. Leave the stream out instead.")
-        wrong = seen & ~np.isfinite(table)
-        if wrong.any():
+
+        # A finite sum of squares clears all values in one quick pass.
+        flat = table.ravel("K")
+        if not np.isfinite(np.vdot(flat, flat)) and (wrong := seen & ~np.isfinite(table)).any():
             raise ValueError(
                 f"values holds NaN or infinity at time {times[wrong.any(axis=1)][0]:g}, which no "
                 "mask hides. If those are missing values, pass mask=np.isfinite(values)."

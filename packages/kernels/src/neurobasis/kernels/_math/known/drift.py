@@ -4,6 +4,7 @@ Series are (..., channels, samples).
 """
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,8 @@ class _Terms:
     ) -> None:
         first = np.flatnonzero(starts)
         lengths = np.diff(first, append=len(starts))
+        self.segments = np.repeat(np.arange(len(first)), lengths)
+        self.n_terms = len(first) * len(white)
         self.rank = np.zeros(white.shape[1])
         self.stacks: list[tuple[Any, FloatArray, FloatArray, FloatArray]] = []
         for segments in members(lengths):
@@ -82,6 +85,21 @@ class _Terms:
             series = white[:, rows].reshape(len(white), basis.shape[1], -1).swapaxes(0, 1)
             total += np.sum((series @ basis[0].mT.astype(white.dtype)) ** 2, axis=(0, 2))
         return total
+
+    @cached_property
+    def _values(self) -> FloatArray:
+        """The first channel's basis, (terms, samples), with its segments side by side."""
+        values = np.empty((self.stacks[0][1].shape[2], len(self.segments)))
+        for rows, basis, _, _ in self.stacks:
+            values[:, rows] = basis[0].swapaxes(0, 1).reshape(len(values), -1)
+        return values
+
+    def within(self, span: slice) -> tuple[IntArray, FloatArray]:
+        """Return the numbers of the first channel's terms that reach a span, and their values."""
+        segments, values = self.segments[span], self._values[:, span]
+        present = np.arange(segments[0], segments[-1] + 1)[:, None]
+        numbers = present * len(values) + np.arange(len(values))
+        return numbers.ravel(), ((segments == present)[:, None] * values).reshape(numbers.size, -1)
 
     def matrices(self, channel: int, n_samples: int) -> list[Any]:
         """Return one channel's basis as sparse (samples, columns) matrices."""
@@ -144,6 +162,19 @@ class Drift:
         taken = sum(terms.squares(white) for terms in filter(None, (self.trend, self.confounds)))
         left: FloatArray = np.vecdot(white, white) - taken
         return left
+
+    @property
+    def n_terms(self) -> int:
+        """The number of terms in all segments, with any that are redundant."""
+        return sum(terms.n_terms for terms in filter(None, (self.trend, self.confounds)))
+
+    def within(self, span: slice) -> tuple[IntArray, FloatArray]:
+        """Return the numbers of the orthonormal terms that reach a span, and their values there."""
+        numbers, values = self.trend.within(span)
+        if self.confounds is None:
+            return numbers, values
+        later, confounds = self.confounds.within(span)
+        return np.r_[numbers, self.trend.n_terms + later], np.vstack([values, confounds])
 
     def matrix(self, channel: int) -> Any:
         """Return one channel's whitened basis as a sparse (samples, columns) matrix."""

@@ -20,6 +20,7 @@ from .samples import (
     KnownSettings,
     Samples,
     Stimulus,
+    blocks,
     dense,
     members,
     refuse_no_trace,
@@ -240,6 +241,8 @@ class _Sums(NamedTuple):
     with_regressors: FloatArray
     with_drift: FloatArray
     squares: FloatArray
+    #: (terms,): those of the drift with a constant of unit length.
+    level: FloatArray
 
 
 class _LeastSquares:
@@ -254,7 +257,6 @@ class _LeastSquares:
         self.samples, self.X, self.drift = samples, X, drift
         n_samples = X.shape[1]
         self.bands = Bands(n_samples, TUNING.error_bands)
-        self.terms = drift.matrix(0).tocsr()
 
         # Solve the normal equations, with the drift taken out.
         sums = self._sum_products()
@@ -262,7 +264,9 @@ class _LeastSquares:
         mixing = self._find_basis(sums, len(knots))
         self.coordinates = (mixing @ (sums.with_regressors - sums.shared.T @ sums.with_drift)).T
         self.products = self._band_products(mixing, knots)
-        rows, basis, residuals = self._some_residuals(sums, mixing)
+        spans = _spans(n_samples)
+        spans = spans[:: -(-len(spans) // TUNING.noise_spans)]
+        residuals = self._residuals(spans, sums, mixing)
         sampled = np.vecdot(residuals, residuals)
 
         # Find the sums of squares of the residuals, of what drift leaves, and about the mean.
@@ -271,23 +275,22 @@ class _LeastSquares:
         of_drift = np.sum(sums.with_drift**2, axis=0)
         self.least = np.maximum((1 - 1e-12) * self.wholes - of_drift - explained, sampled)
         self.totals = self.least + explained
-        level = self.terms.sum(axis=0) / np.sqrt(n_samples)
-        beside_mean = sums.with_drift - np.outer(level, level @ sums.with_drift)
+        beside_mean = sums.with_drift - np.outer(sums.level, sums.level @ sums.with_drift)
         self.variances = self.totals + np.sum(beside_mean**2, axis=0)
 
         # Estimate the noise, at the size that it has in all samples.
-        size = len(rows) / n_samples * self.least / np.where(sampled > 0, sampled, 1)
+        size = residuals.shape[1] / n_samples * self.least / np.where(sampled > 0, sampled, 1)
         residuals *= np.sqrt(size)[:, None]
-        self.noise = self._noise(residuals, rows, basis, order)
+        self.noise = self._noise(residuals, spans, sums, mixing, order)
         self.densities = self.noise.density(self.bands.centres)
 
     def _sum_products(self) -> _Sums:
-        n_columns, n_terms, n_channels = len(self.X), self.terms.shape[1], len(self.samples.y)
+        n_columns, n_terms, n_channels = len(self.X), self.drift.n_terms, len(self.samples.y)
         gram = np.zeros((n_columns, n_columns))
         shared = np.zeros((n_terms, n_columns))
         with_regressors = np.zeros((n_columns, n_channels))
         with_drift = np.zeros((n_terms, n_channels))
-        squares = np.zeros(n_channels)
+        squares, level = np.zeros(n_channels), np.zeros(n_terms)
         for span in _spans(self.X.shape[1]):
             y, regressors, present, terms = self._read(span)
             gram += regressors @ regressors.T
@@ -295,7 +298,8 @@ class _LeastSquares:
             with_regressors += regressors @ y
             with_drift[present] += terms @ y
             squares += np.einsum("nc,nc->c", y, y)
-        return _Sums(gram, shared, with_regressors, with_drift, squares)
+            level[present] += terms.sum(axis=1) / np.sqrt(self.X.shape[1])
+        return _Sums(gram, shared, with_regressors, with_drift, squares, level)
 
     def _find_basis(self, sums: _Sums, n_knots: int) -> FloatArray:
         """Return what mixes the regressors, less their drift, into an orthonormal basis."""
@@ -322,39 +326,59 @@ class _LeastSquares:
         self.root = (vectors * np.sqrt(values)).T * np.where(reached, sizes, 0)
         return np.asarray((vectors / np.sqrt(values)).T / sizes)
 
-    def _some_residuals(
-        self, sums: _Sums, mixing: FloatArray
-    ) -> tuple[IntArray, FloatArray, FloatArray]:
-        """Return enough rows to tell the noise's colour, with the basis and the residuals there."""
-        n_samples = self.X.shape[1]
-        spans = _spans(n_samples)
-        spans = spans[:: -(-len(spans) // TUNING.noise_spans)]
-        rows = np.concatenate([np.arange(*span.indices(n_samples)) for span in spans])
-        basis = np.empty((len(mixing), len(rows)))
-        residuals = np.empty((len(self.samples.y), len(rows)))
-        for span, place in zip(spans, _spans(len(rows)), strict=True):
+    def _residuals(self, spans: list[slice], sums: _Sums, mixing: FloatArray) -> FloatArray:
+        """Return the residuals in some spans, side by side."""
+        weights = self.coordinates @ mixing
+        drift_weights = sums.with_drift.T - weights @ sums.shared.T
+        count = sum(len(self.samples.times[span]) for span in spans)
+        residuals = np.empty((len(weights), count))
+        for span, place in zip(spans, _spans(count), strict=True):
             y, regressors, present, terms = self._read(span)
-            basis[:, place] = mixing @ (regressors - sums.shared[present].T @ terms)
-            y -= terms.T @ sums.with_drift[present]
-            residuals[:, place] = y.T - self.coordinates @ basis[:, place]
-        return rows, basis, residuals
+            y -= regressors.T @ weights.T
+            y -= terms.T @ drift_weights[:, present].T
+            residuals[:, place] = y.T
+        return residuals
 
     def _noise(
-        self, residuals: FloatArray, rows: IntArray, basis: FloatArray, order: int | None
+        self,
+        residuals: FloatArray,
+        spans: list[slice],
+        sums: _Sums,
+        mixing: FloatArray,
+        order: int | None,
     ) -> Noise:
-        """Fit the noise to the residuals in some rows, given the basis there."""
+        """Fit the noise to the residuals in some spans."""
+        n_samples = self.X.shape[1]
+        rows = np.concatenate([np.arange(*span.indices(n_samples)) for span in spans])
         opens = (self.samples.stretches[0][0, rows] == 0) | (np.diff(rows, prepend=-2) > 1)
         index = np.arange(len(rows))
         estimator = NoiseEstimator(index[None] - np.maximum.accumulate(index * opens), order)
-        sums = estimator.lagged_sums(residuals)
-        sums[:, 0] += 1e-16 * self.totals  # keeps the covariance definite for data without noise
+        channels = blocks(len(residuals), len(rows), least=1)
+        lagged = np.vstack([estimator.lagged_sums(residuals[block]) for block in channels])
+        lagged[:, 0] += 1e-16 * self.totals  # keeps the covariance definite for data without noise
 
-        share = len(rows) / len(self.samples.times)
+        # Regress white noise on the regressors and on the drift.
         probes = estimator.probes()[:, 0]
-        terms = self.terms[rows]
-        leverage = estimator.leverage((probes @ basis.T @ basis)[:, None], share * len(basis))
-        leverage += estimator.leverage((probes @ terms @ terms.T)[:, None], share * self.drift.rank)
-        return estimator.fit(sums, leverage)
+        pieces = [
+            (place, self.X[:, span], *self.drift.within(span))
+            for span, place in zip(spans, _spans(len(rows)), strict=True)
+        ]
+        weights = np.zeros((len(probes), len(self.X)))
+        drift_weights = np.zeros((len(probes), self.drift.n_terms))
+        for place, regressors, present, terms in pieces:
+            weights += probes[:, place] @ regressors.copy().T
+            drift_weights[:, present] += probes[:, place] @ terms.T
+        weights = (weights - drift_weights @ sums.shared) @ mixing.T @ mixing
+
+        # See what each of the two absorbs of it.
+        of_response, of_drift = np.empty((2, *probes.shape))
+        for place, regressors, present, terms in pieces:
+            of_response[:, place] = weights @ regressors.copy() - weights @ sums.shared[present].T @ terms
+            of_drift[:, place] = drift_weights[:, present] @ terms
+        share = len(rows) / n_samples
+        leverage = estimator.leverage(of_response[:, None], share * len(mixing))
+        leverage += estimator.leverage(of_drift[:, None], share * self.drift.rank)
+        return estimator.fit(lagged, leverage)
 
     def _read(self, span: slice) -> tuple[FloatArray, FloatArray, IntArray, FloatArray]:
         """Return a span's y, its regressors, and the numbers and values of the drift's terms there.
@@ -362,9 +386,7 @@ class _LeastSquares:
         y is (samples, channels). It counts from its first sample, as a level would cost precision.
         """
         y = self.samples.y.T[span] - self.samples.y[:, 0].copy()
-        terms = self.terms[span]
-        present = np.flatnonzero(np.bincount(terms.indices))
-        return y, self.X[:, span].copy(), present, terms[:, present].toarray().T
+        return y, self.X[:, span].copy(), *self.drift.within(span)
 
     def _band_products(self, mixing: FloatArray, knots: FloatArray) -> FloatArray:
         """Return the inner products of the basis within each band: (bands, basis, basis)."""
