@@ -70,7 +70,7 @@ def test_a_long_free_form_equals_least_squares():
     [
         (1, {"long_run": np.inf}, 0.01),
         (2, {"long_run": np.inf}, 0.01),
-        (1, {"noise_spans": 100}, 0.05),
+        (1, {"noise_samples": 10**6}, 0.05),
     ],
 )
 def test_the_shortcuts_of_a_long_free_form_keep_its_errors(step, plain_way, tolerance, monkeypatch):

@@ -44,8 +44,9 @@ def curve_measures(lags: FloatArray, curves: FloatArray) -> FloatArray:
     # Find where the curve first falls below half of that, on either side.
     index = np.arange(len(lags))
     low = curves < height[..., None] / 2
-    before = np.where(low & (index < top[..., None]), index, -1).max(axis=-1)
-    after = np.where(low & (index > top[..., None]), index, last + 1).min(axis=-1)
+    earlier, later = low & (index < top[..., None]), low & (index > top[..., None])
+    before = np.where(earlier.any(axis=-1), last - earlier[..., ::-1].argmax(axis=-1), -1)
+    after = np.where(later.any(axis=-1), later.argmax(axis=-1), last + 1)
     width = crossing(after - 1, after) - crossing(before + 1, before)
     return np.stack([lags[top] + step * offset, step * width, sign * height], axis=-1)
 

@@ -232,8 +232,13 @@ def choose_degrees(samples: Samples, regressors: FloatArray) -> IntArray:
     return chosen
 
 
-def drift_degrees(samples: Samples, kernel: Kernel, settings: KnownSettings) -> IntArray:
-    """Return each channel's degree: as given, a line in windows, or else as the data ask."""
+def drift_degrees(
+    samples: Samples, typical: Kernel | FloatArray, settings: KnownSettings
+) -> IntArray:
+    """Return each channel's degree: as given, a line in windows, or else as the data ask.
+
+    `typical` is a likely response, or its regressors as (conditions, samples).
+    """
     if settings.drift_degree is not None:
         return np.full(len(samples.y), settings.drift_degree)
     if settings.window is not None:
@@ -243,6 +248,7 @@ def drift_degrees(samples: Samples, kernel: Kernel, settings: KnownSettings) -> 
     stimulus = samples.stimulus
     if len(stimulus.labels) > TUNING.most_probes:
         stimulus = replace(stimulus, codes=0 * stimulus.codes, labels=stimulus.labels[:1])
-    regressors = dense(stimulus.design(samples.times)(kernel, ())[0]).T
-    sizes = regressors.std(axis=1, keepdims=True)
-    return choose_degrees(samples, regressors / np.where(sizes > 0, sizes, 1))
+    if isinstance(typical, Kernel):
+        typical = dense(stimulus.design(samples.times)(typical, ())[0]).T
+    sizes = typical.std(axis=1, keepdims=True)
+    return choose_degrees(samples, typical / np.where(sizes > 0, sizes, 1))

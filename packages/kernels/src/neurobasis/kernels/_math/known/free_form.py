@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -120,8 +121,8 @@ def fit_free_form(
     a Matérn process, whose time scale (one for all) and size (one for each channel) maximise the
     evidence (MacKay, 1992).
     """
-    degrees = _drift_degrees(samples, knots, settings)
     X = lagged_design(samples.stimulus, samples.times, knots)
+    degrees = _drift_degrees(samples, X, knots, settings)
 
     # Regress the channels that share their samples and their drift, and estimate their noise.
     parts = []
@@ -143,15 +144,13 @@ def fit_free_form(
     scales = _condition_scales(samples.stimulus, X)
     length_scale, prior, log_evidence = _best_prior(strongest, knots, scales)
 
-    # Find each channel's posterior. Measure its mean, and draws from it.
+    # Find each channel's posterior.
     shape = len(kept), len(scales), len(knots)
     curves, determined = np.empty(shape), np.empty(shape, bool)
     covariance = np.empty((len(kept), len(knots), len(scales), len(scales)))
-    measures = np.empty((*shape[:2], 3, 2))
+    roots = []
     squares, variances, innovations = np.empty((3, len(kept)))
     ar_coefficients = np.zeros((len(kept), max(part.noise.partial.shape[1] for _, part in kept)))
-    normals = np.random.default_rng(0).standard_normal((1 + TUNING.posterior_draws, len(X)))
-    normals[0] = 0  # the mean itself
     n_parameters = 0.0
     for row, (i, part) in enumerate(kept):
         mean, root, freedom = likelihoods[row].posterior(prior if smooth else None)
@@ -159,9 +158,7 @@ def fit_free_form(
         determined[row] = (part.reached if smooth else part.determined).reshape(shape[1:])
         root = root.reshape(*shape[1:], -1)
         covariance[row] = root.swapaxes(0, 1) @ root.transpose(1, 2, 0)
-        draws = curves[row][:, None] + normals[:, : root.shape[2]] @ root.mT
-        found = curve_measures(knots, draws)
-        measures[row] = np.dstack([found[:, 0], found[:, 1:].std(axis=1)])
+        roots.append(root)
 
         misfit = part.root @ mean - part.coordinates[i]
         squares[row] = part.least[i] + misfit @ misfit
@@ -175,7 +172,7 @@ def fit_free_form(
         curves=curves,
         determined=determined,
         covariance=covariance,
-        measures=measures,
+        measures=_measure(knots, curves, roots),
         length_scale=length_scale if smooth else 0.0,
         log_evidence=log_evidence,
         r2=1 - squares / variances,
@@ -187,14 +184,29 @@ def fit_free_form(
     )
 
 
-def _drift_degrees(samples: Samples, knots: FloatArray, settings: KnownSettings) -> IntArray:
+def _measure(knots: FloatArray, curves: FloatArray, roots: list[FloatArray]) -> FloatArray:
+    """Return the measures of curves, and their spread over draws with these roots of covariance."""
+    normals = np.random.default_rng(0).standard_normal((TUNING.posterior_draws, curves[0].size))
+    errors = []
+    for block in blocks(len(curves), normals.size, least=1):
+        draws = np.array([normals[:, : root.shape[2]] @ root.mT for root in roots[block]])
+        draws += curves[block, :, None]
+        errors.append(curve_measures(knots, draws).std(axis=2))
+    return np.stack([curve_measures(knots, curves), np.concatenate(errors)], axis=-1)
+
+
+def _drift_degrees(
+    samples: Samples, X: FloatArray, knots: FloatArray, settings: KnownSettings
+) -> IntArray:
     """Choose the drift. A trial gets only a level, as a slope could be part of its response."""
     span = knots[-1] - knots[0]
     first = np.flatnonzero(samples.starts)
     durations = np.maximum.reduceat(samples.times, first) - samples.times[first]
     if settings.drift_degree is None and np.median(durations) < TUNING.longest_trial * span:
         return np.zeros(len(samples.y), np.intp)
-    return drift_degrees(samples, Gaussian(span / 10, knots[0] + span / 3), settings)
+    bump = Gaussian(span / 10, knots[0] + span / 3).evaluate(knots)[None]
+    regressors = np.vstack([combine(bump, own) for own in np.split(X, len(X) // len(knots))])
+    return drift_degrees(samples, regressors, settings)
 
 
 class _Likelihood(NamedTuple):
@@ -265,7 +277,8 @@ class _LeastSquares:
         self.coordinates = (mixing @ (sums.with_regressors - sums.shared.T @ sums.with_drift)).T
         self.products = self._band_products(mixing, knots)
         spans = _spans(n_samples)
-        spans = spans[:: -(-len(spans) // TUNING.noise_spans)]
+        every = -(-n_samples // TUNING.noise_samples)
+        spans = [span for span in spans if span.start // TUNING.noise_stretch % every == 0]
         residuals = self._residuals(spans, sums, mixing)
         sampled = np.vecdot(residuals, residuals)
 
@@ -373,7 +386,9 @@ class _LeastSquares:
         # See what each of the two absorbs of it.
         of_response, of_drift = np.empty((2, *probes.shape))
         for place, regressors, present, terms in pieces:
-            of_response[:, place] = weights @ regressors.copy() - weights @ sums.shared[present].T @ terms
+            of_response[:, place] = (
+                weights @ regressors.copy() - weights @ sums.shared[present].T @ terms
+            )
             of_drift[:, place] = drift_weights[:, present] @ terms
         share = len(rows) / n_samples
         leverage = estimator.leverage(of_response[:, None], share * len(mixing))
@@ -458,7 +473,17 @@ def _best_prior(
     # The shortest scale leaves the knots independent, which is ridge regression.
     lengths = np.geomspace((knots[1] - knots[0]) / 4, knots[-1] - knots[0], TUNING.length_scales)
     deciding = likelihoods[: TUNING.deciding_channels]
-    priors = [root(length) for length in lengths]
-    evidence = np.array([[each.evidence(prior)[0] for each in deciding] for prior in priors])
-    best = evidence.sum(axis=1).argmax()
-    return float(lengths[best]), priors[best], float(evidence[best].max())
+
+    @cache
+    def evidences(i: int) -> list[float]:
+        prior = root(lengths[i])
+        return [each.evidence(prior)[0] for each in deciding]
+
+    def best_of(tried: range) -> int:
+        return max(tried, key=lambda i: sum(evidences(i)))
+
+    # Try every third scale, and climb from the best of those.
+    best = best_of(range(1, len(lengths), 3))
+    while (higher := best_of(range(len(lengths))[max(best - 1, 0) : best + 2])) != best:
+        best = higher
+    return float(lengths[best]), root(lengths[best]), float(max(evidences(best)))

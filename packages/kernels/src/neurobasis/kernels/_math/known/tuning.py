@@ -75,9 +75,11 @@ class Tuning:
     length_scales: int = 12
     deciding_channels: int = 8
     #: The recording is read in spans of so many samples, which fit the cache and keep BLAS busy.
-    span: int = 4096
-    #: So many of them, evenly spread, tell the noise's colour well enough for errors within 5%.
-    noise_spans: int = 8
+    span: int = 1024
+    #: So many samples, in evenly spread stretches of so many, tell the noise's colour well enough
+    #: for errors within 5%.
+    noise_samples: int = 32_768
+    noise_stretch: int = 4096
     #: One channel shows a response if its log evidence reaches this: odds of 20 to 1.
     least_evidence: float = 3.0
     #: A run or window is one trial if it is shorter than this many times the range of lags.
