@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 
 import numpy as np
-from scipy.special import chdtrc, fdtrc
+from scipy.special import chdtrc, fdtrc, fdtri
 
 from neurobasis.core.inference import fdr_p_values
 from neurobasis.core.parallel import progress_bar
@@ -173,10 +173,13 @@ class _Part:
         )
         estimator = NoiseEstimator(self.position, order)
         sums = np.empty((len(self.y), estimator.highest + 1))
+
+        # Where a response is possible, a rough fit could tip the choice of the noise's order.
+        ratio = (1 / self.plain_left - 1) * self.freedom / self.n_fitted
+        possible = ratio > fdtri(self.n_fitted, self.freedom, TUNING.possible_response)
+        gains = np.where(possible, TUNING.residual_gain, np.inf)
         for own in blocks(len(self.y), self.fit_size):
-            fits = self._descend(
-                plain.take(own), self.plain_best[own], TUNING.residual_gain * self.n
-            )
+            fits = self._descend(plain.take(own), self.plain_best[own], gains[own])
             signals = fits.signals()
             for block in blocks(len(signals), self.n):
                 sums[own][block] = estimator.lagged_sums(self.y[own][block] - signals[block] @ X)
@@ -265,7 +268,7 @@ class _Part:
             fits = voxels.regress_on_grid(self.plain.take(own), self.family, start[~sound], self.n)
         self._record(found, rows, own, fits, fits.squares, responding=held is None, whitened=False)
 
-    def _descend(self, data: Projected, start: IntArray, gain: float = TUNING.voxel_gain) -> Fits:
+    def _descend(self, data: Projected, start: IntArray, gain: FloatArray | float = TUNING.voxel_gain) -> Fits:
         """Refine responses from points of the grid."""
 
         def regress_at(some: IntArray, theta: FloatArray) -> Fits:

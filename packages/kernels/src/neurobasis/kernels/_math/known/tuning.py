@@ -111,9 +111,10 @@ class Tuning:
     #: are at most so many.
     voxel_gain: float = 0.003
     most_steps: int = 40
-    #: The same for each sample, where only the residuals are needed. The last step then leaves a
-    #: misfit of under a hundredth of the noise.
+    #: The same where only the residuals are needed. A channel takes one step at most if least
+    #: squares explains less of it than of this share of white noises.
     residual_gain: float = 0.03
+    possible_response: float = 0.9
 
     # Whether to trust whitening.
     #: A stop band has this many times less noise power than the frequencies that carry the

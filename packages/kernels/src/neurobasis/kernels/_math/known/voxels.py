@@ -212,7 +212,7 @@ def refine(
     fits: Fits,
     regress_at: Callable[[IntArray, FloatArray], Fits],
     family: ReducedFamily,
-    least_gain: float = TUNING.voxel_gain,
+    least_gain: FloatArray | float = TUNING.voxel_gain,
 ) -> Fits:
     """Descend from `fits` by Levenberg–Marquardt steps, in all channels together.
 
@@ -220,19 +220,21 @@ def refine(
     """
     lower, upper = family.limits()
     damping = np.full(len(fits.theta), 1e-4)
+    least_gain = np.broadcast_to(least_gain, damping.shape)
+    curvature = fits.curvature.copy()
     moving = np.arange(len(fits.theta) if len(lower) else 0)
     for _ in range(TUNING.most_steps):
         theta, gradient = fits.theta[moving], fits.gradient[moving]
 
         # Step in the parameters that no bound holds.
         free = ~(((theta <= lower) & (gradient > 0)) | ((theta >= upper) & (gradient < 0)))
-        matrix = fits.curvature[moving]
+        matrix = curvature[moving]
         diagonal = np.einsum("vpp->vp", matrix)
         diagonal += damping[moving, None] * (diagonal + (upper - lower) ** -2.0)
         matrix *= free[:, None] & free[:, :, None]
         step = -np.einsum("vpq,vq->vp", _inverse(matrix), gradient)
         promised = -0.5 * np.einsum("vp,vp->v", step, gradient)
-        going = promised * (1 + damping[moving]) > least_gain
+        going = promised * (1 + damping[moving]) > least_gain[moving]
 
         # A last small step needs no check. Amplitudes and weights follow it to first order.
         trial = np.clip(theta + step, lower, upper)
@@ -249,11 +251,28 @@ def refine(
         tried = regress_at(moving, trial)
         gain = fits.value[moving] - tried.value
         better = np.flatnonzero(gain > 0)
+        curvature[moving[better]] = _secant(
+            tried.curvature, trial - theta[going], tried.gradient - gradient[going]
+        )[better]
         fits.put(moving[better], tried.take(better))
         kept = gain > 0.4 * promised[going]
         damping[moving] = np.where(kept, damping[moving] / 4, 4 * damping[moving] + 0.3)
         moving = moving[damping[moving] < 1e6]
     return fits
+
+
+def _secant(curvature: FloatArray, step: FloatArray, change: FloatArray) -> FloatArray:
+    """Correct Gauss–Newton curvatures by the gradient's `change` over a step, as in damped BFGS.
+
+    They leave out the noise's part, so a weak response would creep along a valley and stop short.
+    """
+    expected = np.einsum("vpq,vq->vp", curvature, step)
+    bend = np.einsum("vp,vp->v", step, expected)[:, None] + 1e-100
+    found = np.einsum("vp,vp->v", step, change)[:, None]
+    share = 0.8 * bend / np.maximum(bend - found, 0.8 * bend)
+    change = expected + share * (change - expected)
+    new, old = change / np.sqrt(bend + share * (found - bend)), expected / np.sqrt(bend)
+    return np.asarray(curvature + new[:, None] * new[:, :, None] - old[:, None] * old[:, :, None])
 
 
 def covariances(
