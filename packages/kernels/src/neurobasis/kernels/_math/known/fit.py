@@ -14,7 +14,7 @@ from neurobasis.kernels._families.response import Response
 from neurobasis.kernels._math.shapes import kernel_measures
 
 from .drift import drift_degrees
-from .noise import NoiseEstimator, Whitener, leans_on_stop_band
+from .noise import NoiseEstimator, Whitener, leans_on_stop_band, noise_change
 from .regression import Projection, Regression
 from .samples import ChannelFits, KnownSettings, Samples, refuse_no_trace, varying_channels
 from .space import SearchSpace
@@ -240,18 +240,17 @@ def _account_for_noise(
 
     found = problem.search(plain.x) if start is None else problem.refine(start)
     other_peaks = problem.other_peaks
-    if disagrees(found.point.parts()[0]):
-        # Slow noise can lift the wrong one of two peaks. If noise explains the difference in their
-        # heights, least squares is judged at the peak that the whitened fit is on.
-        peak = base.refine(found.x, lambda _: TUNING.near_enough).point
-        if _same_height(first, peak, problem.whiten):
-            reference = peak.parts()[0]
 
     # Estimate noise and response in turn, until the noise no longer moves.
     for _ in range(TUNING.most_rounds):
         signal = found.point.parts()[0]
         if disagrees(signal):
-            return fallback
+            # Slow noise can lift the wrong one of two peaks. If noise explains the difference in
+            # their heights, least squares is judged at the peak that the whitened fit is on.
+            peak = base.refine(found.x, lambda _: TUNING.near_enough).point
+            reference = peak.parts()[0]
+            if disagrees(signal) or not _same_height(first, peak, problem.whiten):
+                return fallback
         partial = _noise_of(found.point, order)
         if _near(partial, problem):
             break
@@ -280,9 +279,7 @@ def _noise_of(point: Projection, order: int | None) -> FloatArray:
 
 def _near(partial: FloatArray, problem: Regression) -> bool:
     """Tell whether new partial autocorrelations hardly differ from those in use, where both are."""
-    order = min(partial.shape[1], problem.whiten.order)
-    new, old = partial[:, :order], problem.whiten.partial[:, :order]
-    change = np.sum((new - old) ** 2 / (1 - new**2), axis=1, where=new * old != 0)
+    change = noise_change(partial, problem.whiten.partial)
     return bool(np.mean(problem.counts * change) < TUNING.settled)
 
 

@@ -14,7 +14,7 @@ from neurobasis.kernels._families.response import Response
 from . import voxels
 from .drift import Drift, drift_degrees
 from .family import ReducedFamily
-from .noise import NoiseEstimator, Whitener, doubt_of_noise, leans_on_stop_band
+from .noise import NoiseEstimator, Whitener, doubt_of_noise, leans_on_stop_band, noise_change
 from .samples import KnownSettings, Samples, blocks, members, refuse_no_trace, varying_channels
 from .space import SearchSpace
 from .tuning import TUNING
@@ -167,12 +167,13 @@ class _Part:
 
     def _estimate_noise(self, basis: voxels.ScanBasis, order: int | None) -> None:
         """Fit by least squares, and estimate each channel's noise from its residuals."""
-        plain, X = self.plain, self.X.astype(np.float32)
+        plain = self.plain
         self.plain_best, self.plain_left = voxels.scan(
             basis, plain.products, plain.totals, self.odds
         )
-        estimator = NoiseEstimator(self.position, order)
+        self.estimator = estimator = NoiseEstimator(self.position, order)
         sums = np.empty((len(self.y), estimator.highest + 1))
+        self.least = np.empty(len(self.y))
 
         # Where a response is possible, a rough fit could tip the choice of the noise's order.
         ratio = (1 / self.plain_left - 1) * self.freedom / self.n_fitted
@@ -180,26 +181,47 @@ class _Part:
         gains = np.where(possible, TUNING.residual_gain, np.inf)
         for own in blocks(len(self.y), self.fit_size):
             fits = self._descend(plain.take(own), self.plain_best[own], gains[own])
-            signals = fits.signals()
-            for block in blocks(len(signals), self.n):
-                sums[own][block] = estimator.lagged_sums(self.y[own][block] - signals[block] @ X)
-        sums[:, 0] += 1e-6  # single precision leaves as much
+            sums[own], self.least[own] = self._lagged_sums(self.y[own], fits), fits.squares
 
-        # See what the drift, and then the typical response, take of white noise.
-        typical = np.bincount(self.plain_best, self.plain_left**-4).argmax()
-        columns = self.family.grid_weights[typical] @ self.X.reshape(len(basis.roots), -1, self.n)
-        columns = basis.roots[:, :, typical] @ columns
+        # See what the drift, and then the response at each point of the grid, take of white noise.
         probes = estimator.probes()
-        of_response = estimator.leverage(probes @ columns.T @ columns, self.n_fitted)
-        of_drift = estimator.leverage(self.drift.fitted(probes), self.drift.rank)
-        self.noise = estimator.fit(sums, of_drift + of_response)
-        self.orders = np.count_nonzero(self.noise.partial, axis=1)
-        self.signal_error = estimator.weigh(self.noise, of_response, np.ones(of_response.size))
-        self.typical_signal = columns.sum(axis=0)
+        self.of_drift = estimator.leverage(self.drift.fitted(probes), self.drift.rank)
+        self.of_response = np.zeros((len(basis.weights), self.of_drift.size))
+        X = self.X.reshape(len(basis.roots), -1, self.n)
+        columns = basis.roots.transpose(2, 0, 1) @ (basis.weights @ X).swapaxes(0, 1)
+        used = np.unique(self.plain_best)
+        for points in (used[block] for block in blocks(len(used), probes.size)):
+            absorbed = probes[:, 0] @ columns[points].mT @ columns[points]
+            self.of_response[points] = estimator.leverage(absorbed.swapaxes(0, 1), self.n_fitted)
+        typical = np.bincount(self.plain_best, self.plain_left**-4).argmax()
+        self.typical_signal = columns[typical].sum(axis=0)
+
+        # Fit the noise, and find how much of it a fitted signal holds.
+        self.partial = np.zeros((len(self.y), estimator.highest))
+        self.innovations, self.signal_error = np.empty((2, len(self.y)))
+        for own in blocks(len(self.y), estimator.highest + 1):
+            leverage = self.of_response[self.plain_best[own]]
+            noise = estimator.fit(sums[own], self.of_drift + leverage)
+            self.partial[own, : noise.partial.shape[1]] = noise.partial
+            self.innovations[own] = noise.innovation_variance
+            self.signal_error[own] = estimator.weigh(noise, leverage, np.ones(leverage.shape[1]))
+        self.orders = np.count_nonzero(self.partial, axis=1)
+
+    def _lagged_sums(self, y: FloatArray, fits: Fits) -> FloatArray:
+        """Return the `lagged_sums` of what fits leave of their channels."""
+        signals, X = fits.signals(), self.X.astype(np.float32)
+        sums = np.vstack(
+            [
+                self.estimator.lagged_sums(y[own] - signals[own] @ X)
+                for own in blocks(len(y), self.n)
+            ]
+        )
+        sums[:, 0] += 1e-6  # single precision leaves as much
+        return sums
 
     def scan_whitened(self) -> FloatArray:
         """Whiten and scan each group of like noise. Returns p-values that ignore the scan."""
-        self.labels, partials, self.unlike = _like_noises(self.noise.partial)
+        self.labels, partials, self.unlike = _like_noises(self.partial[:, : self.orders.max()])
         self.whiteners = []
         grams = np.empty((len(partials), *self.plain.grams.shape[1:]))
         products = np.empty_like(self.plain.products)
@@ -246,18 +268,21 @@ class _Part:
         sound = self.trusted[own]
         if held is None:
             fits = self._descend(self.white.take(own), self.best[own])
-            self._finish_under_own_noise(own, fits)
+            self._finish_alone(own, fits, np.flatnonzero(self.unlike[own] & sound))
         else:
             start = np.full(len(own), held)
             fits = voxels.regress_on_grid(self.white.take(own), self.family, start, self.n)
-        signals = fits.signals()
-        misfit = signals @ self.plain.grams[0].astype(np.float32) - 2 * self.plain.products[own]
-        plain_squares = (1 + np.vecdot(signals, misfit).astype(float)).clip(0)
+        plain_squares = self._plain_squares(own, fits)
+        if held is None:
+            # A signal that whitening moved by a standard error leaves other noise.
+            moved = np.flatnonzero(sound & (plain_squares > (1 + 1 / self.n) * self.least[own]))
+            self._settle_noise(own, fits, moved)
+            plain_squares[moved] = self._plain_squares(own[moved], fits.take(moved))
         self._record(found, rows, own, fits, plain_squares, responding=held is None, whitened=True)
 
         # As in `fit_known`, whitening may not move the signal further than noise explains.
         if held is None:
-            excess = plain_squares - self.plain_left[own]
+            excess = plain_squares - self.least[own]
             sound &= excess < TUNING.most_disagreement * self.signal_error[own]
         if sound.all():
             return
@@ -268,7 +293,9 @@ class _Part:
             fits = voxels.regress_on_grid(self.plain.take(own), self.family, start[~sound], self.n)
         self._record(found, rows, own, fits, fits.squares, responding=held is None, whitened=False)
 
-    def _descend(self, data: Projected, start: IntArray, gain: FloatArray | float = TUNING.voxel_gain) -> Fits:
+    def _descend(
+        self, data: Projected, start: IntArray, gain: FloatArray | float = TUNING.voxel_gain
+    ) -> Fits:
         """Refine responses from points of the grid."""
 
         def regress_at(some: IntArray, theta: FloatArray) -> Fits:
@@ -277,12 +304,32 @@ class _Part:
         fits = voxels.regress_on_grid(data, self.family, start, self.n)
         return voxels.refine(fits, regress_at, self.family, gain)
 
-    def _finish_under_own_noise(self, own: IntArray, fits: Fits) -> None:
-        """Go on with the channels whose noise is unlike their group's, one order at a time."""
-        unlike = np.flatnonzero(self.unlike[own] & self.trusted[own])
-        for alike in members(self.orders[own[unlike]]):
+    def _plain_squares(self, own: IntArray, fits: Fits) -> FloatArray:
+        """Return the sums of squares that fits leave, without whitening."""
+        signals = fits.signals()
+        misfit = signals @ self.plain.grams[0].astype(np.float32) - 2 * self.plain.products[own]
+        return np.asarray(1 + np.vecdot(signals, misfit), float).clip(0)
+
+    def _settle_noise(self, own: IntArray, fits: Fits, places: IntArray) -> None:
+        """Estimate noise and response in turn, as `fit_known` does, in some of the fits."""
+        for _ in range(TUNING.most_rounds):
+            if not len(places):
+                break
+            some = own[places]
+            sums = self._lagged_sums(self.y[some], fits.take(places))
+            new = self.estimator.fit(sums, self.of_drift + self.of_response[self.plain_best[some]])
+            partial = np.pad(new.partial, ((0, 0), (0, sums.shape[1] - 1 - new.partial.shape[1])))
+            moved = self.n * noise_change(partial, self.partial[some]) >= TUNING.settled
+            self.partial[some[moved]] = partial[moved]
+            self.orders[some] = np.count_nonzero(self.partial[some], axis=1)
+            places = places[moved]
+            self._finish_alone(own, fits, places)
+
+    def _finish_alone(self, own: IntArray, fits: Fits, chosen: IntArray) -> None:
+        """Go on with some of the fits under their channels' own noise, one order at a time."""
+        for alike in members(self.orders[own[chosen]]):
             for block in blocks(len(alike), self.n):
-                places = unlike[alike[block]]
+                places = chosen[alike[block]]
                 fits.put(places, self._descend_alone(own[places], fits.theta[places]))
 
     def _descend_alone(self, own: IntArray, start: FloatArray) -> Fits:
@@ -290,7 +337,7 @@ class _Part:
         k = len(self.estimable)
 
         def regress_at(some: IntArray, theta: FloatArray) -> Fits:
-            partial = self.noise.partial[own[some], : self.orders[own[0]]]
+            partial = self.partial[own[some], : self.orders[own[0]]]
             whiten = Whitener(partial, np.broadcast_to(self.position, (len(some), self.n)))
             jets = self.family.weights(theta)
 
@@ -321,7 +368,7 @@ class _Part:
         p = len(space.names)
         variance, meat = fits.squares / self.freedom, None
         if not whitened:
-            variance = self.noise.innovation_variance[own]
+            variance = self.innovations[own]
             labels, group = np.unique(self.labels[own], return_inverse=True)
             coloured = (self.whiteners[label].colour(self.X[None])[0] for label in labels)
             meat = voxels.inner_products(np.array([X @ X.T for X in coloured]), group, fits.jets)

@@ -182,6 +182,13 @@ def _taper(position: IntArray) -> FloatArray:
     return taper
 
 
+def noise_change(new: FloatArray, old: FloatArray) -> FloatArray:
+    """Return how far partial autocorrelations moved, where both are, in variances of one sample."""
+    order = min(new.shape[1], old.shape[1])
+    new, old = new[:, :order], old[:, :order]
+    return np.asarray(np.sum((new - old) ** 2 / (1 - new**2), axis=1, where=new * old != 0))
+
+
 def doubt_of_noise(orders: IntArray, freedom: FloatArray | float) -> FloatArray:
     """Return the factor on a variance that allows for the error of the estimated autoregression.
 

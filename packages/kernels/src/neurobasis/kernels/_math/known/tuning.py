@@ -98,18 +98,18 @@ class Tuning:
     table_step: float = 0.12
     #: Channels are whitened in groups: so many that their partial autocorrelations, in Fisher's z,
     #: are off by this root mean square, but at most so many.
-    noise_error: float = 0.025
+    noise_error: float = 0.012
     most_groups: int = 512
     #: A response is finished under its channel's own noise if that is further than this from its
     #: group's: in the first partial autocorrelation, or in the later ones, which bend the spectrum
     #: more where a response lies. Estimates then stay within 0.1 standard errors of single fits.
-    own_first_order: float = 0.05
+    own_first_order: float = 0.015
     own_later_orders: float = 0.01
     #: Draws of noise that tell how far the scan raises a p-value, to within about 12%.
     null_draws: int = 4000
-    #: A step that promises less than this gain, which is 0.08 standard errors, is the last. There
+    #: A step that promises less than this gain, which is 0.045 standard errors, is the last. There
     #: are at most so many.
-    voxel_gain: float = 0.003
+    voxel_gain: float = 0.001
     most_steps: int = 40
     #: The same where only the residuals are needed. A channel takes one step at most if least
     #: squares explains less of it than of this share of white noises.

@@ -145,7 +145,8 @@ class Fits(NamedTuple):
     def signals(self) -> FloatArray:
         """Return the fitted signals as weights on the regressors, (v, k r)."""
         amplitudes = self.amplitudes.astype(np.float32)
-        return (amplitudes[:, :, None] * self.jets[:, :1]).reshape(len(amplitudes), -1)
+        width = amplitudes.shape[1] * self.jets.shape[2]
+        return (amplitudes[:, :, None] * self.jets[:, :1]).reshape(-1, width)
 
 
 def regress(data: Projected, family: ReducedFamily, theta: FloatArray, n_samples: int) -> Fits:
