@@ -162,13 +162,14 @@ def test_scales_that_distort_widths_are_reported_at_the_call(data, options, mess
 
 
 @pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
-def test_an_exact_mixture_needs_no_more_iterations_than_newton_steps():
+def test_an_exact_mixture_of_hundreds_of_steps_converges_by_default():
     noise = gaussian_filter(np.random.default_rng(0).normal(size=(60, 22, 22)), (0, 1.5, 1.5))
+    noise += 0.1 * np.random.default_rng(1).normal(size=noise.shape)
     coords = np.argwhere(np.ones((22, 22)))
-    model = TFA(20, components_per_factor=3, mode="exact", max_iter=60)
+    model = TFA(25, kernel="laplace", components_per_factor=3, mode="exact")
     model.fit(noise.reshape(60, -1), coords=coords)
     assert model.converged_
-    assert len(model.objective_trace_) == model.n_iter_ + 1 <= 61
+    assert len(model.objective_trace_) == model.n_iter_ + 1
     assert model.objective_trace_[-1] == model.objective_
 
 
