@@ -67,7 +67,7 @@ def fit_on_a_real_baseline(recordings, seed, amplitude):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("seed", [20, 21, 22])
+@pytest.mark.parametrize("seed", [20, 21, 710])
 def test_responses_on_a_real_wandering_baseline(recordings, seed):
     fit = fit_on_a_real_baseline(recordings, seed, 0.3)
     assert fit.kernel.peak_time == pytest.approx(2.83, abs=1)  # the wrong peak is at 9
@@ -87,6 +87,18 @@ def test_a_weak_response_is_found_where_least_squares_takes_the_baseline_for_one
     fit = fit_on_a_real_baseline(recordings, seed, 0.1)
     assert fit.kernel.peak_time == pytest.approx(2.83, abs=0.5)  # least squares: over 8
     assert fit.amplitudes.amplitude[0] == pytest.approx(0.1, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("first", "kernel"),
+    [(400, DoubleGamma()), (1000, Gaussian())],
+    ids=["whitening shifts the peak to 2 s", "whitening prefers a peak at -1 s"],
+)
+def test_whitening_does_not_move_a_real_response_of_another_shape(recordings, first, kernel):
+    part = pd.read_csv(recordings / "mt_event_related_bold.csv")[first : first + 400]
+    onsets = part.time[part.event > 0].to_numpy()
+    fit = fit_response(TimeSeries(part.bold, part.time), Response.lag_only(kernel), onsets=onsets)
+    assert 4 < fit.kernel.peak_time < 7.5  # the whole recording's free form is highest at 6
 
 
 def test_errors_after_first_order_whitening_allow_for_the_rest_of_the_noise(monkeypatch):

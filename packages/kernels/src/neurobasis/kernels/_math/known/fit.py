@@ -169,7 +169,7 @@ def _search(problem: Regression, order: int | None) -> Minimum[Projection]:
     """Find the response by least squares, unless a wandering baseline misleads it.
 
     Such a baseline can lift a slow, wrong peak above the true one. Whitening of the first order
-    takes out the wander, and cannot lean on a stop band. So where it finds another response, it
+    takes out the wander, and cannot lean on a stop band. So where it prefers another peak, it
     stands in for least squares from here on.
     """
     found = problem.search(problem.space.start)
@@ -181,26 +181,31 @@ def _search(problem: Regression, order: int | None) -> Minimum[Projection]:
     mild = problem.under_noise(partial)
     other = mild.search(problem.space.start)
 
-    # Correlate the two fitted signals, with each channel in units of its noise.
-    scale = np.sqrt(problem.counts / found.point.squares)[:, None]
-    first, second = (
-        scale * problem.drift.remove(problem.whiten(end.point.parts()[0])) for end in (found, other)
-    )
-    sizes = np.linalg.norm(first) * np.linalg.norm(second)
-    if np.vdot(first, second) >= TUNING.same_response * sizes:
+    # Whitening also shifts a peak where the family does not quite hold, which is no other peak.
+    # So compare with the signal of least squares, and with that of a descent from there.
+    shifted = mild.refine(found.x, lambda _: TUNING.near_enough)
+    signals = np.array([end.point.parts()[0] for end in (other, found, shifted)])
+    signals = problem.drift.remove(problem.whiten(signals))
+    signals *= np.sqrt(problem.counts / found.point.squares)[:, None]
+    products = np.tensordot(signals, signals, ([1, 2], [1, 2]))
+    sizes = np.sqrt(products.diagonal())
+    if (products[0, 1:] >= TUNING.same_response * sizes[0] * sizes[1:]).any():
         return found
     mild.other_peaks.append(found.x)
     return other
 
 
-def _same_height(first: Projection, other: Projection, noise: Whitener) -> bool:
-    """Tell whether noise explains the difference between two peaks of least squares."""
+def _lifted_by_noise(first: Projection, other: Projection, noise: Whitener) -> bool:
+    """Tell whether noise can have made `first` the higher peak, if `other` is the true one."""
     base = first.problem
     weights = base.counts / first.squares
     moved = base.drift.remove(base.whiten(other.parts()[0] - first.parts()[0]))
     exposure = np.sum(noise.colour(base.whiten.transpose(moved[:, None])) ** 2, axis=(1, 2))
     spread = exposure @ (uncertainty(first, noise).innovations * weights**2)
-    return bool((other.value - first.value) ** 2 < TUNING.most_disagreement * spread)
+
+    # Without noise the true peak would be ahead, by half of the signals' squared distance.
+    lift = other.value - first.value + np.sum(moved**2, axis=1) @ weights / 2
+    return bool(lift**2 < TUNING.most_disagreement * spread)
 
 
 def _account_for_noise(
@@ -249,7 +254,7 @@ def _account_for_noise(
             # their heights, least squares is judged at the peak that the whitened fit is on.
             peak = base.refine(found.x, lambda _: TUNING.near_enough).point
             reference = peak.parts()[0]
-            if disagrees(signal) or not _same_height(first, peak, problem.whiten):
+            if disagrees(signal) or not _lifted_by_noise(first, peak, problem.whiten):
                 return fallback
         partial = _noise_of(found.point, order)
         if _near(partial, problem):
