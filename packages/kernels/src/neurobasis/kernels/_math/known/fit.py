@@ -182,14 +182,17 @@ def _search(problem: Regression, order: int | None) -> Minimum[Projection]:
     other = mild.search(problem.space.start)
 
     # Whitening also shifts a peak where the family does not quite hold, which is no other peak.
-    # So compare with the signal of least squares, and with that of a descent from there.
+    # So compare with the signal of least squares, and with that of a descent from there, unless
+    # the response has changed its sign.
     shifted = mild.refine(found.x, lambda _: TUNING.near_enough)
     signals = np.array([end.point.parts()[0] for end in (other, found, shifted)])
     signals = problem.drift.remove(problem.whiten(signals))
     signals *= np.sqrt(problem.counts / found.point.squares)[:, None]
     products = np.tensordot(signals, signals, ([1, 2], [1, 2]))
     sizes = np.sqrt(products.diagonal())
-    if (products[0, 1:] >= TUNING.same_response * sizes[0] * sizes[1:]).any():
+    same, reached = products[0, 1:] >= TUNING.same_response * sizes[0] * sizes[1:]
+    agreement = np.vecdot(found.point.amplitudes, other.point.amplitudes) / found.point.squares
+    if same or (reached and agreement.sum() > 0):
         return found
     mild.other_peaks.append(found.x)
     return other
