@@ -208,6 +208,22 @@ def test_the_localizers_maps_agree_with_single_fits(recordings):
         assert row.lag == pytest.approx(fit.kernel.lag, abs=0.1 * fit.standard_errors["lag"])
 
 
+@pytest.mark.parametrize("voxel", [125, 205, 245, 490, 1155])
+def test_weak_responses_of_free_width_agree_with_single_fits(recordings, voxel):
+    """Their noise depends on a converged fit, or changes once whitening has moved the fit."""
+    pytest.importorskip("nibabel")
+    folder = recordings.parent / "fmri/localizer"
+    events = pd.read_csv(folder / "events.tsv", sep="\t")
+    values = read_images(folder / "bold.nii.gz").data[:, [voxel]]
+    free = ("lag", "peak_scale")
+    fixed = {name: value for name, value in DoubleGamma().parameters.items() if name not in free}
+    response = Response(DoubleGamma(), fixed=fixed)
+    row = fit_response_maps(values, response, onsets=events, t_r=2.4).table.iloc[0]
+    fit = fit_response(TimeSeries(values, 2.4 * np.arange(125)), response, onsets=events)
+    for name in free:
+        assert abs(row[name] - fit.kernel.parameters[name]) < 0.1 * fit.standard_errors[name]
+
+
 def test_the_localizer_has_interior_estimates(recordings):
     pytest.importorskip("nibabel")
     folder = recordings.parent / "fmri/localizer"
