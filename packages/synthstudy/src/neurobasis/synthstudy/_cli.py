@@ -1,5 +1,7 @@
 """The ``neurobasis synthstudy`` commands. The library is imported only once one of them runs."""
 
+import atexit
+import gc
 import re
 import runpy
 import sys
@@ -162,6 +164,7 @@ def _study_in(file: Path, name: str | None) -> tuple[str, "Study"]:
 
     sys.path.insert(0, str(file.resolve().parent))  # As `python FILE` does, for its own imports.
     sys.argv = [str(file)]
+    atexit.unregister(gc.freeze)  # Files that the script leaves open must be flushed at exit.
     names = runpy.run_path(str(file))
     studies = {key: value for key, value in names.items() if isinstance(value, Study)}
     if not studies:

@@ -3,6 +3,8 @@
 Typer is imported only once a subcommand is chosen: it would double the time of ``--help``.
 """
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -49,6 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     if argv is None:
         argv = sys.argv[1:]
+        _spare_garbage_collector()
     name, *arguments = list(argv) or ["--help"]
     commands = {point.name: point for point in entry_points(group="neurobasis.commands")}
 
@@ -98,6 +101,18 @@ def exit_status(command: Callable[[], object]) -> int:
         _say("error", _describe(error))
         return 2
     return 0
+
+
+def _spare_garbage_collector() -> None:
+    """Keep Python from searching the imported libraries for garbage, time and again.
+
+    They hold most of the process's objects, and searching them takes a quarter of a short command.
+    Young objects are collected as usual. Nothing is collected at exit, so a subcommand must close
+    its files; one that runs a user's script calls ``atexit.unregister(gc.freeze)``.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 100)
+    atexit.register(gc.freeze)
 
 
 def _run(point: EntryPoint, arguments: list[str]) -> None:
