@@ -234,5 +234,8 @@ def numerics(step, size):
     with step("Permutation p-values and both corrections"):
         inference.fdr_p_values(inference.permutation_p_values(Y[0], null))
         inference.max_statistic_p_values(Y[0], null, alternative="two-sided")
+    people = pd.DataFrame({"arm": ["control", "drug"] * 20, "age": rng.normal(40, 10, 40)})
+    with step("`group_test`, 40 subjects and a covariate"):
+        inference.group_test(Y[:40], people, "arm + age", term="arm")
     with step("`parallel_map`, empty tasks on two workers"):
         list(parallel_map(time.sleep, [0] * n, n_jobs=2))

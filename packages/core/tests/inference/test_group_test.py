@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 from neurobasis.core import load
+from neurobasis.core.images import mni152_space
 from neurobasis.core.inference import formula_columns, group_test
 from neurobasis.core.tables import read_table
 
@@ -263,3 +264,15 @@ def test_rotations_give_student_s_p_for_four_against_four(formula, alternative):
     np.testing.assert_allclose(test.table["p"], expected, atol=0.015)
     assert test.table["p"].min() < 0.01
     assert test.summary()["Draws"] == "9,999 rotations"
+
+
+@pytest.mark.parametrize(("height", "said"), [(8, "Where the corrected"), (0, "Nothing has")])
+def test_the_report_of_voxels_names_the_place_of_the_effect(tmp_path, height, said):
+    brain = mni152_space(8)
+    values = noise(16, brain.n_voxels)
+    values[:, 1000] += height
+    group_test(values, n_permutations=199).report(tmp_path / "map.md", brain)
+    text = (tmp_path / "map.md").read_text(encoding="utf-8")
+    place = " | ".join(f"{mm:g}" for mm in brain.coords[1000])
+    assert (place in text) == bool(height)
+    assert said in text

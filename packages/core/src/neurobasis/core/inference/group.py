@@ -18,7 +18,7 @@ from neurobasis.core.checks import (
     listing,
     real_array,
 )
-from neurobasis.core.plotting import get_axes, new_figure
+from neurobasis.core.plotting import get_axes
 from neurobasis.core.seeds import as_generator
 from neurobasis.core.tables.reading import is_frame, to_pandas
 from neurobasis.core.threads import single_threaded
@@ -31,6 +31,8 @@ from .p_values import fdr_p_values
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+    from neurobasis.core.images import ImageSpace
 
 _SIGNS = {"two-sided": 0, "greater": 1, "less": -1}
 
@@ -359,21 +361,38 @@ class GroupTestResult(Saveable):
         ax.set_ylabel("Measures")
         return ax
 
-    def report(self, path: PathLike) -> None:
-        """Write the summary, the plot and the strongest measures.
+    def report(self, path: PathLike, space: ImageSpace | None = None, *, mesh: Any = None) -> None:
+        """Write the summary, the plot, and the strongest measures or their map.
 
         Parameters
         ----------
         path : str or path
             An HTML file; or Markdown or LaTeX, if it ends in ``.md`` or ``.tex``.
+        space : ImageSpace, optional
+            Where the measures lie, if they are voxels or vertices. The findings are then drawn
+            on the brain, with the coordinates of their peaks.
+        mesh : str, path or list of paths, optional
+            For surface data, as for :func:`neurobasis.core.images.surface_meshes`.
         """
         from neurobasis.core.report import Report
 
-        figure = new_figure(7, 3)
-        self.plot(ax=figure.subplots())
-        order = np.lexsort([-np.abs(self._statistic()), self.table["p"]])
-        report = Report("Group test").facts(self.summary()).figure(figure)
-        report.section("Measures").table(self.table.iloc[order], "Strongest first.", max_rows=50)
+        report = Report("Group test").facts(self.summary()).drawing(self.plot, height=3)
+        statistic = self._statistic()
+        if space is None:
+            order = np.lexsort([-np.abs(statistic), self.table["p"]])
+            report.section("Measures")
+            report.table(self.table.iloc[order], "Strongest first.", max_rows=50)
+        else:
+            from neurobasis.core.plotting import report_map
+
+            found = self.table["p_corrected"] <= 0.05
+            report.section("Map")
+            if found.any():
+                report.text("Where the corrected p ≤ 0.05.")
+                statistic = statistic.where(found)
+            else:
+                report.text("Nothing has a corrected p ≤ 0.05. The whole map is only descriptive.")
+            report_map(report, statistic, space, label=str(statistic.name), mesh=mesh)
         report.save(path)
 
     def _statistic(self) -> pd.Series:
