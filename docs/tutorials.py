@@ -1,4 +1,4 @@
-"""A Sphinx extension that runs each guide's tutorial, and shows what its code prints and draws.
+"""A Sphinx extension that runs each guide's tutorial, and shows what it prints, warns and draws.
 
 A tutorial is the section whose heading begins with "Tutorial". Its Python blocks run in order, in
 an empty folder.
@@ -7,6 +7,7 @@ an empty folder.
 import io
 import re
 import tempfile
+import warnings
 from contextlib import chdir, redirect_stdout
 from pathlib import Path
 
@@ -24,7 +25,8 @@ def run_tutorial(app, page, source):
 
     def with_output(block):
         shown = block[0]
-        with redirect_stdout(io.StringIO()) as printed:
+        with redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings():
+            warnings.showwarning = lambda message, kind, *_: print(f"{kind.__name__}: {message}")
             exec(compile(block[1], page, "exec"), names)
         if printed.getvalue():
             shown += f"\n```text\n{printed.getvalue()}```\n"

@@ -2,6 +2,7 @@
 
 import doctest
 import re
+from contextlib import nullcontext
 from importlib.metadata import metadata
 from pathlib import Path
 
@@ -45,7 +46,8 @@ def test_every_package_has_examples_to_run(name):
 def test_python_blocks_run_in_order(page):
     names = {"__name__": "__main__"}
     for block in blocks(page, "python"):
-        exec(compile(block, page, "exec"), names)
+        with pytest.warns(UserWarning) if "# Warns" in block else nullcontext():
+            exec(compile(block, page, "exec"), names)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "pycon")])
