@@ -46,7 +46,8 @@ def test_every_package_has_examples_to_run(name):
 def test_python_blocks_run_in_order(page):
     names = {"__name__": "__main__"}
     for block in blocks(page, "python"):
-        with pytest.warns(UserWarning) if "# Warns" in block else nullcontext():
+        warning = re.search(r"# Warns of (.*)\.", block)
+        with pytest.warns(UserWarning, match=warning[1]) if warning else nullcontext():
             exec(compile(block, page, "exec"), names)
 
 
