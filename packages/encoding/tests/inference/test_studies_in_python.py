@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy.linalg import block_diag
+from scipy.ndimage import gaussian_filter1d
 from scipy.signal import lfilter
 
 from neurobasis.core import load
@@ -23,12 +25,14 @@ from neurobasis.encoding import (
     group_table,
     permutation_test,
     refit_permutation_test,
+    resample_features,
     run_banded_ridge,
     score_repeats,
     zscore_runs,
 )
 from neurobasis.encoding._inference.surrogates import Gains, Surrogates
 from neurobasis.encoding._inputs.cleaning import RunCleaning
+from neurobasis.encoding._inputs.repeats import Timeline
 
 pytestmark = pytest.mark.filterwarnings("ignore::neurobasis.encoding.SelectionWarning")
 
@@ -70,6 +74,65 @@ def test_one_stimulus_alone_is_warned_of_and_equal_timing_is_no_repeat():
         feature_sets_design(timing, runs=runs, stimuli=np.arange(300) // 40)
 
 
+@pytest.mark.parametrize("method", ["lanczos", "hrf"])
+@pytest.mark.parametrize("seconds", [0.6, 7, -24, 100])
+def test_repeats_need_not_start_together(seconds, method):
+    rng = np.random.default_rng(0)
+    stories = [(rng.uniform(0, 300, 700), rng.standard_normal((700, 12))) for _ in range(3)]
+    features = []
+    for story, start in [(0, 0), (1, 0), (0, seconds), (2, 0)]:
+        onsets, values = stories[story]
+        inside = (onsets > start) & (onsets < start + 298)
+        times = start + 2.0 * np.arange(150)
+        features.append(resample_features(onsets[inside], values[inside], times, method=method))
+    runs = np.arange(600) // 150
+    design = feature_sets_design({"a": np.vstack(features)}, runs=runs)
+    assert design.stimuli[::150].tolist() == [0, 1, 0, 2]
+    moments = Timeline.of([design.X], runs, design.stimuli).moments
+    assert moments[300] - moments[0] == pytest.approx(seconds / 2, abs=0.5)
+
+
+def test_spikes_blocks_and_slow_features_are_no_shifted_repeats():
+    rng, runs = np.random.default_rng(0), np.arange(3000) // 100
+    spikes = 0.01 * rng.standard_normal((3000, 6))
+    spikes[100 * np.arange(30) + 10 + 2 * np.arange(30)] += 5
+    blocks = np.repeat(rng.integers(2, size=600), 5)
+    for band in (spikes, blocks, gaussian_filter1d(rng.standard_normal(3000), 1.5)):
+        assert feature_sets_design({"a": band}, runs=runs).stimuli is None
+
+
+def test_shifted_repeats_are_lined_up_before_they_are_averaged():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((620, 4))
+    signal = X @ rng.choice([-0.5, 0.5], (4, 200))
+    ridge = BandedRidgeCV().fit(X[:400], signal[:400] + rng.standard_normal((400, 200)))
+    rows = np.r_[400:600, 412:620]
+    Y = signal[rows] + rng.standard_normal((408, 200))
+    table = score_repeats(ridge, X[rows], Y, np.repeat([1, 2], [200, 208]))
+    assert table["noise_ceiling"].mean() == pytest.approx(2 / 3, abs=0.03)
+    assert table["normalised_r2"].mean() == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize("differ_in", ["length", "start", "a wider band"])
+def test_subjects_whose_runs_differ_still_share_their_story(differ_in):
+    rng = np.random.default_rng(0)
+    X, evoked = smooth(rng, 220, 3), 2 * smooth(rng, 220, 400)
+    subjects = {}
+    for subject in range(10):
+        first, last = {"length": (0, subject), "start": (subject, subject)}.get(differ_in, (0, 0))
+        rows = np.arange(first, 200 + last)
+        bands = {"story": X[rows]}
+        if differ_in == "a wider band":
+            bands["motion"] = smooth(rng, 200, 4)
+        Y = evoked[rows] + smooth(rng, len(rows), 400)
+        model = banded_ridge_model(
+            Y, feature_sets_design(bands), 3, 2, purge=3, return_predictions=True
+        )
+        subjects[f"s{subject}"] = model, run_banded_ridge(model)
+    table = group_table(subjects, n_permutations=99)
+    assert (table["group_correlation_p_stimulus"] <= 0.05).mean() <= 0.05
+
+
 def test_one_short_test_run_finds_a_few_voxels_among_many():
     rng = np.random.default_rng(0)
     X, Y = smooth(rng, 891, 5), smooth(rng, 891, 5000)
@@ -87,7 +150,7 @@ def test_one_short_test_run_finds_a_few_voxels_among_many():
 def test_gains_are_those_of_the_surrogates_themselves(lengths, tolerance):
     rng = np.random.default_rng(0)
     codes, stimuli = (np.repeat(labels, lengths) for labels in ([0, 1, 2], [0, 0, 1]))
-    surrogates = Surrogates(RunCleaning(codes), stimuli)
+    surrogates = Surrogates(RunCleaning(codes), Timeline.of([], codes, stimuli))
     Y, P = map(surrogates.cleaning, rng.standard_normal((2, 31, 3)))
     turns = surrogates.turns(3000, rng)
     sums = np.array([np.sum(surrogates.turned(Y, draw) * P, axis=0) for draw in turns])
@@ -107,7 +170,8 @@ def test_subjects_with_confounds_of_their_own_still_share_their_response_to_a_st
         subjects = []
         for _ in range(6):
             cleaning = RunCleaning(run, rng.standard_normal((150, 12)).cumsum(axis=0))
-            subjects.append(Surrogates(cleaning).gains(evoked + smooth(rng, 150, 400), predicted))
+            surrogates = Surrogates(cleaning, Timeline.of([], cleaning.codes, None))
+            subjects.append(surrogates.gains(evoked + smooth(rng, 150, 400), predicted))
         group = reduce(Gains.joined, subjects)
         scores.append(group.total / np.sqrt(group.variance()))
     assert 0.9 < np.std(scores) < 1.02
@@ -232,6 +296,43 @@ def test_nuisance_loses_its_levels_where_the_responses_have(how, tmp_path):
     ridge.fit(X[train], Y[train], runs[train], position[train]).save(tmp_path / "model.zip")
     score = load(tmp_path / "model.zip").score(X[new], Y[new], runs[new], position[new])
     assert score == pytest.approx(0.75, abs=0.03)
+
+
+@pytest.mark.parametrize("how", ["z-scored", "per cent", "raw", "by the training run"])
+def test_one_training_run_is_enough_to_treat_the_level_of_a_nuisance_rightly(how):
+    rng, runs = np.random.default_rng(0), np.arange(800) // 400
+    X, moves = rng.standard_normal((2, 800, 3))
+    position = moves + 5 * rng.standard_normal((2, 3))[runs]
+    Y = X @ np.ones((3, 30)) + position @ np.ones((3, 30)) + rng.standard_normal((800, 30))
+    Y = {
+        "z-scored": zscore_runs(Y, runs),
+        "per cent": 100 + zscore_runs(Y, runs),
+        "raw": Y,
+        "by the training run": Y - Y[:400].mean(axis=0),
+    }[how]
+    ridge = BandedRidgeCV().fit(X[:400], Y[:400], nuisance=position[:400])
+    assert ridge.score(X[400:], Y[400:], nuisance=position[400:]) == pytest.approx(0.75, abs=0.06)
+
+
+@pytest.mark.parametrize("form", ["tables", "columns"])
+def test_a_held_out_run_loses_its_own_nuisance(form):
+    rng, runs = np.random.default_rng(0), np.arange(400) // 100
+    X = rng.standard_normal((400, 3))
+    drifts = [smooth(rng, 100, count, rho=0.95) for count in (2, 3, 2, 4)]
+    own = block_diag(*(np.column_stack([np.ones(100), drift]) for drift in drifts))
+    Y = X @ np.ones((3, 20)) + rng.standard_normal((400, 20))
+    Y += 1000 + own @ rng.normal(0, 5, (15, 20))
+
+    design = feature_sets_design({"a": X}, runs=runs, nuisance=drifts if form == "tables" else own)
+    model = banded_ridge_model(Y, design, return_predictions=True)
+    result = run_banded_ridge(model)
+    assert result.metrics["r2"].mean() == pytest.approx(0.75, abs=0.03)
+    assert (band_test(model, result).table["q"] < 1e-3).all()
+    refitted = refit_permutation_test(model, n_permutations=1).table
+    assert_allclose(refitted["r2"], result.metrics["r2"], atol=1e-6)
+
+    least_squares = np.linalg.lstsq(np.hstack([X, own]), Y)[0][:3].T
+    assert_allclose(BandedRidgeCV().fit(design, Y).coef_, least_squares, atol=0.02)
 
 
 def test_the_estimator_fits_a_design():

@@ -319,6 +319,8 @@ def test_a_masked_response_is_missing():
 
 def test_too_many_nuisance_columns_or_too_few_runs_are_refused():
     with pytest.raises(ValueError, match="leave nothing of a training set of 30"):
+        run(design=feature_sets_design(BANDS, runs=RUNS, nuisance=1 + np.eye(60)[:, :30]))
+    with pytest.raises(ValueError, match="leaves nothing of a run"):
         run(design=feature_sets_design(BANDS, runs=RUNS, nuisance=np.eye(60)[:, :30]))
     with pytest.raises(ValueError, match="three or more runs"):
         run(design=feature_sets_design(BANDS, runs=RUNS // 2))

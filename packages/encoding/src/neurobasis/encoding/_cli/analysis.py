@@ -16,8 +16,8 @@ from neurobasis.encoding._inference.significance import (
     band_test,
     held_out_tests,
     refit_permutation_test,
+    surrogates_of,
 )
-from neurobasis.encoding._inference.surrogates import Surrogates
 from neurobasis.encoding._inputs.design import FeatureSetsDesign
 from neurobasis.encoding._inputs.folds import stretch_folds
 from neurobasis.encoding._models.estimator import BandedRidgeCV
@@ -200,8 +200,7 @@ def predict_test_runs(
     without = {}
     for band in bands_left_out(study):
         _, without[band] = predictions([other for other in design.bands if other != band])
-    surrogates = Surrogates(study.cleaning(test=True), new.stimuli)
-    return ridge, HeldOut(observed, parts, without, surrogates)
+    return ridge, HeldOut(observed, parts, without, surrogates_of(new))
 
 
 def held_out_scores(ridge: BandedRidgeCV, held_out: HeldOut, columns: slice) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """The subjects of ``fit-group``: who shares a design, and the scoring of those together."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -13,15 +13,14 @@ import pandas as pd
 
 from neurobasis.core.bids import Runs
 from neurobasis.core.checks import listing
-from neurobasis.core.images import inspect_images
+from neurobasis.core.images import inspect_images, run_codes
 from neurobasis.core.inference import group_test
 from neurobasis.core.parallel import parallel_map
 from neurobasis.core.tables import find_column, read_table
-from neurobasis.core.typing import IntArray
 from neurobasis.encoding._inference.group import SubjectScores
 from neurobasis.encoding._inference.significance import out_of_fold_gains
 from neurobasis.encoding._inference.surrogates import Gains, Surrogates
-from neurobasis.encoding._inputs.repeats import compared_features, stimuli_of_group
+from neurobasis.encoding._inputs.repeats import Timeline, compared_features, timelines_of_group
 
 from . import analysis
 from .bands import pair_bands
@@ -36,17 +35,15 @@ _OWN_SPACES = ("t1w", "t2w", "anat", "func", "fsnative", "individual", "boldref"
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """A subject's study, and for each of its rows the number of the stimulus in the whole group."""
+    """A subject's study, and where its scored rows lie in the stimuli of the whole group."""
 
     name: str
     study: Study
-    stimuli: IntArray
+    timeline: Timeline
 
     def surrogates(self) -> Surrogates:
         """Return how the scored runs are scrambled, together with other subjects' of a stimulus."""
-        study = self.study
-        rows = study.rows(test=study.has_test)
-        return Surrogates(study.cleaning(test=study.has_test), self.stimuli[rows])
+        return Surrogates(self.study.cleaning(test=self.study.has_test), self.timeline)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,8 +89,7 @@ class Group:
                 )
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from error
-        stimuli = _stimuli_of_group(list(studies.values()))
-        subjects = [Subject(*each, own) for each, own in zip(studies.items(), stimuli, strict=True)]
+        subjects = list(map(Subject, studies, studies.values(), _timelines(studies.values())))
         return cls(runs, studies, _batches(subjects), table)
 
     @property
@@ -193,17 +189,20 @@ def _batches(subjects: list[Subject]) -> list[list[Subject]]:
     return batches
 
 
-def _stimuli_of_group(studies: list[Study]) -> list[IntArray]:
-    """Number the stimulus of each subject's rows, so that the numbers agree between subjects."""
+def _timelines(studies: Iterable[Study]) -> list[Timeline]:
+    """Put each subject's scored rows on one clock for the whole group."""
     by_band: dict[str, list[pd.DataFrame]] = {}
+    codes = []
     for study in studies:
+        rows = study.rows(test=study.has_test)
+        codes.append(run_codes(study.codes[rows], len(rows)))
         for band, table in study.features().items():
-            by_band.setdefault(band, []).append(table.iloc[:, compared_features(table.shape[1])])
+            by_band.setdefault(band, []).append(table.iloc[rows, compared_features(table.shape[1])])
 
     # A condition that a subject lacks is 0 throughout.
-    ends = np.cumsum([len(study.codes) for study in studies])[:-1]
+    ends = np.cumsum(list(map(len, codes)))[:-1]
     bands = [np.split(pd.concat(tables).fillna(0).to_numpy(), ends) for tables in by_band.values()]
-    return stimuli_of_group(list(zip(*bands, strict=True)), [study.codes for study in studies])
+    return timelines_of_group(list(zip(*bands, strict=True)), codes)
 
 
 def _check_one_space(runs: Runs) -> None:

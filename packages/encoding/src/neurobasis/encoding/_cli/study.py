@@ -147,8 +147,7 @@ class Study:
         codes = self.codes
         features = self.features()
         design = feature_sets_design(features, runs=codes, delays=self.lags, stimuli=codes)
-        blocks = np.split(design.X, np.cumsum(design.widths)[:-1], axis=1)
-        for block, band in zip(blocks, self.bands.values(), strict=True):
+        for block, band in zip(design._blocks, self.bands.values(), strict=True):
             if isinstance(band, EventBand):
                 block[:] = np.hstack([band.delayed(lag) for lag in self.lags])
 

@@ -17,7 +17,7 @@ from scipy.special import ndtr
 from neurobasis.core.images import ImageSpace, run_codes
 from neurobasis.core.inference import GroupTestResult, fdr_p_values, group_test
 from neurobasis.core.typing import FloatArray, RandomStateLike
-from neurobasis.encoding._inputs.repeats import stimuli_of_group
+from neurobasis.encoding._inputs.repeats import timelines_of_group
 from neurobasis.encoding._models.nested import BandedRidgeModel
 from neurobasis.encoding._models.results import BandedRidgeResult
 
@@ -152,17 +152,19 @@ def group_table(
     models, results = _check_subjects(subjects)
     designs = [model.design for model in models]
     codes = [run_codes(design.runs, len(design.X)) for design in designs]
-    bands = [np.split(design.X, np.cumsum(design.widths)[:-1], axis=1) for design in designs]
-    stimuli = stimuli_of_group(bands, codes)
+    timelines = timelines_of_group([design._blocks for design in designs], codes)
+    surrogates = [
+        replace(surrogates_of(design), timeline=timeline)
+        for design, timeline in zip(designs, timelines, strict=True)
+    ]
 
     left_out = [name.removeprefix("without_") for name in results[0].reduced_metrics]
     columns = []
     for band in [None, *left_out]:
         values, gains = {}, []
-        for name, model, result, own in zip(subjects, models, results, stimuli, strict=True):
+        for name, model, result, own in zip(subjects, models, results, surrogates, strict=True):
             values[name] = out_of_fold_measure(result, band).to_numpy()
-            surrogates = replace(surrogates_of(model), stimuli=own)
-            gains.append(out_of_fold_gains(model, result, surrogates, slice(None), band))
+            gains.append(out_of_fold_gains(model, result, own, slice(None), band))
         joined = reduce(Gains.joined, gains)
         _, table = _test_measure(
             values, joined, participants, formula, term, n_permutations, random_state

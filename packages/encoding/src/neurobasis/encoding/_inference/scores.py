@@ -13,7 +13,7 @@ from neurobasis.core.checks import check_choice, real_array
 from neurobasis.core.images import confound_matrix, run_codes
 from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.encoding._inputs.cleaning import RunCleaning
-from neurobasis.encoding._inputs.repeats import repeated_stimuli
+from neurobasis.encoding._inputs.repeats import Timeline, repeated_stimuli
 from neurobasis.encoding._inputs.responses import zscore_runs
 from neurobasis.encoding._math.moments import Moments
 from neurobasis.encoding._models.estimator import BandedRidgeCV
@@ -180,7 +180,8 @@ class HeldOut:
         codes = run_codes(responses.runs, len(observed))
         matrix = None if confounds is None else confound_matrix(confounds, codes)
         repeated = repeated_stimuli(list(bands.values()), codes, stimuli)
-        return cls(observed, parts, reduced, Surrogates(RunCleaning(codes, matrix), repeated))
+        timeline = Timeline.of(list(bands.values()), codes, repeated)
+        return cls(observed, parts, reduced, Surrogates(RunCleaning(codes, matrix), timeline))
 
     def of_subject(self, columns: slice, cleaning: RunCleaning) -> Self:
         """Return the responses of one of several subjects, who has confounds of their own."""
@@ -224,8 +225,7 @@ class HeldOut:
 
     def _repeats(self) -> list[IntArray]:
         """Return each stimulus's (repeats, samples) rows, as far as all its repeats go."""
-        repeats = self.surrogates.repeats.values()
-        return [np.array([rows[: min(map(len, own))] for rows in own]) for own in repeats]
+        return self.surrogates.timeline.common_rows(self.surrogates.cleaning.codes)
 
     def _averaged(self, values: FloatArray) -> FloatArray:
         cleaned = self.surrogates.cleaning(values)
@@ -257,8 +257,8 @@ def score_repeats(
 ) -> pd.DataFrame:
     """Score a fitted model on the mean of repeated test runs, and against their noise ceiling.
 
-    Runs whose features are the same are repeats. Each run's mean is removed, and repeats are cut
-    to the shortest and averaged.
+    Runs whose features are the same are repeats. Each run's mean is removed, and repeats are
+    lined up, cut to what all of them present, and averaged.
 
     Parameters
     ----------

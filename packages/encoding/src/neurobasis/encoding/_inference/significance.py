@@ -22,6 +22,8 @@ from neurobasis.core.parallel import progress_bar
 from neurobasis.core.seeds import as_generator
 from neurobasis.core.typing import FloatArray, RandomStateLike
 from neurobasis.encoding._inputs.cleaning import RunCleaning
+from neurobasis.encoding._inputs.design import FeatureSetsDesign
+from neurobasis.encoding._inputs.repeats import Timeline
 from neurobasis.encoding._math.settings import Retention
 from neurobasis.encoding._models.estimator import BandedRidgeCV
 from neurobasis.encoding._models.nested import BandedRidgeModel
@@ -146,7 +148,7 @@ def band_test(model: BandedRidgeModel, result: BandedRidgeResult) -> Permutation
     Diebold and Mariano (1995), Journal of Business and Economic Statistics 13, 253.
     """
     check_evaluation(model, result)
-    gains = partial(out_of_fold_gains, model, result, surrogates_of(model), slice(None))
+    gains = partial(out_of_fold_gains, model, result, surrogates_of(model.design), slice(None))
     table = result.metrics[["correlation"]].copy()
     table["p"] = ndtr(-gains(None).total)
     table["q"] = fdr_p_values(table["p"])
@@ -233,7 +235,7 @@ def refit_permutation_test(
     responses = model.responses
     null_bytes = 32 * n_draws * responses.n_responses
     require_memory(null_bytes, "The null distribution", "Use fewer permutations.")
-    surrogates = surrogates_of(model)
+    surrogates = surrogates_of(model.design)
     rng = as_generator(random_state)
 
     # Only what the nuisance and the runs' confounds leave is scrambled.
@@ -275,7 +277,9 @@ def _r2_of_draws(model: BandedRidgeModel, stack: FloatArray, n_jobs: int | None)
     usable = np.arange(data.shape[1])
     shifted = replace(
         model,
-        responses=replace(responses, data=data, usable=usable, zscore=False, files=None),
+        responses=replace(
+            responses, data=data, usable=usable, zscore=False, confounds=None, files=None
+        ),
         regions=labels.ravel(),
         tuning=replace(model.tuning, models=model.tuning.models[:1], diagnostics=False),
         retention=Retention(),
@@ -284,11 +288,10 @@ def _r2_of_draws(model: BandedRidgeModel, stack: FloatArray, n_jobs: int | None)
     return full.r2.reshape(n_draws, -1)
 
 
-def surrogates_of(model: BandedRidgeModel) -> Surrogates:
-    """Return how a model's responses are scrambled."""
-    design = model.design
+def surrogates_of(design: FeatureSetsDesign) -> Surrogates:
+    """Return how the responses to a design are scrambled."""
     cleaning = design.cleaning or RunCleaning(run_codes(design.runs, len(design.X)))
-    return Surrogates(cleaning, design.stimuli)
+    return Surrogates(cleaning, Timeline.of(design._blocks, cleaning.codes, design.stimuli))
 
 
 def check_evaluation(model: BandedRidgeModel, result: BandedRidgeResult) -> None:

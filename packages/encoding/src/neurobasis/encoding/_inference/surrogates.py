@@ -20,12 +20,12 @@ from scipy.linalg import matmul_toeplitz
 
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.encoding._inputs.cleaning import RunCleaning
-from neurobasis.encoding._inputs.repeats import repeats_of_stimuli
+from neurobasis.encoding._inputs.repeats import Timeline
 from neurobasis.encoding._math.settings import CONSTANTS
 
 ComplexArray = NDArray[np.complexfloating]
-#: A stimulus's number, and the first and last sample of a stretch of it.
-Place = tuple[int, int, int]
+#: The moments at which a stretch of a stimulus begins and ends.
+Place = tuple[int, int]
 
 #: The most values in one working array.
 _TILE_VALUES = 2**20
@@ -89,36 +89,30 @@ class Surrogates:
     """
 
     cleaning: RunCleaning
-    #: Each row's stimulus; None if no run repeats.
-    stimuli: IntArray | None = None
-
-    @cached_property
-    def repeats(self) -> dict[int, list[IntArray]]:
-        """For each stimulus, the rows of each run that presents it."""
-        codes = self.cleaning.codes
-        return repeats_of_stimuli(codes, codes if self.stimuli is None else self.stimuli)
+    timeline: Timeline
 
     @cached_property
     def _stretches(self) -> dict[Place, _Stretch]:
-        bases = {rows[0]: basis for rows, basis in self.cleaning.bases()}
-        stretches = {}
-        for stimulus, repeats in self.repeats.items():
-            # The end of a repeat that is longer than another is a stretch of its own.
-            for start, stop in pairwise(sorted({0, *map(len, repeats)})):
-                runs = [rows for rows in repeats if len(rows) >= stop]
-                white, slow = (
-                    np.array([_power_left(bases[rows[0]], start, stop, rho) for rows in runs])
-                    for rho in (0.0, CONSTANTS.slow_noise)
-                )
+        # A run is cut wherever another repeat of its stimulus begins or ends.
+        edges = self.timeline.edges
+        pieces: dict[Place, list[tuple[IntArray, FloatArray, FloatArray]]] = {}
+        for rows, basis in self.cleaning.bases():
+            origin = self.timeline.moments[rows[0]]
+            cuts = edges[(edges >= origin) & (edges <= origin + len(rows))] - origin
+            for start, stop in pairwise(cuts):
                 # Under white noise the two shares are equal. Of the powers, the lower is safe.
-                stretches[stimulus, start, stop] = _Stretch(
-                    np.array([rows[start:stop] for rows in runs]), np.minimum(white, slow), white
-                )
-        return stretches
+                white = _power_left(basis, start, stop, 0.0)
+                slow = _power_left(basis, start, stop, CONSTANTS.slow_noise)
+                piece = (rows[start:stop], np.minimum(white, slow), white)
+                pieces.setdefault((origin + start, origin + stop), []).append(piece)
+        return {
+            place: _Stretch(*map(np.array, zip(*pieces[place], strict=True)))
+            for place in sorted(pieces)
+        }
 
     @cached_property
     def _is_real(self) -> BoolArray:
-        return np.concatenate([_has_sign(stop - start) for _, start, stop in self._stretches])
+        return np.concatenate([_has_sign(stop - start) for start, stop in self._stretches])
 
     def turns(self, n_draws: int, rng: np.random.Generator) -> ComplexArray:
         """Return (draws, frequencies) random complex numbers of size 1."""

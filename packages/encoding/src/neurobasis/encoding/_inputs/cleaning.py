@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neurobasis.core.images import clean_runs, confound_bases, run_codes
+from neurobasis.core.images import clean_runs, confound_bases, confound_matrix, run_codes
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.encoding._math.splits import varying
 
@@ -43,30 +43,46 @@ class RunCleaning:
         return confound_bases(self.codes.astype(np.intp), self.confounds, detrend=self.detrend)
 
 
-def levels_to_remove(nuisance: FloatArray, responses: Responses) -> BoolArray:
+class Means(NamedTuple):
+    """The means of a model's training rows."""
+
+    nuisance: FloatArray
+    responses: FloatArray
+
+
+def levels_to_remove(
+    nuisance: FloatArray, responses: Responses, training: Means | None = None
+) -> BoolArray:
     """Mark the nuisance columns that are to be centred in each run, because the responses are.
 
     Head position explains part of each run's level in raw responses. Once that level is gone, the
     position's own would predict an offset that is not there. Columns that only label runs stay.
+    Runs are compared with each other, or if they are new with the means of the `training` rows.
     """
     rows = run_rows(run_codes(responses.runs, len(nuisance)))
     changing: BoolArray = np.any([varying(nuisance[own]) for own in rows], axis=0)
     if responses.zscore:
         return changing
-    if len(rows) == 1 or not changing.any() or not len(responses.usable):
+    n_contrasts = len(rows) - 1 if training is None else len(rows)
+    if not n_contrasts or not changing.any() or not len(responses.usable):
         return np.zeros_like(changing)
-    sample = responses.read(responses.usable[:: max(len(responses.usable) // _SAMPLED, 1)])
-    are_centred = np.median(_variance_ratios(sample, rows)) < _CENTRED
-    return np.asarray(are_centred & changing & (_variance_ratios(nuisance, rows) > _OWN_LEVELS))
 
+    def variance_ratios(values: FloatArray, level: FloatArray | None) -> FloatArray:
+        """Return each column's F statistic for the runs' means."""
+        values = values - (values.mean(axis=0, dtype=np.float64) if level is None else level)
+        between = sum(len(own) * values[own].mean(axis=0) ** 2 for own in rows) / n_contrasts
+        within = sum(len(own) * values[own].var(axis=0) for own in rows)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.asarray(between / within * (len(values) - len(rows)))
 
-def _variance_ratios(values: FloatArray, rows: list[IntArray]) -> FloatArray:
-    """Return each column's F statistic for the means of the runs with these `rows`."""
-    values = values - values.mean(axis=0, dtype=np.float64)
-    between = sum(len(own) * values[own].mean(axis=0) ** 2 for own in rows)
-    within = sum(len(own) * values[own].var(axis=0) for own in rows)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return np.asarray(between / within * (len(values) - len(rows)) / (len(rows) - 1))
+    sampled = responses.usable[:: max(len(responses.usable) // _SAMPLED, 1)]
+    nuisance_level = response_level = None
+    if training is not None:
+        nuisance_level, response_level = training.nuisance, training.responses[sampled]
+    of_responses = variance_ratios(responses.read(sampled), response_level)
+    of_nuisance = variance_ratios(nuisance, nuisance_level)
+    are_centred = np.sum(of_responses < _CENTRED) > np.sum(of_responses >= _CENTRED)
+    return np.asarray(are_centred & changing & (of_nuisance > _OWN_LEVELS))
 
 
 def centre_in_runs(values: FloatArray, columns: BoolArray, runs: ArrayLike | None) -> FloatArray:
@@ -74,6 +90,13 @@ def centre_in_runs(values: FloatArray, columns: BoolArray, runs: ArrayLike | Non
     if not columns.any():
         return values
     return np.where(columns, clean_runs(values, runs), values)
+
+
+def columns_of_runs(tables: Sequence[Any], codes: IntArray) -> FloatArray:
+    """Turn each run's mean and its own table into columns that are 0 in all other runs."""
+    matrix = np.column_stack([np.ones(len(codes)), confound_matrix(tables, codes)])
+    columns = np.hstack([matrix * (codes == run)[:, None] for run in range(codes.max() + 1)])
+    return columns[:, columns.any(axis=0)]
 
 
 def slow_cosines(n_samples: int, tr: float, period: float) -> FloatArray:

@@ -8,13 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from neurobasis.core.checks import check_integer, finite_array
-from neurobasis.core.images import run_codes
+from neurobasis.core.folds import Fold
+from neurobasis.core.images import is_path, run_codes
 from neurobasis.core.memory import require_memory
-from neurobasis.core.typing import FloatArray, IntArray
-from neurobasis.encoding._math.settings import Design
+from neurobasis.core.typing import BoolArray, FloatArray, IntArray
+from neurobasis.encoding._math.settings import Design, OuterFold
 
-from .cleaning import RunCleaning
-from .repeats import repeated_stimuli
+from .cleaning import RunCleaning, centre_in_runs, columns_of_runs, levels_to_remove
+from .repeats import repeated_stimuli, run_rows
+from .responses import Responses
 
 #: A feature whose mean is this many standard errors from 0 is not padded with zeros.
 _FAR_FROM_ZERO = 3
@@ -68,6 +70,11 @@ class FeatureSetsDesign:
         return tuple(self.bands.values())
 
     @property
+    def _blocks(self) -> list[FloatArray]:
+        """Each band's columns, as views of `X`."""
+        return np.split(self.X, np.cumsum(self.widths)[:-1], axis=1)
+
+    @property
     def _arrays(self) -> Design:
         return Design(self.X, self.widths, self.nuisance, run_codes(self.runs, len(self.X)))
 
@@ -78,7 +85,7 @@ def feature_sets_design(
     runs: ArrayLike | None = None,
     time_series: bool = False,
     delays: Sequence[int] | None = None,
-    nuisance: ArrayLike | None = None,
+    nuisance: Any = None,
     precomputed: bool = False,
     stimuli: ArrayLike | None = None,
 ) -> FeatureSetsDesign:
@@ -97,14 +104,17 @@ def feature_sets_design(
     delays : sequence of int, optional
         Lags in samples. Every copy of a feature stays in its band. Outside a run a feature is 0,
         or at its mean if it is neither centred nor ever exactly 0.
-    nuisance : array of shape (n_samples, n_nuisance), optional
-        Unpenalised columns. Each training set regresses them out of features and responses.
-        They are centred in each run if the responses are.
+    nuisance : array of shape (n_samples, n_nuisance), or a list of tables, optional
+        Unpenalised columns. Each training set regresses them out of features and responses, and
+        they are centred in each run if the responses are. A list has an array, DataFrame or file
+        for each run, such as its confounds and drifts, which that run loses together with its
+        mean by its own coefficients. So it does any column that is 0 in all other runs.
     precomputed : bool, default False
         Whether each band is a positive semi-definite (n_samples, n_samples) kernel.
     stimuli : array of shape (n_samples,), optional
         What each row's run presents. Repeats of a stimulus share a fold. By default, runs are
-        repeats if a band's features are nearly the same in them; ``stimuli=runs`` says none is.
+        repeats if a band's features are nearly the same in them, perhaps after a shift in time;
+        ``stimuli=runs`` says none is.
 
     Returns
     -------
@@ -119,6 +129,8 @@ def feature_sets_design(
     bands = read_bands(feature_sets, "feature_sets")
     if precomputed:
         bands = {name: kernel_features(name, kernel) for name, kernel in bands.items()}
+    if isinstance(nuisance, list) and any(is_path(own) or np.ndim(own) == 2 for own in nuisance):
+        nuisance = columns_of_runs(nuisance, run_codes(runs, n_rows(bands)))
     design = build_design(
         bands,
         runs=runs,
@@ -186,9 +198,44 @@ def with_runs(design: FeatureSetsDesign, runs: Any) -> FeatureSetsDesign:
             "The images are several runs, but the design's delays would cross them. "
             "Give feature_sets_design the runs too."
         )
-    bands = np.split(design.X, np.cumsum(design.widths)[:-1], axis=1)
-    stimuli = repeated_stimuli(bands, run_codes(runs, len(design.X)))
+    stimuli = repeated_stimuli(design._blocks, run_codes(runs, len(design.X)))
     return replace(design, runs=runs, stimuli=stimuli)
+
+
+def with_centred_nuisance(
+    design: FeatureSetsDesign, responses: Responses
+) -> tuple[FeatureSetsDesign, BoolArray]:
+    """Centre the nuisance in each run if the responses are, and mark the columns that were."""
+    if design.nuisance is None:
+        return design, np.zeros(0, dtype=bool)
+    centred = levels_to_remove(design.nuisance, responses)
+    return replace(design, nuisance=centre_in_runs(design.nuisance, centred, design.runs)), centred
+
+
+def without_own_nuisance(
+    design: FeatureSetsDesign, responses: Responses, folds: Sequence[Fold | OuterFold]
+) -> tuple[FeatureSetsDesign, Responses]:
+    """Remove the nuisance columns that belong to one run from it, and every run's mean.
+
+    No other run can supply such a column's coefficient when its run is held out. Where folds divide
+    runs, the training rows do; and cleaning would carry held-out rows into the features there.
+    """
+    if design.nuisance is None or divides_runs(design, folds):
+        return design, responses
+    codes = run_codes(design.runs, len(design.X))
+    is_own = sum(design.nuisance[rows].any(axis=0) for rows in run_rows(codes)) == 1
+    if not np.any(is_own):
+        return design, responses
+    cleaning = RunCleaning(codes, design.nuisance[:, is_own])
+    shared = None if np.all(is_own) else cleaning(design.nuisance[:, ~is_own])
+    design = replace(design, X=cleaning(design.X), nuisance=shared, cleaning=cleaning)
+    return design, replace(responses, confounds=cleaning.confounds)
+
+
+def divides_runs(design: FeatureSetsDesign, folds: Sequence[Fold | OuterFold]) -> bool:
+    """Tell whether some fold holds out part of a run, and trains on another part."""
+    codes = run_codes(design.runs, len(design.X))
+    return any(np.isin(codes[fold.test], codes[fold.train]).any() for fold in folds)
 
 
 def check_delays(lags: Sequence[int], run_lengths: ArrayLike) -> None:

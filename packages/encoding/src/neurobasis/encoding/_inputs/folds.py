@@ -15,7 +15,7 @@ from neurobasis.core.typing import IntArray
 from neurobasis.encoding._math.settings import OuterFold
 
 from .design import FeatureSetsDesign, check_delays
-from .repeats import repeats_of_stimuli
+from .repeats import Timeline
 
 #: The default number of inner folds, where there are that many runs.
 _MOST_BY_DEFAULT = 5
@@ -111,14 +111,6 @@ def nested_folds(
     return folds
 
 
-def divides_time_series(design: FeatureSetsDesign, outer: list[OuterFold], purge: int) -> bool:
-    """Tell whether the rows depend on their neighbours, and some fold holds out part of a run."""
-    if not (design.time_series or purge):
-        return False
-    codes = run_codes(design.runs, len(design.X))
-    return any(np.isin(codes[fold.test], codes[fold.train]).any() for fold in outer)
-
-
 def _parts_repeats(folds: Iterable[Fold], stimuli: IntArray | None) -> bool:
     """Tell whether some fold both trains on a stimulus and holds it out."""
     if stimuli is None:
@@ -144,16 +136,8 @@ def stretch_folds(
 ) -> list[Fold]:
     """Divide `rows` into stretches of the stimuli's time, each held out in all repeats at once."""
     codes = run_codes(design.runs, len(design.X))
-    stimuli = codes if design.stimuli is None else design.stimuli
-
-    # Lay the stimuli end to end, and find the moment that each row presents.
-    moments = np.empty(len(codes), np.intp)
-    n_moments = 0
-    for repeats in repeats_of_stimuli(codes, stimuli).values():
-        for own in repeats:
-            moments[own] = n_moments + np.arange(len(own))
-        n_moments += max(map(len, repeats))
-
+    moments = Timeline.of(design._blocks, codes, design.stimuli).moments
+    n_moments = int(moments.max()) + 1
     divided = None if rows is None else np.unique(moments[rows])
     return [
         Fold(np.flatnonzero(np.isin(moments, train)), np.flatnonzero(np.isin(moments, test)))

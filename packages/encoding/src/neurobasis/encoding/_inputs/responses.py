@@ -50,6 +50,8 @@ class Responses:
     #: Whether each run is z-scored as it is read.
     zscore: bool
     files: ImageFiles | None
+    #: (samples, columns) to remove from each run with its mean, before any z-scoring; or None.
+    confounds: FloatArray | None = None
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -73,10 +75,7 @@ class Responses:
             block = self.data[:, columns[0] : columns[-1] + 1]  # A slice saves a copy.
         else:
             block = self.data[:, columns]
-        block = np.asarray(block, dtype=self.dtype)
-        if self.zscore:
-            return clean_runs(block, self.runs, standardize=True)
-        return block
+        return self._cleaning(np.asarray(block, dtype=self.dtype))
 
     def reader(self, columns: IntArray) -> Callable[[], FloatArray]:
         """Return what reads those columns on a worker: from the files, if there are any."""
@@ -84,9 +83,15 @@ class Responses:
             return partial(np.asarray, self.read(columns))
         step = max(len(self.data) // _CHECKED_ROWS, 1)
         read = partial(self.files.read, columns, step, self.data[::step, columns])
-        if self.zscore:
-            return partial(_z_scored, read, self.runs)
-        return read
+        return partial(_read_and_clean, read, self._cleaning)
+
+    @property
+    def _cleaning(self) -> Callable[[FloatArray], FloatArray]:
+        if not self.zscore and self.confounds is None:
+            return np.asarray
+        return partial(
+            clean_runs, runs=self.runs, confounds=self.confounds, standardize=self.zscore
+        )
 
     def fingerprint(self) -> int:
         """Return a checksum of a few rows, by which the same responses can be recognised."""
@@ -94,9 +99,10 @@ class Responses:
         return zlib.crc32(rows.astype(np.float64).tobytes())
 
 
-def _z_scored(read: Callable[[], FloatArray], runs: Any) -> FloatArray:
-    values = read()
-    return clean_runs(values, runs, standardize=True, out=values)
+def _read_and_clean(
+    read: Callable[[], FloatArray], clean: Callable[[FloatArray], FloatArray]
+) -> FloatArray:
+    return clean(read())
 
 
 def read_responses(

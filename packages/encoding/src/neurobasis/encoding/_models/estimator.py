@@ -19,7 +19,7 @@ from neurobasis.core.folds import FoldsLike
 from neurobasis.core.memory import require_memory
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray, IntArray, PathLike, RandomStateLike
-from neurobasis.encoding._inputs.cleaning import centre_in_runs, levels_to_remove
+from neurobasis.encoding._inputs.cleaning import Means, centre_in_runs, levels_to_remove
 from neurobasis.encoding._inputs.design import (
     FeatureSetsDesign,
     build_design,
@@ -34,7 +34,9 @@ from neurobasis.encoding._inputs.design import (
     padding,
     read_bands,
     split_bands,
+    with_centred_nuisance,
     with_runs,
+    without_own_nuisance,
 )
 from neurobasis.encoding._inputs.folds import tuning_folds
 from neurobasis.encoding._inputs.responses import Responses, read_responses, to_image
@@ -290,7 +292,8 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
             self.__dict__.pop(name, None)
 
         design = None
-        if isinstance(X, FeatureSetsDesign):
+        is_design = isinstance(X, FeatureSetsDesign)
+        if is_design:
             design = self._checked_design(X, runs, nuisance)
             X, runs = design.features, design.runs
 
@@ -320,13 +323,12 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
                 nuisance=nuisance,
                 precomputed=self.precomputed,
             )
-        centred = np.zeros(0, dtype=bool)
-        if design.nuisance is not None:
-            centred = levels_to_remove(design.nuisance, responses)
-            design = replace(design, nuisance=centre_in_runs(design.nuisance, centred, design.runs))
+        folds = tuning_folds(design, self.cv, self.purge)
+        if is_design:
+            design, responses = without_own_nuisance(design, responses, folds)
+        design, centred = with_centred_nuisance(design, responses)
 
         settings = self._settings(design)
-        folds = tuning_folds(design, self.cv, self.purge)
         fit = fit_ridge(
             design._arrays, responses, folds, settings, n_jobs=self.n_jobs, progress=self.progress
         )
@@ -676,6 +678,14 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
             )
         return centre_in_runs(nuisance, self._centred_in_runs, runs) - self._nuisance_mean
 
+    def _scored_nuisance(self, nuisance: ArrayLike, responses: Responses) -> FloatArray:
+        """Move new runs' nuisance to its training mean, if their responses were moved to theirs."""
+        columns = matrix("nuisance", match_columns("nuisance", nuisance, self._columns))
+        if columns.shape != (len(responses.data), len(self._nuisance_mean)):
+            return columns  # The design refuses them.
+        moved = levels_to_remove(columns, responses, Means(self._nuisance_mean, self._means))
+        return centre_in_runs(columns, moved, responses.runs) + moved * self._nuisance_mean
+
     def _held_out(
         self,
         X: Any,
@@ -695,12 +705,12 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
             raise ValueError(
                 f"Y has {responses.n_responses} responses, but the model has {len(self.alpha_)}."
             )
-        parts, effect = self._predictions(bands, responses.runs, nuisance)
+        columns = None if nuisance is None else self._scored_nuisance(nuisance, responses)
+        parts, effect = self._predictions(bands, responses.runs, columns)
         observed = responses.read(np.arange(responses.n_responses)) - (self._means + effect)
 
         # Rows whose nuisance lies far outside the training range count for less.
-        if nuisance is not None and self._to_basis is not None:
-            columns = matrix("nuisance", match_columns("nuisance", nuisance, self._columns))
+        if columns is not None and self._to_basis is not None:
             basis = self._centred_nuisance(columns, responses.runs) @ self._to_basis
             weights = trust(basis, most_leverage)[:, None].astype(self._means.dtype)
             observed = weights * observed

@@ -12,9 +12,15 @@ from neurobasis.core.folds import Fold
 from neurobasis.core.images import run_codes
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray, IntArray, RandomStateLike
-from neurobasis.encoding._inputs.cleaning import centre_in_runs, levels_to_remove
-from neurobasis.encoding._inputs.design import FeatureSetsDesign, delay_major, with_runs
-from neurobasis.encoding._inputs.folds import divides_time_series, nested_folds
+from neurobasis.encoding._inputs.design import (
+    FeatureSetsDesign,
+    delay_major,
+    divides_runs,
+    with_centred_nuisance,
+    with_runs,
+    without_own_nuisance,
+)
+from neurobasis.encoding._inputs.folds import nested_folds
 from neurobasis.encoding._inputs.responses import Responses, read_responses, region_codes
 from neurobasis.encoding._inputs.settings import (
     can_average,
@@ -307,10 +313,10 @@ def banded_ridge_model(
     )
     design = with_runs(design, responses.runs)
     if responses.zscore and not run_codes(design.runs, len(design.X)).any():
-        raise ValueError("zscore_runs needs several runs. Give feature_sets_design the runs.")
-    if design.nuisance is not None:
-        centred = levels_to_remove(design.nuisance, responses)
-        design = replace(design, nuisance=centre_in_runs(design.nuisance, centred, design.runs))
+        raise ValueError(
+            "zscore_runs needs several runs. Give feature_sets_design the runs; for one run, leave "
+            "zscore_runs out, as no score depends on a response's level or units."
+        )
     outer = nested_folds(
         design,
         outer_crossval,
@@ -320,6 +326,8 @@ def banded_ridge_model(
         seed=seed,
         tuned=len(full) > 1,
     )
+    design, responses = without_own_nuisance(design, responses, outer)
+    design, _ = with_centred_nuisance(design, responses)
 
     # Refuse results and working arrays that would not fit in memory.
     retention = Retention(
@@ -366,7 +374,7 @@ def banded_ridge_model(
         plan=plan,
         regions=region_codes(regions, responses),
         retention=retention,
-        against_intercepts=divides_time_series(design, outer, purge),
+        against_intercepts=bool(design.time_series or purge) and divides_runs(design, outer),
         provenance=provenance,
     )
 
