@@ -22,7 +22,7 @@ from neurobasis.core.typing import FloatArray, IntArray, PathLike, RandomStateLi
 from neurobasis.mfpca._inputs.curves import Curves, labelled_table
 from neurobasis.mfpca._inputs.timeaxis import TimeAxis
 from neurobasis.mfpca._math.basis import trapezoid_weights
-from neurobasis.mfpca._math.conditioning import Posterior, condition_in_parts
+from neurobasis.mfpca._math.conditioning import Uncertainty, uncertainties
 from neurobasis.mfpca._math.factors import FactorModel, FitFailure
 from neurobasis.mfpca._math.outliers import Screened
 from neurobasis.mfpca._math.sample import Sample
@@ -147,25 +147,25 @@ def prediction_bands(
     sound_level = level
     if noise and model.gross_share:  # A gross error falls outside, so more of the others must not.
         sound_level = min(level / (1 - model.gross_share), (1 + level) / 2)
-    estimates, errors, multipliers, start = [], [], [], 0
-    for _, posterior in condition_in_parts(fit.model_, screened.sound, ids, len(times)):
-        curves = slice(start, start + len(posterior.mean))
-        start = curves.stop
-        predictors = None if sample.predictors is None else sample.predictors[curves]
-        estimate = model.predict(design, posterior.mean, predictors)  # (curves, times, channels)
+
+    # The more a curve's error changes between neighbouring times, the wider its simultaneous band.
+    rows = np.vstack([design, np.diff(design[order], axis=0)]) if simultaneous else design
+    estimates, errors = np.empty((2, len(sample), len(times), len(model.error)))
+    multipliers = np.full(len(sample), ndtri((1 + sound_level) / 2))
+    for part in uncertainties(fit.model_, screened.sound, ids, n_times=len(rows)):
+        predictors = None if sample.predictors is None else sample.predictors[part.curves]
+        estimate = model.predict(design, part.factors, predictors)  # (curves, times, channels)
+        variance, step_variance = np.split(_variances(model, rows, part), [len(times)], axis=1)
         error_variance = np.zeros_like(estimate)
         if noise:
             error_variance = model.error.diagonal() * model.error_factors(estimate) ** 2
-        variance = _variances(model, design, posterior) + error_variance
-        estimates.append(estimate)
-        errors.append(np.sqrt(variance))
+        variance += error_variance
+        estimates[part.curves], errors[part.curves] = estimate, np.sqrt(variance)
         if simultaneous:
-            # The more a curve's error changes between neighbouring times, the wider its band.
-            step_variance = _variances(model, np.diff(design[order], axis=0), posterior)
             step_variance += error_variance[:, order[1:]] + error_variance[:, order[:-1]]
-            multipliers.append(simultaneous_factor(variance[:, order], step_variance, level, df))
-        else:
-            multipliers.append(np.full(len(variance), ndtri((1 + sound_level) / 2)))
+            multipliers[part.curves] = simultaneous_factor(
+                variance[:, order], step_variance, level, df
+            )
 
     covered = ["latent curves", "first derivatives", "second derivatives"][derivative]
     if noise:
@@ -174,9 +174,9 @@ def prediction_bands(
         fit,
         times,
         ids,
-        estimate=np.concatenate(estimates),
-        error=np.concatenate(errors),
-        multipliers=np.concatenate(multipliers),
+        estimate=estimates,
+        error=errors,
+        multipliers=multipliers,
         level=level,
         simultaneous=simultaneous,
         covered=covered,
@@ -347,31 +347,43 @@ def simultaneous_factor(
     return high
 
 
-def _variances(model: FactorModel, design: FloatArray, posterior: Posterior) -> FloatArray:
+def _variances(model: FactorModel, design: FloatArray, part: Uncertainty) -> FloatArray:
     """Return the variance of the predictions, with the model's own uncertainty if it is known."""
-    loadings = design @ model.loadings
-    variance = model.inflation * _latent_variances(loadings, posterior.covariance)
+    roots = part.root.reshape(*model.mean.shape, -1)
+    variance = model.inflation * _latent_variances(design, roots, part.covariance)
     if model.uncertainty is not None and model.mixing is not None:
         # Add the coefficients' covariance, weighted by the second moments of (1, z).
-        factors = np.column_stack([np.ones(len(variance)), posterior.mean @ model.mixing.T])
+        factors = np.column_stack([np.ones(len(variance)), part.factors @ model.mixing.T])
         seconds = factors[:, :, None] * factors[:, None, :]
-        seconds[:, 1:, 1:] += model.mixing @ posterior.covariance @ model.mixing.T
+        seconds[:, 1:, 1:] += model.mixing @ part.covariance @ model.mixing.T
         half = np.tensordot(design, model.uncertainty, (1, 1))
         doubt = np.tensordot(seconds, np.einsum("takrl,tr->klta", half, design), 2)
         if len(model.mixing) < model.mixing.shape[1]:
             # As far as a curve's data resolve its remainder, they also correct the model's errors.
-            rest = loadings - loadings @ model.mixing.T @ model.mixing
-            prior = np.square(rest).sum(axis=2).T
-            doubt *= _latent_variances(rest, posterior.covariance) / np.where(prior > 0, prior, 1)
+            rest = roots - roots @ model.mixing.T @ model.mixing
+            prior = np.square(design @ rest).sum(axis=2).T
+            doubt *= _latent_variances(design, rest, part.covariance) / np.where(
+                prior > 0, prior, 1
+            )
         variance += doubt
     clipped: FloatArray = np.maximum(variance, 0)
     return clipped
 
 
-def _latent_variances(loadings: FloatArray, covariances: FloatArray) -> FloatArray:
-    n, rank, _ = covariances.shape
-    flat = covariances.reshape(n * rank, rank)  # One large product beats one for each curve.
+def _latent_variances(design: FloatArray, roots: FloatArray, covariances: FloatArray) -> FloatArray:
+    """Return the variances, (curves, rows, channels), of `design` times `roots` times factors."""
+    _, size, rank = roots.shape
+    if size >= min(rank, len(design)):
+        return np.stack([_quadratic_forms(design @ root, covariances) for root in roots], axis=2)
+
+    # A channel has fewer splines than there are factors or rows, so their covariance comes first.
     return np.stack(
-        [np.einsum("nkt,tk->nt", (flat @ each.T).reshape(n, rank, -1), each) for each in loadings],
-        axis=2,
+        [_quadratic_forms(design, root @ covariances @ root.T) for root in roots], axis=2
     )
+
+
+def _quadratic_forms(rows: FloatArray, matrices: FloatArray) -> FloatArray:
+    n, side, _ = matrices.shape
+    products = matrices.reshape(n * side, side) @ rows.T  # One large product beats many small.
+    forms: FloatArray = np.einsum("nkt,kt->nt", products.reshape(n, side, len(rows)), rows.T.copy())
+    return forms

@@ -21,9 +21,9 @@ from neurobasis.core.typing import FloatArray, IntArray, PathLike, RandomStateLi
 from neurobasis.mfpca._inference.bands import Bands, make_bands, simultaneous_factor
 from neurobasis.mfpca._math.conditioning import condition_in_parts, solve_groups
 from neurobasis.mfpca._math.factors import FactorModel
+from neurobasis.mfpca._math.matrices import combine, membership
 from neurobasis.mfpca._math.outliers import screen, without_effects
 from neurobasis.mfpca._math.sample import Sample
-from neurobasis.mfpca._math.statistics import combine, membership
 from neurobasis.mfpca._math.tuning import TUNING
 from neurobasis.mfpca._models.estimator import SparseMFPCA
 
@@ -267,18 +267,19 @@ def _shrinkage(model: FactorModel, sample: Sample) -> tuple[FloatArray, FloatArr
         return np.concatenate(means), np.eye(rank) - doubt / n, scatter
 
     factors, n_groups = np.empty((n, rank + model.group_loadings.shape[2])), 0
-    for curves, group, design, found in solve_groups(model, sample, np.arange(n)):
-        factors[curves] = np.roll(found.mean[:, 1:], rank, axis=1)
-        doubt += np.tensordot(np.bincount(design), found.covariance, 1)
+    determined = np.zeros((rank, rank))
+    for groups in solve_groups(model, sample, n):
+        found, own = groups.levels, groups.coordinates.own
+        factors[groups.curves] = groups.posterior().mean
+        determined += own.T @ found.determined() @ own
         n_groups += len(found.group_mean)
 
         # The curves' own factors move with the group's. Only as far as they move alike does that
         # cancel in a contrast, so the share is the scatter of those moves within the groups.
-        if design.any():
-            gains, members = found.gain[design], membership(group, len(found.group_mean))
-            gains -= (combine(members, gains) / np.bincount(group)[:, None, None])[group]
-            scatter += (gains @ found.group_covariance[group] @ gains.mT).sum(axis=0)
-    return factors, np.eye(rank) - doubt / n, scatter / max(n - n_groups, 1)
+        weights = found.grouping.counts / found.grouping.sizes
+        alike = combine(weights[None], found.moved_together())[0]
+        scatter += own.T @ (found.moved() - alike) @ own
+    return factors, determined / n, scatter / max(n - n_groups, 1)
 
 
 def regress(curves: FloatArray, columns: FloatArray, groups: IntArray) -> list[Estimate]:

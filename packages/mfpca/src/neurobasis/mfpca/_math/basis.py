@@ -73,6 +73,17 @@ class Basis:
         q, r = self.band
         return np.where(q == r, 1.0, 2.0)
 
+    @cached_property
+    def entries(self) -> tuple[IntArray, IntArray, IntArray]:
+        """The row, the column and the pair of each entry in the band of a symmetric matrix."""
+        q, r = self.band
+        pairs, mirrored = np.arange(len(q)), slice(self.size, None)
+        return (
+            np.append(q, r[mirrored]),
+            np.append(r, q[mirrored]),
+            np.append(pairs, pairs[mirrored]),
+        )
+
     def unfold(self, bands: FloatArray) -> FloatArray:
         """Turn bands, of shape (..., pairs), into symmetric matrices."""
         q, r = self.band

@@ -14,19 +14,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from neurobasis.core.linalg import BatchedCholesky, cholesky_inverse
+from neurobasis.core.linalg import BatchedCholesky
 from neurobasis.core.memory import require_memory
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.mfpca._math.basis import Basis
 from neurobasis.mfpca._math.factors import FactorModel
+from neurobasis.mfpca._math.levels import Coordinates, Levels, Residuals
+from neurobasis.mfpca._math.matrices import combine, diagonal, error_precisions, invert, mix
 from neurobasis.mfpca._math.sample import Sample
-from neurobasis.mfpca._math.statistics import Layout, Statistics, combine, diagonal, membership
+from neurobasis.mfpca._math.statistics import Layout, Statistics
 from neurobasis.mfpca._math.tuning import TUNING
 
-_LONG = 128  # observations
+_SHORT, _LONG = 32, 128  # observations
 _BATCH_ENTRIES = 2**18  # of the arrays that are solved at once
-_PART_ENTRIES = 2**22  # of the posterior covariances that are kept at once
+_PART_ENTRIES = 2**21  # of the posterior covariances that are kept at once
 
 
 class Posterior(NamedTuple):
@@ -41,26 +43,6 @@ class Posterior(NamedTuple):
         """Return the negative log density per scalar observation; NaN for an empty curve."""
         per_observation = (self.logdet + self.distance) / np.where(sizes > 0, sizes, np.nan)
         return (per_observation + math.log(2 * math.pi)) / 2
-
-
-def invert(matrices: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """Return the inverses of positive definite matrices, and their log determinants."""
-    if not matrices.size:
-        return matrices, np.zeros(matrices.shape[:-2])
-    lower = np.linalg.cholesky(matrices)
-    return cholesky_inverse(lower), 2 * np.log(diagonal(lower)).sum(axis=-1)
-
-
-def error_precisions(error: FloatArray, patterns: BoolArray) -> tuple[FloatArray, FloatArray]:
-    """Return each pattern's inverse error covariance, zero where unobserved, and log det."""
-    both = patterns[:, :, None] & patterns[:, None, :]
-    covariances = np.where(both, error, np.eye(len(error)))
-    return np.linalg.inv(covariances) * both, np.linalg.slogdet(covariances)[1]
-
-
-def mix(precision: FloatArray, coefficients: FloatArray) -> FloatArray:
-    """Multiply coefficients along their channels."""
-    return (precision @ coefficients.reshape(len(precision), -1)).reshape(coefficients.shape)
 
 
 class NormalEquations(NamedTuple):
@@ -109,7 +91,8 @@ class Factors(NamedTuple):
     covariance: FloatArray  # (designs, own, own): of a curve's own factors, given its group's
     gain: FloatArray  # (designs, own, shared): how far the own fall as the group's rise
     group_mean: FloatArray  # (groups, shared)
-    group_covariance: FloatArray  # (groups, shared, shared)
+    group_covariance: FloatArray  # (kinds of group, shared, shared)
+    group_doubt: FloatArray  # (shared, shared): its sum over the groups
     logdet: FloatArray  # (curves,): with the distances, these sum to -2 log p(y) up to a constant
     distance: FloatArray
 
@@ -146,22 +129,23 @@ def solve_factors(
     # The distance is taken at the mean, where its rounding error is of second order.
     distance += np.vecdot(mean, data.apply(precision, mean) - 2 * pull[:, own])
     if groups is None or not n_shared:
-        whole, none = np.hstack([predictors, mean]), np.empty((0, 0, 0))
-        return Factors(whole, covariance, gain, np.empty((0, 0)), none, logdet, distance)
+        whole, none = np.hstack([predictors, mean]), np.empty((0, 0))
+        return Factors(whole, covariance, gain, none, none[None], none, logdet, distance)
 
     # With the own factors eliminated, a group's curves add their evidence on the shared ones.
-    members = membership(groups, groups.max() + 1)
+    grouping = data.grouping(groups)
     evidence = quadratic[:, shared, shared] - quadratic[:, shared, own] @ gain
-    group_precision = combine(members, evidence[data.design]) + np.eye(n_shared)
-    group_covariance, logdets = invert(group_precision)
-    group_pull = members @ (pull[:, shared] - data.apply(quadratic[:, shared, own], mean))
-    group_mean = np.einsum("gkl,gl->gk", group_covariance, group_pull)
-    sizes = np.bincount(groups)[groups]
-    logdet += logdets[groups] / sizes
+    group_covariance, logdets = invert(combine(grouping.designs, evidence), plus_identity=True)
+    group_pull = grouping.members @ (pull[:, shared] - data.apply(quadratic[:, shared, own], mean))
+    group_mean = np.matvec(group_covariance[grouping.kind], group_pull)
+    kind = grouping.kind[groups]
+    sizes = grouping.sizes[kind]
+    logdet += logdets[kind] / sizes
     distance -= np.vecdot(group_mean, group_pull)[groups] / sizes
     mean -= data.apply(gain, group_mean[groups])
     whole = np.hstack([predictors, group_mean[groups], mean])
-    return Factors(whole, covariance, gain, group_mean, group_covariance, logdet, distance)
+    doubt = combine(grouping.counts[None], group_covariance)[0]
+    return Factors(whole, covariance, gain, group_mean, group_covariance, doubt, logdet, distance)
 
 
 def second_moments(data: Statistics, factors: Factors, groups: IntArray | None) -> FloatArray:
@@ -170,10 +154,11 @@ def second_moments(data: Statistics, factors: Factors, groups: IntArray | None) 
     n_own, n_shared = factors.gain.shape[1:]
     first_own = seconds.shape[1] - n_own
     seconds[:, first_own:, first_own:] += data.multiples[:, None, None] * factors.covariance
-    if n_shared:
-        doubt = combine(membership(data.design, len(seconds)), factors.group_covariance[groups])
+    if groups is not None and n_shared:
+        doubt = combine(data.grouping(groups).curves.T, factors.group_covariance)
         both = slice(first_own - n_shared, None)
-        seconds[:, both, both] += factors.reach @ doubt @ factors.reach.mT
+        reach = factors.reach
+        seconds[:, both, both] += reach @ doubt @ reach.mT
     return seconds
 
 
@@ -215,10 +200,11 @@ class Conditioner:
         result = Posterior(
             np.zeros((n, rank)), np.tile(np.eye(kept), (n, 1, 1)), np.zeros(n), np.zeros(n)
         )
-        # The statistics give a system of side ``rank``, which must be much the smaller to pay.
+        # The statistics give a system of side ``rank``, which curves on a grid all share. The
+        # smoother's error may be nearly singular, so there it must be much the smaller to pay.
         longest = max(_LONG, 2 * rank) if extremes is None else _LONG
-        if extremes is None and model.ranks and self.sample.shared_times is not None:
-            longest = 0  # All curves then share that system.
+        if extremes is None and model.ranks:
+            longest = max(_SHORT, rank) if self.sample.shared_times is None else 0
         if (sizes > longest).any() and not is_definite(model.error):
             longest = int(sizes.max())
             require_memory(
@@ -339,84 +325,86 @@ class Conditioner:
         result: Posterior,
         extremes: FloatArray | None,
     ) -> None:
-        step = max(1, 16 * _BATCH_ENTRIES // model.loadings.shape[2] ** 2)
+        step = max(1, _PART_ENTRIES // model.loadings.size)
         if self.sample.shared_times is not None and self.sample.observed.all():
             step = len(curves)
         for start in range(0, len(curves), step):
             part = curves[start : start + step]
-            data = _statistics(model, self.sample.take(part))
-            coefficients = data.terms(model.mean, model.loadings)
-            found = infer(data, coefficients, model.error)
-            result.mean[part] = found.mean[:, 1:]
-            result.logdet[part] = found.logdet
-            result.distance[part] = found.distance
+            residuals = _residuals(model, self.sample.take(part))
+            data, found = residuals.data, Levels(residuals, np.concatenate(model.loadings))
+            result.mean[part] = found.own
+            result.logdet[part] = residuals.logdet + found.logdets[data.design]
+            result.distance[part] = found.misfit + np.vecdot(found.own, found.own)
             if result.covariance.size:
                 result.covariance[part] = found.covariance[data.design]
             if extremes is not None:
                 # Under unit errors, the posterior precision is I + Φ'Φ.
-                unit = normal_equations(data, coefficients, np.diag(1 / model.weights)).quadratic
-                latent = np.linalg.eigvalsh(unit[:, 1:, 1:]).max(axis=1, initial=0)[data.design]
+                unit = normal_equations(data, model.loadings, np.diag(1 / model.weights)).quadratic
+                latent = np.linalg.eigvalsh(unit).max(axis=1, initial=0)[data.design]
                 roots = np.sqrt(model.weights)
                 noise = np.linalg.eigvalsh(model.error * np.outer(roots, roots))
                 extremes[part, 0], extremes[part, 1] = noise[0], latent + noise[-1]
 
 
-def _statistics(model: FactorModel, sample: Sample) -> Statistics:
+def _residuals(model: FactorModel, sample: Sample) -> Residuals:
     independent = np.count_nonzero(model.error) == len(model.error)
     layout = Layout(sample, model.basis)
-    return Statistics.of(layout, model.mean.mean(axis=1), independent=independent)
+    data = Statistics.of(layout, model.mean.mean(axis=1), independent=independent)
+    mean = model.mean - data.centre[:, None]
+    return Residuals(data, np.ones((len(data), 1)), mean[..., None], model.error)
 
 
 class Groups(NamedTuple):
     """The posterior of some whole groups."""
 
     curves: IntArray  # their places in the sample
-    group: IntArray  # of each, numbered from 0
-    design: IntArray  # of each
-    factors: Factors
+    coordinates: Coordinates
+    levels: Levels
+
+    def posterior(self) -> Posterior:
+        """Return each curve's own factors and then its group's, and its share of the distance."""
+        levels, grouping = self.levels, self.levels.grouping
+        shared = levels.group_mean[grouping.labels]
+        sizes = grouping.sizes[grouping.kind[grouping.labels]]
+        distance = levels.misfit + np.vecdot(levels.own, levels.own)
+        distance += np.vecdot(shared, shared) / sizes
+        factors = np.hstack([levels.own @ self.coordinates.own, shared])
+        return Posterior(factors, np.empty(0), np.full(len(factors), np.nan), distance)
+
+    def covariances(self, places: IntArray, *, of_own: bool) -> FloatArray:
+        """Return some curves' covariances in the `coordinates`: in all, or of their own part."""
+        levels, grouping = self.levels, self.levels.grouping
+        given = moves = levels.covariance[levels.data.design[places]]
+        if of_own:
+            moves = np.eye(given.shape[1]) - given
+        return given + moves @ levels.doubt[grouping.kind[grouping.labels[places]]] @ moves
 
 
-def solve_groups(model: FactorModel, sample: Sample, wanted: IntArray) -> Iterator[Groups]:
-    """Solve the groups of the wanted curves, as many at a time as fit in memory."""
+def solve_groups(model: FactorModel, sample: Sample, n_wanted: int) -> Iterator[Groups]:
+    """Solve the groups of the first `n_wanted` curves, as many at a time as fit in memory."""
     assert sample.groups is not None
     assert model.group_loadings is not None
-    loadings = np.dstack([model.group_loadings, model.loadings])
-    labels = np.unique(sample.groups[wanted])
-    entries = np.cumsum(np.bincount(sample.groups)[labels]) * loadings.shape[2] ** 2
+    coordinates = Coordinates.of(model.loadings, model.group_loadings)
+    labels = np.unique(sample.groups[:n_wanted])
+    entries = np.cumsum(np.bincount(sample.groups)[labels]) * coordinates.root.size
     for chosen in np.split(labels, np.flatnonzero(np.diff(entries // _PART_ENTRIES)) + 1):
         curves = np.flatnonzero(np.isin(sample.groups, chosen))
         group = np.searchsorted(chosen, sample.groups[curves])
-        data = _statistics(model, sample.take(curves))
-        equations = normal_equations(data, data.terms(model.mean, loadings), model.error)
-        ones, n_shared = np.ones((len(data), 1)), model.group_loadings.shape[2]
+        residuals = _residuals(model, sample.take(curves))
         yield Groups(
-            curves, group, data.design, solve_factors(data, equations, ones, group, n_shared)
+            curves, coordinates, Levels(residuals, coordinates.root, coordinates.reach, group)
         )
 
 
-def _condition_groups(
-    model: FactorModel, sample: Sample, wanted: IntArray, *, covariance: bool
-) -> Posterior:
-    """Return the wanted curves' factors, their own and then their group's, given their groups."""
-    assert model.group_loadings is not None
-    n_shared, n_own = model.group_loadings.shape[2], model.loadings.shape[2]
-    order = np.r_[n_shared : n_shared + n_own, :n_shared]
-    n, kept = len(wanted), len(order) if covariance else 0
-    result = Posterior(
-        np.zeros((n, len(order))), np.zeros((n, kept, kept)), np.zeros(n), np.zeros(n)
+def _condition_groups(model: FactorModel, sample: Sample, n: int) -> Posterior:
+    """Return the first n curves' factors, given their groups. They have no density of their own."""
+    factors, distance = (
+        np.empty((len(sample), model.joint().loadings.shape[2])),
+        np.empty(len(sample)),
     )
-
-    for curves, groups, design, found in solve_groups(model, sample, wanted):
-        places = np.flatnonzero(np.isin(wanted, curves))
-        own = np.searchsorted(curves, wanted[places])
-        result.mean[places] = found.mean[own][:, 1 + order]
-        result.logdet[places] = found.logdet[own]
-        result.distance[places] = found.distance[own]
-        if covariance:
-            reach = found.reach[design[own]][:, order]
-            result.covariance[places] = reach @ found.group_covariance[groups[own]] @ reach.mT
-            result.covariance[places, :n_own, :n_own] += found.covariance[design[own]]
-    return result
+    for groups in solve_groups(model, sample, n):
+        factors[groups.curves], _, _, distance[groups.curves] = groups.posterior()
+    return Posterior(factors[:n], np.empty(0), np.full(n, np.nan), distance[:n])
 
 
 def is_definite(error: FloatArray) -> bool:
@@ -461,7 +449,7 @@ def condition(
     curves after the labelled ones, which only inform their groups.
     """
     if model.group_loadings is not None:
-        return _condition_groups(model, sample, np.arange(len(ids)), covariance=covariance)
+        return _condition_groups(model, sample, len(ids))
     conditioner = Conditioner(sample, model.basis)
     found = conditioner.posterior(model, covariance=covariance)
     failed = np.isnan(found.distance)
@@ -489,14 +477,52 @@ def condition_in_parts(
 ) -> Iterator[tuple[Sample, Posterior]]:
     """Yield as many curves at a time as fit in memory, with their posteriors and covariances.
 
-    `n_times` is the number of times at which the caller will evaluate each covariance.
+    The model has one level. `n_times` is the number of times at which the caller will evaluate
+    each covariance.
     """
-    k = model.joint().loadings.shape[2] + 1
-    step = max(1, _PART_ENTRIES // (k * (k + n_times)))
+    step = _part_size(model.loadings.shape[2], n_times)
     for start in range(0, max(len(ids), 1), step):
-        curves = np.arange(start, min(start + step, len(ids)))
-        part = sample.take(curves)
-        if model.group_loadings is None:
-            yield part, condition(model, part, ids[start : start + step], covariance=True)
-        else:
-            yield part, _condition_groups(model, sample, curves, covariance=True)
+        part = sample.take(np.arange(start, min(start + step, len(ids))))
+        yield part, condition(model, part, ids[start : start + step], covariance=True)
+
+
+class Uncertainty(NamedTuple):
+    """What is known of some curves, at one level or two."""
+
+    curves: IntArray  # their places in the sample
+    factors: FloatArray  # (curves, rank): the means, under ``model.joint()``
+    root: FloatArray  # (quantities, k): their covariance is ``root covariance root'``
+    covariance: FloatArray  # (curves, k, k)
+
+
+def uncertainties(
+    model: FactorModel,
+    sample: Sample,
+    ids: Sequence[object],
+    *,
+    n_times: int = 0,
+    of_factors: bool = False,
+) -> Iterator[Uncertainty]:
+    """Yield the labelled curves in parts, with the covariance of their spline coefficients.
+
+    With `of_factors`, it is the covariance of their own factors.
+    """
+    if model.group_loadings is None:
+        root = np.eye(model.loadings.shape[2]) if of_factors else np.concatenate(model.loadings)
+        start = 0
+        for part, found in condition_in_parts(model, sample, ids, n_times):
+            yield Uncertainty(start + np.arange(len(part)), found.mean, root, found.covariance)
+            start += len(part)
+        return
+
+    for groups in solve_groups(model, sample, len(ids)):
+        root = groups.coordinates.own.T if of_factors else groups.coordinates.root
+        factors, step = groups.posterior().mean, _part_size(root.shape[1], n_times)
+        wanted = np.flatnonzero(groups.curves < len(ids))
+        for places in np.split(wanted, range(step, len(wanted), step)):
+            covariances = groups.covariances(places, of_own=of_factors)
+            yield Uncertainty(groups.curves[places], factors[places], root, covariances)
+
+
+def _part_size(rank: int, n_times: int) -> int:
+    return max(1, _PART_ENTRIES // ((rank + 1) * (rank + 1 + n_times)))

@@ -10,15 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag
+from scipy.linalg.lapack import dtrtri
 
 from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.mfpca._math.conditioning import (
-    invert,
     normal_equations,
     second_moments,
     solve_factors,
 )
-from neurobasis.mfpca._math.statistics import Statistics, combine, diagonal, membership
+from neurobasis.mfpca._math.levels import Levels, Residuals
+from neurobasis.mfpca._math.matrices import combine, diagonal
+from neurobasis.mfpca._math.statistics import Statistics
 from neurobasis.mfpca._math.tuning import TUNING
 
 
@@ -103,63 +105,36 @@ class _Residuals:
         if groups is None:
             data, predictors = data.condensed(predictors)
         else:
-            self.members = membership(groups, groups.max() + 1)
-            designs = self.members @ membership(data.design, len(data.multiples)).T
-
-            # Groups with equally many curves of each design are of one kind, and share matrices.
-            # No two sets of counts give one sum, as the cosines of integers are incommensurable.
-            keys = designs.sorted_indices() @ np.cos(np.arange(len(data.multiples)))
-            _, examples, self.kind, self.n_alike = np.unique_all(keys)
-            self.designs = designs.tocsr()[examples]  # (kinds, designs)
             self.n_units = np.array([groups.max() + 1, data.n_curves])
-        self.data, self.groups = data, groups
+        self.sums, self.groups = Residuals(data, predictors, known[None], np.eye(1)), groups
         self.n_observations = sum(pattern.counts.sum() for pattern in data.patterns)
-
-        size, k = known.shape
-        terms = np.hstack([known, np.eye(size)])
-        quadratic, linear, constant, _ = normal_equations(data, terms[None], np.eye(1))
-        pull = linear - data.apply(quadratic[:, :, :k], predictors)
-        self.grams = np.ascontiguousarray(quadratic[:, k:, k:])  # B'B, of each design
-        self.cross = pull[:, k:]  # B'r, of each curve
-        self.squares = constant.sum() - np.vdot(predictors, (linear + pull)[:, :k])  # r'r
 
     def slope(self, covariances: FloatArray, error: float) -> _Slope:
         """Condition on the curves, given each level's covariance of the spline coefficients."""
-        data, identity = self.data, np.eye(covariances.shape[1])
-        jitter = 1e-13 * diagonal(covariances).max(axis=1)[:, None, None] * identity
-        roots = np.linalg.cholesky(covariances + jitter)
+        jittered = covariances.copy()
+        diagonal(jittered)[...] += 1e-13 * diagonal(covariances).max(axis=1, keepdims=True)
+        roots = np.linalg.cholesky(jittered)
 
         # Work in the coordinates in which a curve's own coefficients are white.
-        root, whiten = roots[-1], np.linalg.inv(roots[-1])
-        precision = root.T @ self.grams @ (root / error)
-        diagonal(precision)[...] += 1
-        covariance = invert(precision)[0]
-        determined = identity - covariance  # (designs, size, size)
-        fitted = own = data.apply(covariance, self.cross @ (root / error))
-        information = np.tensordot(data.multiples, determined, 1)
-        pulls, informations, spent = [], [], 0.0
+        whiten = dtrtri(roots[-1], lower=True)[0]
+        reach = None if self.groups is None else whiten @ roots[0]
+        found = Levels(self.sums, roots[-1], reach, self.groups, error)
+        pulls, informations = [found.own], [found.determined()]
+        spent = 0.0  # the degrees of freedom that the groups take
 
-        # A group adds up its curves' evidence, and takes its share of their fit.
-        if self.groups is not None:
-            reach = whiten @ roots[0]
-            told, drawn = combine(self.designs, determined), self.members @ own
-            doubt = reach @ invert(reach.T @ told @ reach + identity)[0] @ reach.T
-            shared = np.einsum("gkl,gl->gk", doubt[self.kind], drawn)
-            pulls.append(drawn - np.einsum("gkl,gl->gk", told[self.kind], shared))
-            informations.append(np.tensordot(self.n_alike, told - told @ doubt @ told, 1))
+        # What a group's factors could explain as well is no information on its curves' own.
+        if reach is not None:
+            informations[0] -= found.moved()
+            left = found.told - found.moved_together()
+            pulls.insert(0, found.grouping.members @ found.own)
+            informations.insert(0, combine(found.grouping.counts[None], left)[0])
             spent = np.vdot(reach @ reach.T, informations[0])
-            own = own - data.apply(determined, shared[self.groups])
-            fitted = own + shared[self.groups]
-            by_design = combine(self.designs.T, self.n_alike[:, None, None] * doubt)
-            information -= (determined @ by_design @ determined).sum(axis=0)
 
-        coefficients = fitted @ root.T
-        explained = np.vdot(coefficients, 2 * self.cross - data.apply(self.grams, coefficients))
-        free = self.n_observations - spent - information.trace()
+        free = self.n_observations - spent - informations[-1].trace()
         return _Slope(
-            pull=whiten.T @ np.array([each.T @ each for each in [*pulls, own]]) @ whiten,
-            information=whiten.T @ np.array([*informations, information]) @ whiten,
-            error=max((self.squares - explained) / max(free, 1), TUNING.floor),
+            pull=whiten.T @ np.array([each.T @ each for each in pulls]) @ whiten,
+            information=whiten.T @ np.array(informations) @ whiten,
+            error=max(error * found.misfit.sum() / max(free, 1), TUNING.floor),
         )
 
 
@@ -203,7 +178,7 @@ def divide_variance(
         # Condition the factors on the curves.
         equations = normal_equations(data, np.dstack([known, shared, own]), error)
         factors = solve_factors(data, equations, predictors, groups, shared.shape[2])
-        between = factors.group_mean.T @ factors.group_mean + factors.group_covariance.sum(axis=0)
+        between = factors.group_mean.T @ factors.group_mean + factors.group_doubt
         within = second_moments(data, factors, groups).sum(axis=0)[last, last]
 
         # Move their covariance into the loadings, so that the factors are white again.

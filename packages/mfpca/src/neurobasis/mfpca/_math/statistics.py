@@ -6,19 +6,20 @@ pattern. Curves with equal sums of ``b b'``, as on a shared grid, have one *desi
 matrices are factorised once for each design.
 """
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.mfpca._math.basis import Basis
+from neurobasis.mfpca._math.matrices import from_entries, membership, stack
 from neurobasis.mfpca._math.sample import Sample
 
 _FULL = 0.2  # the share of filled cells at which a dense matrix of curves by times is faster
+_DISTINCT = 0.8  # designs for each curve, above which sharing them costs more than it saves
 _RUN = 128  # times of one product; most splines are zero throughout them
 
 
@@ -149,7 +150,13 @@ class Pattern:
     squares: FloatArray  # (those curves, seen, seen)
     shares: Any  # (designs, atoms), dense or sparse
     bands: FloatArray  # (atoms, pairs in the band)
-    atoms: Any  # sparse, (atoms × size, size): the same as whole matrices
+    atoms: Any  # (atoms × size, size), dense or sparse: the same as whole matrices
+
+    @property
+    def by_design(self) -> FloatArray:
+        """Each design's band, of shape (designs, pairs)."""
+        bands: FloatArray = self.shares @ self.bands
+        return bands
 
     def by_atom(self, coefficients: FloatArray) -> FloatArray:
         """Multiply (seen, size, terms) by each atom, giving (atoms, size × seen, terms)."""
@@ -160,8 +167,25 @@ class Pattern:
     def weighted_sum(self, coefficients: FloatArray, seconds: FloatArray) -> FloatArray:
         """Return ``Σ b b' W S`` over the rows, given the factors' second moments S by atom."""
         n_seen, size, k = coefficients.shape
-        total: FloatArray = (self.by_atom(coefficients) @ seconds).sum(axis=0)
+        weighted = coefficients.swapaxes(0, 1).reshape(size * n_seen, k) @ seconds
+        total: FloatArray = self._atoms_in_a_row @ weighted.reshape(len(seconds) * size, -1)
         return total.reshape(size, n_seen, k).swapaxes(0, 1)
+
+    @cached_property
+    def _atoms_in_a_row(self) -> Any:
+        return self.atoms.T
+
+
+class Grouping(NamedTuple):
+    """Groups with equally many curves of each design are of one *kind*, and share matrices."""
+
+    labels: IntArray  # (curves,): the group of each
+    members: Any  # (groups, curves): sums the curves of each group
+    kind: IntArray  # (groups,)
+    counts: IntArray  # (kinds,): of groups
+    sizes: IntArray  # (kinds,): the curves in such a group
+    designs: Any  # (kinds, designs): the same by design
+    curves: Any  # (kinds, designs): the curves in all such groups
 
 
 @dataclass(frozen=True)
@@ -205,6 +229,8 @@ class Statistics:
             grams.append((distinct, np.broadcast_to(kind, n)))
             design = np.unique(design * len(distinct) + kind, return_inverse=True)[1]
         examples = np.unique(design, return_index=True)[1]
+        if len(examples) > _DISTINCT * n:
+            design = examples = np.arange(n)
 
         patterns = []
         for (seen, rows), (distinct, kind) in zip(sets, grams, strict=True):
@@ -316,6 +342,36 @@ class Statistics:
             mask[pattern.seen] = True
         return masks
 
+    def grouping(self, groups: IntArray) -> Grouping:
+        """Sort groups, which are numbered from 0, into kinds. Each step of a fit needs them."""
+        if id(groups) not in self._groupings:
+            # No two sets of counts give one sum, as the cosines of integers are incommensurable.
+            order = np.argsort(self.design)
+            keys = np.bincount(groups[order], np.cos(self.design[order]))
+            _, examples, kind, counts = np.unique_all(keys)
+            places, shape = (kind[groups], self.design), (len(counts), len(self.multiples))
+            self._groupings[id(groups)] = Grouping(
+                labels=groups,
+                members=membership(groups, len(kind)),
+                kind=kind,
+                counts=counts,
+                sizes=np.bincount(groups)[examples],
+                designs=from_entries(
+                    (examples[kind[groups]] == groups).astype(float), places, shape
+                ),
+                curves=from_entries(np.ones(len(groups)), places, shape),
+            )
+        return self._groupings[id(groups)]
+
+    @cached_property
+    def _groupings(self) -> dict[int, Grouping]:
+        return {}
+
+    @cached_property
+    def _is_distinct(self) -> bool:
+        """Whether curve i has design i."""
+        return np.array_equal(self.design, np.arange(len(self)))
+
     @cached_property
     def _rare(self) -> tuple[int, IntArray, Any]:
         """The commonest design, the curves of all others, and their membership."""
@@ -325,14 +381,20 @@ class Statistics:
 
     def apply(self, matrices: FloatArray, vectors: FloatArray) -> FloatArray:
         """Multiply each curve's vector by the matrix of its design."""
+        products: FloatArray
+        if self._is_distinct:
+            products = np.matvec(matrices, vectors)
+            return products
         common, rare, _ = self._rare
-        products: FloatArray = vectors @ matrices[common].T
+        products = vectors @ matrices[common].T
         if len(rare):
-            products[rare] = np.einsum("nkl,nl->nk", matrices[self.design[rare]], vectors[rare])
+            products[rare] = np.matvec(matrices[self.design[rare]], vectors[rare])
         return products
 
     def outer_sums(self, vectors: FloatArray) -> FloatArray:
         """Return each design's sum of ``v v'`` over its curves."""
+        if self._is_distinct:
+            return vectors[:, :, None] * vectors[:, None, :]
         common, rare, members = self._rare
         k = vectors.shape[1]
         if not len(rare):
@@ -354,40 +416,15 @@ def _distinct_rows(matrix: FloatArray) -> tuple[FloatArray, IntArray]:
 def _atoms(distinct: FloatArray, kind: IntArray, basis: Basis) -> tuple[Any, FloatArray, Any]:
     """Return the shares, bands and atoms of a pattern, whose design d has ``distinct[kind[d]]``."""
     n_pairs = distinct.shape[1]
-    shares: Any
     if len(distinct) <= n_pairs:
-        shares, bands = np.eye(len(distinct))[kind], distinct
+        designs, bands = np.arange(len(kind)), distinct
+        shares = from_entries(np.ones(len(kind)), (designs, kind), (len(kind), len(bands)))
     else:
         shares, bands = distinct[kind], np.eye(n_pairs)
-    if np.count_nonzero(shares) < 0.1 * shares.size:
-        shares = sparse.csr_array(shares)
-
-    atom, pair = np.nonzero(bands)
-    q, r = (side[pair] for side in basis.band)
-    halves = np.tile(bands[atom, pair] * basis.multiplicity[pair] / 2, 2)
-    rows = np.tile(atom * basis.size, 2) + np.concatenate([q, r])
-    shape = (len(bands) * basis.size, basis.size)
-    return shares, bands, sparse.csr_array((halves, (rows, np.concatenate([r, q]))), shape=shape)
+    q, r, pair = basis.entries
+    return shares, bands, stack(bands[:, pair], q, r, basis.size)
 
 
 def as_channels(parts: list[FloatArray]) -> FloatArray:
     """Stack arrays along a second axis. A single one is not copied."""
     return parts[0][:, None] if len(parts) == 1 else np.stack(parts, axis=1)
-
-
-def membership(labels: IntArray, n_labels: int) -> Any:
-    """Return the sparse matrix that sums the rows of each label."""
-    starts = np.arange(len(labels) + 1)
-    return sparse.csc_array((np.ones(len(labels)), labels, starts), shape=(n_labels, len(labels)))
-
-
-def combine(weights: Any, matrices: FloatArray) -> FloatArray:
-    """Return weighted sums of a stack of matrices, one for each row of `weights`."""
-    sums: FloatArray = weights @ matrices.reshape(len(matrices), math.prod(matrices.shape[1:]))
-    return sums.reshape(weights.shape[0], *matrices.shape[1:])
-
-
-def diagonal(matrices: FloatArray) -> FloatArray:
-    """Return the diagonal of each matrix in a stack, as a view that can be written to."""
-    view: FloatArray = np.einsum("...kk->...k", matrices)
-    return view

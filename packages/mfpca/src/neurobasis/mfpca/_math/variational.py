@@ -19,13 +19,12 @@ from neurobasis.core.optimize import conjugate_gradients
 from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.mfpca._math.conditioning import (
     Factors,
-    error_precisions,
-    mix,
     normal_equations,
     second_moments,
     solve_factors,
 )
-from neurobasis.mfpca._math.statistics import Statistics, combine, diagonal, membership
+from neurobasis.mfpca._math.matrices import combine, diagonal, error_precisions, membership, mix
+from neurobasis.mfpca._math.statistics import Statistics
 from neurobasis.mfpca._math.tuning import TUNING
 
 
@@ -290,7 +289,7 @@ class VariationalEM:
             shift = np.linalg.solve(pull, (x.T @ means - resisted).ravel()).reshape(x.shape[1], -1)
             forward[shared, known] = -(self.between @ shift).T
             centred = means - x @ shift
-            scatter = centred.T @ centred + factors.group_covariance.sum(axis=0)
+            scatter = centred.T @ centred + factors.group_doubt
             spreads.append((shared, scatter / self.n_units))
 
         # Whiten each level, and turn it so that its functions are orthogonal under the prior.

@@ -15,7 +15,7 @@ from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import FloatArray
 from neurobasis.mfpca._inputs import checks
 from neurobasis.mfpca._inputs.curves import Curves
-from neurobasis.mfpca._math.conditioning import Conditioner, audit, condition, condition_in_parts
+from neurobasis.mfpca._math.conditioning import Conditioner, audit, condition, uncertainties
 from neurobasis.mfpca._math.factors import FactorModel
 from neurobasis.mfpca._math.outliers import Screened, screen
 
@@ -74,10 +74,11 @@ class FittedComponents(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         sample = self._screen(curves).sound
         k = self.n_components_
         roots = np.sqrt(self.eigenvalues_)
-        parts = condition_in_parts(self.model_, sample, curves.ids)
-        return np.concatenate(
-            [np.outer(roots, roots) * posterior.covariance[:, :k, :k] for _, posterior in parts]
-        )
+        covariances = np.empty((len(curves), k, k))
+        for part in uncertainties(self.model_, sample, curves.ids, of_factors=True):
+            to_scores = roots[:, None] * part.root[:k]
+            covariances[part.curves] = to_scores @ part.covariance @ to_scores.T
+        return covariances
 
     def inverse_transform(self, scores: ArrayLike, times: ArrayLike | None = None) -> FloatArray:
         """Build curves from scores.
