@@ -61,7 +61,10 @@ def null_studies(rng, n_subjects=24, n_measures=200):
     paired = np.tile(3 * rng.standard_normal(shape), (2, 1))
     paired += rng.standard_t(3, paired.shape)
     practised = paired + visits[["after"]].to_numpy()
+    patients = pd.DataFrame({"patient": np.arange(n_subjects) < n_subjects / 4})
+    variable = np.where(patients, 1.5, 1) * rng.standard_normal(shape)
     return {
+        "unequal spread": (variable, patients, "patient"),
         "mean": (rng.standard_normal(shape),),
         "mean with heavy tails": (rng.standard_t(2, shape),),
         "covariate": (ageing + rng.standard_normal(shape), table, "treated + age", "treated"),

@@ -276,3 +276,17 @@ def test_the_report_of_voxels_names_the_place_of_the_effect(tmp_path, height, sa
     place = " | ".join(f"{mm:g}" for mm in brain.coords[1000])
     assert (place in text) == bool(height)
     assert said in text
+
+
+@pytest.mark.parametrize(("formula", "n_patients"), [("patient", 8), ("patient + age", 6)])
+def test_patients_who_only_vary_more_give_no_findings(formula, n_patients):
+    rng = np.random.default_rng(5)
+    table = pd.DataFrame({"patient": np.arange(32) < n_patients, "age": rng.normal(size=32)})
+    spread = np.where(table[["patient"]], 1.5, 1)
+    tests = [
+        group_test(spread * rng.normal(size=(32, 200)), table, formula, "patient", None, 99, rng)
+        for _ in range(200)
+    ]
+    # Permutations find something in over a third of these studies.
+    assert np.mean([test.table["p_corrected"].min() <= 0.05 for test in tests]) < 0.09
+    assert not any(test.permuted for test in tests)

@@ -1,9 +1,10 @@
 """The permutation test of Freedman and Lane, for many measures at once."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.special import fdtrc
 
 from neurobasis.core.parallel import progress_bar
 from neurobasis.core.typing import FloatArray, IntArray
@@ -16,6 +17,8 @@ _DRAWS, _MEASURES = 128, 1024
 _TIE = 2e-6
 # A measure does not vary if its residuals are below this share of its size.
 _NO_VARIATION = 1e-12
+# Subjects are not permuted if a test of their equal spread gives a p-value below this.
+_UNEQUAL_SPREAD = 0.1
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Outcome:
     p: FloatArray
     p_corrected: FloatArray
     null_maxima: FloatArray
+    permuted: bool
 
 
 def freedman_lane(
@@ -65,7 +69,8 @@ def freedman_lane(
     n_effects = hypothesis.tested.shape[1]
     explaining = np.hstack([hypothesis.tested, hypothesis.interactions])
     coordinates = explaining.T @ residuals
-    unexplained = np.sum((residuals - explaining @ coordinates) ** 2, axis=0)
+    squared_errors = (residuals - explaining @ coordinates) ** 2
+    unexplained = squared_errors.sum(axis=0)
     explained = np.sum(coordinates[:n_effects] ** 2, axis=0)
     with np.errstate(divide="ignore", invalid="ignore"):
         statistic = (explained / n_effects) / (unexplained / hypothesis.df)
@@ -81,6 +86,10 @@ def freedman_lane(
     correlation -= _TIE
     thresholds = (correlation * np.abs(correlation)).astype(np.float32)
 
+    # Permutations would mix noisy subjects with quiet ones. Sign flips leave each in its place.
+    if hypothesis.permute and _spread_follows_term(squared_errors, hypothesis):
+        hypothesis = replace(hypothesis, permute=False)
+
     # Count the draws that reach it, for each measure alone and for the largest of all.
     counts, maxima = _null_distribution(
         residuals,
@@ -89,7 +98,7 @@ def freedman_lane(
         sign,
         n_permutations,
         rng,
-        rotate=rotate,
+        rotate=rotate and hypothesis.permute,
         progress=progress,
     )
     corrected_counts = len(maxima) - np.searchsorted(np.sort(maxima), thresholds)
@@ -105,7 +114,33 @@ def freedman_lane(
         p=for_all_measures((1 + counts) / (1 + len(maxima))),
         p_corrected=for_all_measures((1 + corrected_counts) / (1 + len(maxima))),
         null_maxima=_as_t_or_f(maxima.astype(float), n_effects, hypothesis.df),
+        permuted=hypothesis.permute,
     )
+
+
+def _spread_follows_term(squared_errors: FloatArray, hypothesis: Hypothesis) -> bool:
+    """Tell whether subjects' errors differ in size with the tested term, as patients' often do.
+
+    This is Levene's (1960) F test, on each subject's root mean square over the measures. The
+    predictors are the term's columns, and the weight that a subject has in its estimate.
+    `squared_errors` is (subjects, measures).
+    """
+    # The model follows a subject of high leverage closely, which shrinks that subject's errors.
+    model = np.hstack([hypothesis.tested, hypothesis.nuisance, hypothesis.interactions])
+    freedom = 1 - np.sum(model**2, axis=1)
+    usable = freedom > _TIE
+    shares = squared_errors[usable] / np.maximum(squared_errors.sum(axis=0), _TIE**2)
+    spread = np.sqrt(shares.sum(axis=1) / freedom[usable])
+
+    tested = hypothesis.tested[usable]
+    predictors = np.column_stack([np.ones(len(tested)), tested, np.sum(tested**2, axis=1)])
+    coefficients, _, rank, _ = np.linalg.lstsq(predictors, spread, rcond=_TIE)
+    fitted = predictors @ coefficients
+    explained = np.sum((fitted - spread.mean()) ** 2)
+    unexplained = np.sum((spread - fitted) ** 2)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        f = (explained / (rank - 1)) / (unexplained / (len(spread) - rank))
+    return bool(fdtrc(rank - 1, len(spread) - rank, f) < _UNEQUAL_SPREAD)
 
 
 def _null_distribution(

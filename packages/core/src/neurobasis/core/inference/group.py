@@ -54,8 +54,10 @@ def group_test(
 
     The residuals of the model without the term are permuted (Freedman and Lane, 1983). To test
     the mean, or a change within subjects, the signs of each subject's residuals are flipped,
-    which assumes that they are symmetric. The family-wise error is controlled by the maximum
-    statistic, and the false discovery rate by Benjamini and Hochberg's method.
+    which assumes that they are symmetric. Signs are also flipped where the size of the errors
+    changes with the term, as when patients vary more than controls. The family-wise error is
+    controlled by the maximum statistic, and the false discovery rate by Benjamini and Hochberg's
+    method.
 
     Parameters
     ----------
@@ -132,13 +134,12 @@ def group_test(
             f"The term {design.term!r} has {len(design.effects)} coefficients, so its F test has "
             "no direction. Leave alternative at 'two-sided'."
         )
-    rotate = bool(rotate) and hypothesis.permute
     with single_threaded():  # The products are sized for one core's cache.
         outcome = freedman_lane(
             measures,
             hypothesis,
             sign=_SIGNS[alternative],
-            rotate=rotate,
+            rotate=bool(rotate),
             n_permutations=n_permutations,
             rng=as_generator(random_state),
             progress=progress,
@@ -160,10 +161,10 @@ def group_test(
         alternative=alternative,
         n_subjects=int(subjects.max()) + 1,
         within_subjects=hypothesis.within,
-        permuted=hypothesis.permute,
+        permuted=outcome.permuted,
         df=hypothesis.df,
         null_maxima=outcome.null_maxima,
-        rotated=rotate,
+        rotated=bool(rotate) and outcome.permuted,
     )
 
 
