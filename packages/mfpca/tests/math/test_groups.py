@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from mfpca_reference import dense, ragged
 from numpy.testing import assert_allclose
 from scipy.linalg import block_diag
 
-from neurobasis.mfpca import Curves
+from neurobasis.mfpca import Curves, SparseMFPCA, make_sparse_curves, plotting
 from neurobasis.mfpca._math.basis import Basis
 from neurobasis.mfpca._math.conditioning import condition, uncertainties
 from neurobasis.mfpca._math.factors import FactorModel
@@ -50,3 +51,11 @@ def test_groups_of_any_rank_match_a_dense_solve(curves, n_own, n_shared):
                 (factors, block[:n_own, :n_own]),
             ):
                 assert_allclose(part.root @ part.covariance[i] @ part.root.T, expected, atol=1e-4)
+
+
+def test_planar_paths_have_ellipses_under_two_levels():
+    fit = SparseMFPCA(levels=2).fit(make_sparse_curves(6, 3, random_state=0).curves)
+    ellipses = plotting.plot_planar_paths(fit, ax=Figure().subplots()).patches
+    errors = fit.predict_bands(plotting._examples(fit, 2)).standard_error[0, 0]
+    traces = (ellipses[0].width ** 2 + ellipses[0].height ** 2) / (-8 * np.log(0.05))
+    assert traces * fit.model_.inflation == pytest.approx(errors @ errors)

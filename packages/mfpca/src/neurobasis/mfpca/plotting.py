@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from neurobasis.core.checks import check_choice, check_integer
 from neurobasis.core.plotting import get_axes
 from neurobasis.mfpca._inference.selection import BandwidthSelection
-from neurobasis.mfpca._math.conditioning import condition
+from neurobasis.mfpca._math.conditioning import uncertainties
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -415,10 +415,12 @@ def plot_planar_paths(
     pair = [_channel(fit.curves_.channels, each) for each in channels]
     ax = get_axes(ax)
     sample, ids = _sound(fit, curves), curves.ids
-    posterior = condition(fit.model_, fit._screen(curves).sound, ids, covariance=True)
     nodes = np.linspace(0, len(fit.grid_) - 1, 6).round().astype(int)
     design = fit.model_.basis.matrix(fit.grid_[nodes])
-    loadings = (design @ fit.model_.joint().loadings[pair]).swapaxes(0, 1)  # (nodes, 2, rank)
+    covariances = np.empty((len(curves), len(nodes), 2, 2))
+    for part in uncertainties(fit.model_, fit._screen(curves).sound, ids):
+        roots = (design @ part.root.reshape(*fit.model_.mean.shape, -1)[pair]).swapaxes(0, 1)
+        covariances[part.curves] = roots @ part.covariance[:, None] @ roots.mT
     for i, path in enumerate(fit.predict(curves)[..., pair]):
         colour = f"C{i}"
         ax.plot(*path.T, color=colour, marker="s", markevery=[0], label=_label(ids[i]))
@@ -426,7 +428,7 @@ def plot_planar_paths(
         ax.scatter(x, y, s=14, color=colour, linewidths=0)
 
         # An ellipse's squared radius is the quantile of χ² with two degrees of freedom.
-        values, vectors = np.linalg.eigh(loadings @ posterior.covariance[i] @ loadings.mT)
+        values, vectors = np.linalg.eigh(covariances[i])
         diameters = 2 * np.sqrt(-2 * np.log1p(-level) * values.clip(0))
         for centre, (width, height), axes in zip(path[nodes], diameters, vectors, strict=True):
             angle = np.degrees(np.arctan2(axes[1, 0], axes[0, 0]))

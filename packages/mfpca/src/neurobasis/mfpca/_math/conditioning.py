@@ -446,9 +446,11 @@ def condition(
     """Condition on each curve, and refuse by its label one whose covariance is nearly singular.
 
     Under two levels the factors are those of ``model.joint()``. The sample may then hold further
-    curves after the labelled ones, which only inform their groups.
+    curves after the labelled ones, which only inform their groups, and the covariance comes only
+    from `uncertainties`.
     """
     if model.group_loadings is not None:
+        assert not covariance
         return _condition_groups(model, sample, len(ids))
     conditioner = Conditioner(sample, model.basis)
     found = conditioner.posterior(model, covariance=covariance)

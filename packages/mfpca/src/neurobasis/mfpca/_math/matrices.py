@@ -12,7 +12,7 @@ from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 
 _SPARSE = 0.1  # the share of filled entries below which a sparse product is faster
 _SMALL = 2**14  # entries, for which a sparse product's overhead is more than the dense product
-_LONG_STACK = 20  # the side up to which many matrices are inverted together, row by row
+_LONG_STACK = 14  # the side up to which many matrices are inverted together, row by row
 
 
 def invert(matrices: FloatArray, *, plus_identity: bool = False) -> tuple[FloatArray, FloatArray]:
