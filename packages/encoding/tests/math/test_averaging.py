@@ -224,3 +224,13 @@ def test_an_offset_of_the_features_does_not_matter_with_delays():
         return ridge.score(X[240:] + offset, Y[240:], runs[240:])
 
     assert_allclose([score(offset) for offset in (0.1, 0.4, 1, 3, 5, 7)], score(0), atol=0.002)
+
+
+def test_float32_does_not_mistake_an_exact_fit_for_a_likely_one():
+    # Beside a wide band, a band of one feature takes the alphas down to where any response fits.
+    rng = np.random.default_rng(0)
+    bands = {"rate": rng.standard_normal((200, 1)), "meaning": rng.standard_normal((200, 6000))}
+    Y = rng.standard_normal((200, 400)) + 0.3 * bands["rate"]
+    single, double = (BandedRidgeCV().fit(bands, Y.astype(each)) for each in (np.float32, float))
+    assert_allclose(single.alpha_, double.alpha_, rtol=0.01)
+    assert_allclose(single.predict(bands), double.predict(bands), atol=0.01)

@@ -244,9 +244,12 @@ class Whitened:
         scale-invariant prior.
         """
         ratios = spectrum.values[:, None] / penalties
-        explained = on_host(squares @ self.space.put(ratios / (1 + ratios)))
-        rounding = np.finfo(self.whole.problem.dtype).eps
-        left = np.maximum(1 - explained / np.where(totals, totals, 1)[:, None], rounding)
+        # What a fit leaves is added up from its parts. As the total less what is explained, it
+        # would be lost to rounding at small alphas, and an exact fit would seem the most likely.
+        kept = np.column_stack([np.ones(len(ratios)), 1 / (1 + ratios)])
+        sums = on_host(squares @ self.space.put(kept)) / np.where(totals, totals, 1)[:, None]
+        outside = np.maximum(1 - sums[:, :1], np.finfo(self.whole.problem.dtype).eps)
+        left = outside + sums[:, 1:]
         return np.asarray(-0.5 * (np.log1p(ratios).sum(axis=0) + self.dof * np.log(left)))
 
     def weights(self, duals: Array, band: slice) -> Array:
