@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from neurobasis.core.images import ImageSpace
 from neurobasis.core.plotting import new_figure, report_map
@@ -20,6 +22,7 @@ from neurobasis.encoding._models.results import BandedRidgeResult, MeshLike, Per
 _SETTINGS = ("search", "metric", "alpha_scope", "theta_scope", "scale", "purge", "seed", "dtype")
 #: The columns that the table of the best responses has room for.
 _SHOWN_COLUMNS = r"^(r2|tuning_r2|correlation|noise_ceiling|q|alpha|shared)$|^(split_r2|unique)_"
+_N_BEST = 10
 
 
 def build_report(
@@ -40,7 +43,9 @@ def build_report(
     report = Report("Banded ridge encoding model").section("Summary")
     if result is not None:
         view, delays = plotting.view_of(result), result.delays
-        table = result.summary() if scores is None else scores
+        table = scores
+        if table is None:
+            table = result.summary().rename(columns=lambda c: c.replace("delta_cv_r2_", "unique_"))
         for notice in result.provenance["notices"]:
             report.warning(notice)
     elif ridge is not None:
@@ -76,7 +81,8 @@ def build_report(
         _add(report, draw, "Each point is a response.", (5, 4.5))
     if ridge is not None and len(delays) > 1 and np.isfinite(ridge.alpha_).any():
         draw = partial(plotting.plot_delay_weights, ridge, tr=tr)
-        _add(report.section("Delays"), draw, "The best 100 responses, fitted on all rows.")
+        caption = "The size of the weights, whatever their sign, in the best 100 responses."
+        _add(report.section("Delays"), draw, caption)
     if test is not None:
         _describe_test(report, test, mesh)
 
@@ -118,8 +124,11 @@ def _describe_prediction(
         arguments = plotting.r2_map_arguments(view)
         report_map(report, **arguments, caption="Only positive R² is drawn.", mesh=mesh)
         shown = with_places(view.space, shown)
-    best = np.argsort(-view.r2, kind="stable")[:10]  # NaN goes last.
-    report.table(shown.iloc[best], "The best predicted responses.")
+    report.table(_best(shown, view.r2), "The best predicted responses.")
+    weights = table.filter(regex="^weight_").rename(columns=lambda c: unquote(c[len("weight_") :]))
+    if not weights.empty:
+        caption = "Their weights for each condition, summed over the delays. R² has no sign."
+        report.table(_best(with_places(view.space, weights), view.r2), caption)
     if "noise_ceiling" in table:
         report.section("Noise ceiling")
         caption = "The R² that a perfect model would have on the mean of the repeats."
@@ -167,18 +176,18 @@ def group_report(
         report.section(label).facts(facts)
 
         statistic = "F" if "F" in table else "t"
-        corrected = table[statistic].where(table["p_corrected"] <= LEVEL)
-        caption = f"Where the p over subjects, corrected for the family-wise error, is ≤ {LEVEL}."
-        if not corrected.count():
-            corrected, caption = table[statistic], "Nothing is significant: there is no threshold."
-            if "q_stimulus" in table:  # Only a mean above 0 was tested.
-                corrected = corrected.clip(lower=0)
-        report_map(
-            report, corrected.to_numpy(), found.space, label=statistic, caption=caption, mesh=mesh
+        passed = table["p_corrected"] <= LEVEL
+        where = f"the p over subjects, corrected for the family-wise error, is ≤ {LEVEL}"
+        signed = "q_stimulus" not in table  # Otherwise only a mean above 0 was tested.
+        _add_tested_map(
+            report, table[statistic], passed, found.space, mesh, statistic, where, signed=signed
         )
-        if "q_stimulus" in table:
+        if not signed:
             caption = f"The mean, where it also beats a chance match to the stimulus (q ≤ {LEVEL})."
             _add_map(report, table["significant"], found.space, mesh, label, caption)
+        strength = table[statistic].abs() if signed else table[statistic]
+        shown = with_places(found.space, table.drop(columns="significant"))
+        report.table(_best(shown, strength), f"The responses with the largest {statistic}.")
     report.section("Subjects").table(found.subjects)
     return _describe_inputs(report, inputs, design, tr)
 
@@ -210,16 +219,43 @@ def _describe_test(report: Report, test: PermutationResult, mesh: MeshLike) -> R
         )
     report.section("Permutation test" if test.n_permutations else "Test").facts(facts)
     statistic = "correlation" if "correlation" in table else "r2"
-    significant = table[statistic].where(table["q"] <= 0.05)
-    _add_map(report, significant, test.space, mesh, statistic, "Where q ≤ 0.05.")
+    passed = table["q"] <= 0.05
+    _add_tested_map(report, table[statistic], passed, test.space, mesh, statistic, "q ≤ 0.05")
     _add(report, partial(plotting.plot_p_values, test), "Chance would give the dashed line.")
 
     for column in table.filter(regex="^unique_"):
         label = str(column).replace("unique_", "Unique R² of ", 1)
         passed = table[f"q_{column}"] <= 0.05
         report.section(label).facts({"Responses with q ≤ 0.05": int(passed.sum())})
-        _add_map(report, table[column].where(passed), test.space, mesh, label, "Where q ≤ 0.05.")
+        if not passed.any():
+            report.text("A band's test is conservative, and can miss effects in short runs.")
+        _add_tested_map(report, table[column], passed, test.space, mesh, label, "q ≤ 0.05")
     return report
+
+
+def _best(table: pd.DataFrame, scores: ArrayLike) -> pd.DataFrame:
+    """Return the rows with the highest scores. NaN goes last."""
+    return table.iloc[np.argsort(-np.asarray(scores), kind="stable")[:_N_BEST]]
+
+
+def _add_tested_map(
+    report: Report,
+    values: pd.Series,
+    passed: pd.Series,
+    space: ImageSpace | None,
+    mesh: MeshLike,
+    label: str,
+    criterion: str,
+    *,
+    signed: bool = False,
+) -> None:
+    """Add the values that passed a test; or if none did, all, under a caption that says so."""
+    if passed.any():
+        values, caption = values.where(passed), f"Where {criterion}."
+    else:
+        drawn = "all values" if signed else "all positive values"
+        caption = f"Nothing is significant, so {drawn} are drawn. They may be chance."
+    _add_map(report, values, space, mesh, label, caption, signed=signed)
 
 
 def _add_map(
@@ -229,12 +265,15 @@ def _add_map(
     mesh: MeshLike,
     label: str,
     caption: str,
+    *,
+    signed: bool = False,
 ) -> None:
-    """Add the positive values as a map with its peaks, if there are any and they are of images."""
-    positive = values.where(values > 0)
-    if space is not None and positive.count():
+    """Add a map of images with its peaks. Unless `signed`, it has only the positive values."""
+    shown = values if signed else values.where(values > 0)
+    if space is not None and shown.count():
+        vmin = None if signed else 0
         report_map(
-            report, positive.to_numpy(), space, label=label, caption=caption, vmin=0, mesh=mesh
+            report, shown.to_numpy(), space, label=label, caption=caption, vmin=vmin, mesh=mesh
         )
 
 

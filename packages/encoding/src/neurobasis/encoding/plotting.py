@@ -10,6 +10,7 @@ import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from pandas.api.types import is_integer_dtype
 from sklearn.utils.validation import check_is_fitted
 
 from neurobasis.core.checks import check_choice
@@ -39,6 +40,8 @@ __all__ = [
 #: The most features of one band, and the most samples, that a picture of the design shows.
 _FEATURES_DRAWN = 40
 _SAMPLES_DRAWN = 1500
+#: The most responses that an axis names.
+_NAMES_DRAWN = 40
 
 
 class View(NamedTuple):
@@ -52,6 +55,8 @@ class View(NamedTuple):
     alphas: FloatArray
     grid: FloatArray
     space: ImageSpace | None
+    #: The responses' names, if they were a table's columns.
+    names: list[str] | None
 
 
 Model = BandedRidgeResult | BandedRidgeCV | View
@@ -280,10 +285,9 @@ def plot_design(
     X = design.X[:_SAMPLES_DRAWN]
     step = tr or 1
     labels = []
-    blocks = np.split(X, np.cumsum(design.widths)[:-1], axis=1)
-    for k, (name, block) in enumerate(zip(design.bands, blocks, strict=True)):
+    for k, (name, block) in enumerate(zip(design.bands, design._blocks, strict=True)):
         n_features = block.shape[1] // len(design.delays)
-        features = block[:, : min(n_features, _FEATURES_DRAWN)]
+        features = block[: len(X), : min(n_features, _FEATURES_DRAWN)]
         spread = features.std(axis=0)
         z = (features - features.mean(axis=0)) / np.where(spread > 0, spread, 1)
         extent = (0, len(X) * step, k + 1, k)
@@ -338,6 +342,7 @@ def view_of(model: Model) -> View:
             alphas=model.alpha_,
             grid=model.alphas_,
             space=model.space_,
+            names=model._columns.get("y"),
         )
     if not isinstance(model, BandedRidgeResult):
         raise TypeError(
@@ -354,6 +359,9 @@ def view_of(model: Model) -> View:
         alphas=alphas[chosen[chosen >= 0]],
         grid=np.unique(alphas),
         space=model.space,
+        names=None
+        if is_integer_dtype(model.metrics.index)
+        else list(map(str, model.metrics.index)),
     )
 
 
@@ -376,7 +384,11 @@ def _scatter(
     if style:
         raise ValueError(f"{', '.join(style)} applies to images; the model was fitted to arrays.")
     ax.set(xlabel="Response", ylabel=view.r2_name)
-    size = float(np.clip(6000 / len(values), 1, 20))
+    parcels = getattr(view.space, "parcels", None)
+    names = view.names if parcels is None else parcels.name
+    if names is not None and len(names) <= _NAMES_DRAWN:
+        ax.set_xticks(range(len(names)), map(_plain, names), rotation=45, ha="right")
+    size = float(np.clip(6000 / len(values), 1, 60))
     edges: dict[str, Any] = {"edgecolors": "0.4", "linewidths": size / 60}
     return ax.scatter(np.arange(len(values)), view.r2, size, values, **edges | colors)
 

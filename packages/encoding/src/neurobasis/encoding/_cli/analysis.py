@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 import pandas as pd
@@ -28,6 +29,7 @@ from neurobasis.encoding._models.nested import (
 )
 from neurobasis.encoding._models.results import BandedRidgeResult, PermutationResult
 
+from .bands import are_conditions
 from .study import Images, Study
 
 #: With more folds the time would grow as the cube of the runs, for almost the same scores.
@@ -35,6 +37,9 @@ _MOST_OUTER_FOLDS = 6
 #: The number of stretches of time, and the most folds of runs that tune.
 _FOLDS = 5
 _DEFAULT_DRAWS = 9999
+#: Bands with more conditions, or with longer names than files should have, get no maps of weights.
+_MOST_CONDITIONS = 32
+_LONGEST_NAME = 100
 
 Responses = MaskedData | FloatArray
 
@@ -88,8 +93,33 @@ def analyse_subject(
     # Where two tests have a column, the later and more exact one stands.
     for tested in tests:
         table = table.assign(**{str(name): tested[name] for name in tested.filter(regex="^[pq]")})
+    table = table.assign(**_condition_weights(study, design, ridge))
     test = PermutationResult(table, n_permutations or 0, ridge.space_) if tests else None
     return Findings(table, design, ridge, result, test)
+
+
+def _condition_weights(
+    study: Study, design: FeatureSetsDesign, ridge: BandedRidgeCV
+) -> dict[str, FloatArray]:
+    """Return the weights of a task's conditions, summed over the delays, under names for files.
+
+    They are what the model predicts for a condition that lasts, which spares it all of `coef_`.
+    """
+    weights = {}
+    for position, (name, band) in enumerate(study.bands.items()):
+        columns = [f"weight_{name}_{quote(condition, safe='')}" for condition in band.names]
+        if (
+            not are_conditions(band)
+            or len(columns) > _MOST_CONDITIONS
+            or max(map(len, columns)) > _LONGEST_NAME
+        ):
+            continue
+        # A row of zeros, and then each condition at all its delays.
+        probe = replace(design, X=np.zeros((1 + len(columns), design.X.shape[1])))
+        probe._blocks[position][1:] = np.tile(np.eye(len(columns)), len(design.delays))
+        predicted = list(ridge._design_predictions(probe)[0])[position]
+        weights |= dict(zip(columns, predicted[1:] - predicted[0], strict=True))
+    return weights
 
 
 def _ridge_options(study: Study) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +84,11 @@ class EventBand:
 
 
 Band = TableBand | EventBand
+
+
+def are_conditions(band: Band) -> bool:
+    """Tell whether a band's features are the conditions of events."""
+    return isinstance(band, EventBand) and band.values is None
 
 
 def pair_bands(options: Options, runs: Runs) -> dict[str, list[Path]]:
@@ -201,7 +207,8 @@ def _event_band(
     events = read_events_of_runs(sources, keep_untyped=True)
     if all(table.empty for table in events):
         raise ValueError(f"{files[0]} and the other runs' events files hold no events.")
-    names = _feature_columns(option, events, columns)
+    conditions = _chosen_conditions(events, columns)
+    names = [] if conditions else _feature_columns(option, events, columns)
     values = None
     if names:
         method = method or "lanczos"
@@ -211,6 +218,8 @@ def _event_band(
             notes.append(f"{n_gaps:,} gaps filled with their column's mean")
     else:
         events = read_events_of_runs(sources)
+        if conditions:
+            events = [table[table["trial_type"].isin(conditions)] for table in events]
         names = sorted({condition for table in events for condition in table["trial_type"]})
         notes = [describe_events(events)]
     if method:
@@ -226,6 +235,21 @@ def _event_band(
         notes.append(f"columns not used: {listing(unused, _NAMES_SHOWN)} (see --columns)")
     description = f"{len(names)} from events: {'; '.join(notes)}"
     return EventBand(files, names, events, values, method, runs, description)
+
+
+def _chosen_conditions(events: list[pd.DataFrame], patterns: str | None) -> list[str]:
+    """Return the conditions that the patterns choose; none unless each pattern names one."""
+    if patterns is None or patterns.lower() == "none":
+        return []
+    conditions = sorted({label for table in events for label in table["trial_type"].dropna()})
+    keys = {name_key(column) for table in events for column in table}
+    chosen = []
+    for pattern in map(name_key, patterns.split(",")):
+        named = [label for label in conditions if fnmatchcase(name_key(label), pattern)]
+        if not named or any(fnmatchcase(key, pattern) for key in keys):  # A column comes first.
+            return []
+        chosen += named
+    return chosen
 
 
 def _feature_columns(option: str, events: list[pd.DataFrame], patterns: str | None) -> list[str]:

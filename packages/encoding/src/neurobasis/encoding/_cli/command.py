@@ -1,6 +1,7 @@
 """The ``neurobasis encoding`` commands. The library is imported only once one runs."""
 
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,7 +21,7 @@ Bold = Annotated[
     typer.Argument(
         metavar="BOLD...",
         help="An fMRIPrep folder; or a file for each run, a quoted pattern or a folder. "
-        "Volumes or surfaces.",
+        "Volumes, surfaces, or tables with a column for each region.",
     ),
 ]
 
@@ -58,24 +59,25 @@ def fit(
     from neurobasis.core.outputs import fit_folder
 
     from .bands import pair_bands
+    from .regions import as_images
     from .study import Study
 
     began = time.perf_counter()
+    with ExitStack() as stack:
+        # Headers and tables come first: they are quick to read, and most mistakes show in them.
+        given = stack.enter_context(as_images(bold, options.tr, one_subject=True))
+        runs = _gather(given.images, options, one_subject=True)
+        study = Study.of(runs, pair_bands(options, runs), options)
+        understood = given.understood | study.describe()
+        print_understood(understood)
 
-    # Headers and tables come first: they are quick to read, and most mistakes show in them.
-    runs = _gather(bold, options, one_subject=True)
-    study = Study.of(runs, pair_bands(options, runs), options)
-    understood = study.describe()
-    print_understood(understood)
+        # scikit-learn and matplotlib take longer to import than all the above.
+        from .analysis import analyse_subject
+        from .writing import FIT_OUTPUTS, write_fit
 
-    # scikit-learn and matplotlib take longer to import than all the above.
-    from .analysis import analyse_subject
-    from .writing import FIT_OUTPUTS, write_fit
-
-    with (
-        fit_folder(out, writes=FIT_OUTPUTS, inputs=study.inputs) as stage,
-        workers(jobs, scheduler) as n_jobs,
-    ):
+        inputs = [given.tables, study.inputs]
+        stage = stack.enter_context(fit_folder(out, writes=FIT_OUTPUTS, inputs=inputs))
+        n_jobs = stack.enter_context(workers(jobs, scheduler))
         images = study.read_images()
         space = images.training.space
         print(f"Fitting {space.n_voxels:,} of {space.mask.size:,} {space.unit}.", flush=True)
@@ -90,7 +92,10 @@ def fit(
     )
     if "q" in found.table:
         print(f"{(found.table['q'] <= 0.05).sum():,} are predicted better than chance (q <= 0.05).")
-    print(f"Open {out / 'report.html'}; the maps, tables and model are beside it.")
+    for column, q in found.table.filter(regex="^q_unique_").items():
+        band = str(column).removeprefix("q_unique_")
+        print(f"{(q <= 0.05).sum():,} are predicted better with {band} than without it.")
+    print(f"Open {out / 'report.html'}; the results and the model are beside it.")
 
 
 @app.command()
@@ -135,19 +140,21 @@ def fit_group(
     from neurobasis.encoding._inference.group import LEVEL, GroupScores
 
     from .group import Group
+    from .regions import as_images
     from .writing import GROUP_OUTPUTS, write_group, write_subject
 
     began = time.perf_counter()
     bold = [path.expanduser().absolute() for path in bold]  # For other machines.
-    runs = _gather(bold, options, one_subject=False)
-    group = Group.of(runs, options, participants, formula, term, share_design=share_design)
-    understood = group.describe()
-    print_understood(understood)
+    with ExitStack() as stack:
+        given = stack.enter_context(as_images(bold, options.tr, one_subject=False))
+        runs = _gather(given.images, options, one_subject=False)
+        group = Group.of(runs, options, participants, formula, term, share_design=share_design)
+        understood = given.understood | group.describe()
+        print_understood(understood)
 
-    with (
-        fit_folder(out, writes=GROUP_OUTPUTS, inputs=[group.inputs, participants]) as stage,
-        workers(jobs, scheduler) as n_jobs,
-    ):
+        inputs = [given.tables, group.inputs, participants]
+        stage = stack.enter_context(fit_folder(out, writes=GROUP_OUTPUTS, inputs=inputs))
+        n_jobs = stack.enter_context(workers(jobs, scheduler))
         scores = GroupScores()
         for subject in group.score_subjects(n_jobs):
             write_subject(stage, subject)
@@ -164,7 +171,7 @@ def fit_group(
         if "q_stimulus" in table:
             line += f"; {table['significant'].count():,} also beat a chance match to the stimulus"
         print(f"{line}.")
-    print(f"Open {out / 'report.html'}; the maps and tables are beside it.")
+    print(f"Open {out / 'report.html'}; the results are beside it.")
 
 
 def _gather(bold: list[Path], options: opt.Options, *, one_subject: bool) -> "Runs":

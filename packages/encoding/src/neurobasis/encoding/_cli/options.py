@@ -50,7 +50,7 @@ Columns = Annotated[
     typer.Option(
         metavar="NAME=COLUMNS",
         help="Which columns of a band's tables are features, such as 'meaning=gpt2_*'. For events, "
-        "NAME=none takes their conditions, or their rate.",
+        "name some of their conditions instead, or give NAME=none for all, or for their rate.",
     ),
 ]
 Resample = Annotated[

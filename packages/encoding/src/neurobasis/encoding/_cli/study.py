@@ -24,7 +24,7 @@ from neurobasis.encoding._inputs.design import (
 from neurobasis.encoding._inputs.repeats import repeated_stimuli
 from neurobasis.encoding._inputs.responses import StoredImages, read_responses, read_stored
 
-from .bands import Band, EventBand, read_band, undelayed_features
+from .bands import Band, EventBand, are_conditions, read_band, undelayed_features
 from .options import Options, read_lags
 
 #: Nesting by run needs a test, a tuning and a training stimulus.
@@ -267,8 +267,7 @@ class Study:
 
         # A task repeats its conditions on purpose, and is to be predicted in new runs.
         widest = max(self.bands.values(), key=lambda band: len(band.names))
-        is_task = isinstance(widest, EventBand) and widest.values is None
-        if is_task and (len(seen) or len(set(trained)) < _FEWEST_STIMULI):
+        if are_conditions(widest) and (len(seen) or len(set(trained)) < _FEWEST_STIMULI):
             return distinct
         if len(seen):
             twins = np.flatnonzero(~self.is_test & (stimuli == stimuli[seen[0]]))

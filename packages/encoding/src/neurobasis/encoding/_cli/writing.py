@@ -15,6 +15,7 @@ from neurobasis.encoding._report import build_report, group_report
 
 from .analysis import Findings
 from .group import Group
+from .regions import is_of_table
 from .study import Study, known_tr
 
 #: The maps that each subject of a group gets.
@@ -22,7 +23,7 @@ _SUBJECT_MAPS = ("r2", "correlation", "unique_*", "noise_ceiling", "normalised_r
 #: Glob patterns for all that each command can write.
 FIT_OUTPUTS = [
     *map_patterns(*_SUBJECT_MAPS, "normalised_correlation", "pooled_correlation", "mse", "mask"),
-    *map_patterns("alpha", "theta_*", "split_r2_*", "delta_cv_r2_*", "shared"),
+    *map_patterns("alpha", "theta_*", "split_r2_*", "delta_cv_r2_*", "shared", "weight_*"),
     *map_patterns("p", "p_corrected", "q", "p_unique_*", "q_unique_*"),
     *("voxels.tsv", "selection.tsv", "features.tsv", "result.zip", "model.zip", "report.html"),
 ]
@@ -62,10 +63,8 @@ def write_fit(
 
 def write_subject(folder: Path, subject: SubjectScores) -> None:
     """Write the maps and the table of one subject of a group."""
-    for name, values in subject.table.items():
-        if any(fnmatchcase(str(name), pattern) for pattern in _SUBJECT_MAPS):
-            stem = folder / f"{subject.name}_{name}"
-            subject.space.write_maps(stem, values.to_numpy(), names=[name])
+    mapped = [n for n in subject.table if any(fnmatchcase(n, each) for each in _SUBJECT_MAPS)]
+    _write_maps(folder, subject.space, subject.table[mapped], f"{subject.name}_")
     write_table(with_places(subject.space, subject.table), folder / f"{subject.name}_voxels.tsv")
 
 
@@ -88,7 +87,13 @@ def write_group(
 
 def _write_scores(folder: Path, space: ImageSpace, table: pd.DataFrame) -> None:
     """Write each column as a map, in the format that the images came in, and all as voxels.tsv."""
-    for name, values in table.drop(columns="n_obs", errors="ignore").items():
-        space.write_maps(folder / str(name), values.to_numpy(), names=[name])
-    space.write_mask(folder / "mask")
+    _write_maps(folder, space, table.drop(columns="n_obs", errors="ignore"))
+    if not is_of_table(space):
+        space.write_mask(folder / "mask")
     write_table(with_places(space, table), folder / "voxels.tsv")
+
+
+def _write_maps(folder: Path, space: ImageSpace, table: pd.DataFrame, prefix: str = "") -> None:
+    if not is_of_table(space):
+        for name, values in table.items():
+            space.write_maps(folder / f"{prefix}{name}", values.to_numpy(), names=[name])
