@@ -103,3 +103,8 @@ def test_true_sources_are_not_parted_in_smooth_noise(seed):
     model = TFA(3, standardize=False, weight_method="ols").fit(X, coords=grid)
     order = match_components(truth.mean_centers, model.centers_)
     assert_allclose(model.centers_[order], truth.mean_centers, atol=0.15)  # parted: 0.4 or more
+
+
+def test_least_squares_loses_no_factor_to_the_outside_of_a_ragged_mask():
+    model = TFA(40, weight_method="ols", init="kmeans").fit(real("localizer/bold.nii.gz"))
+    assert model.factors_.max(axis=1).min() > 1e-3

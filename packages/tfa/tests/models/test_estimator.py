@@ -151,14 +151,10 @@ def test_the_smallest_problems_can_be_fitted(v, k, m, method):
     assert 0 < model.fit(X[:3, :v], coords=COORDS[:v]).statistics_.r2 <= 1
 
 
-@pytest.mark.parametrize(
-    ("data", "options", "message"),
-    [(X * 100, {"standardize": False}, "ridge penalty"), (X[0] + 9, {}, "mean of X")],
-)
-def test_scales_that_distort_widths_are_reported_at_the_call(data, options, message):
-    with pytest.warns(UserWarning, match=message) as caught:
-        TFA(3, **options).fit(data, coords=COORDS)
-    assert caught[0].filename == __file__
+def test_large_units_do_not_widen_the_factors():
+    unit, large = (fit(X / X.std() * units, standardize=False) for units in (1, 100))
+    assert_allclose(large.widths_, unit.widths_, rtol=1e-3)
+    assert_allclose(large.weights_, 100 * unit.weights_, atol=0.01 * large.weights_.std())
 
 
 @pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")

@@ -7,7 +7,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 from neurobasis.core.linalg import match_components
-from neurobasis.tfa import TFA, FactorPrior, make_tfa_data
+from neurobasis.tfa import HTFA, TFA, FactorPrior, make_htfa_data, make_tfa_data
 
 KERNELS = ["rbf", "laplace", "mexican_hat"]
 LAYOUTS = {
@@ -297,3 +297,23 @@ def test_many_factors_reach_the_minimum_of_exact_mode_without_a_matrix(monkeypat
     assert model.statistics_.r2 == pytest.approx(exact.statistics_.r2, abs=2e-4)
     order = match_components(exact.centers_, model.centers_)
     assert np.abs(model.centers_[order] - exact.centers_).max() < 0.1
+
+
+@pytest.mark.parametrize("baseline", [1, 10, -10])
+def test_the_baseline_of_a_lone_map_takes_one_factor_and_moves_no_other(baseline):
+    truth = simulate(n_samples=1, weights=[[1, 2, 1.5, 1]], noise=0.02)
+    model = TFA(5).fit(truth.data + baseline * truth.data.std(), coords=truth.coords)
+    nearest = cdist(truth.centers, model.centers_).argmin(axis=1)
+    assert_allclose(model.centers_[nearest], truth.centers, atol=0.1)
+    assert_allclose(model.widths_[nearest], truth.widths, rtol=0.1)
+
+
+def test_maps_with_baselines_of_their_own_give_the_template_and_its_spread():
+    brain = {"mask": "mni152", "resolution": 8, "width_range": (200, 400), "min_separation": 40}
+    study = make_htfa_data(
+        n_subjects=10, n_samples=1, n_factors=6, center_sd=2, noise=0.05, random_state=0, **brain
+    )
+    baselines = np.linspace(5, 15, 10) * np.std(study.data)
+    model = HTFA(7).fit(list(map(np.add, study.data, baselines)), coords=study.coords)
+    assert cdist(study.centers, model.centers_).min(axis=1).max() < 3  # mm
+    assert np.sqrt(model.width_variance_) < 100  # the flat factor's width is about a million

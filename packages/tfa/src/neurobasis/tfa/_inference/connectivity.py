@@ -91,10 +91,11 @@ def isfc(
     nan_policy: Literal["raise", "omit", "propagate"] = "raise",
     orthogonalize: bool = True,
 ) -> FloatArray:
-    """Return inter-subject functional correlations (Simony et al., 2016, Nat. Commun. 7:12141).
+    """Return inter-subject functional correlations.
 
-    Each subject's time courses are correlated with the mean time courses of the other subjects.
-    Each matrix is made symmetric, and the matrices are averaged in Fisher's z.
+    Each subject's time courses are correlated with the mean time courses of the other subjects
+    (Simony et al., 2016, Nat. Commun. 7:12141). Each matrix is made symmetric, and the matrices are
+    averaged in Fisher's z.
 
     Parameters
     ----------

@@ -235,7 +235,7 @@ def held_out_reconstruction(
     for fold, subjects in enumerate(folds):
         whole, fits = fit_training(model, subjects)
         for s, (data, fit) in enumerate(zip(subjects, fits, strict=True)):
-            penalties = [data.variance, 0.0]
+            penalties = [data.ridge, 0.0]
             for name, maps in _candidates(whole, fit, data, rng):
                 rows.append((fold, s, name, *map_scores(maps, data.test, data.black, penalties)))
             score = neighbour_score(data.test, data.coords, data.black, block_size / 2)
@@ -337,10 +337,10 @@ class Segments:
     black: BoolArray
 
     @property
-    def variance(self) -> float:
-        """The variance of the training data, which is the ridge penalty."""
+    def ridge(self) -> float:
+        """The ridge penalty of a fit to the training data."""
         runs = np.zeros(len(self.train), dtype=np.intp)
-        return Standardized(self.train, runs, None, None).summary.variance
+        return Standardized(self.train, runs, None, None).ridge
 
 
 def is_group_model(model: object) -> bool:

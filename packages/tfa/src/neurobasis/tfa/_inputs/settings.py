@@ -8,7 +8,6 @@ from neurobasis.core.checks import check_choice, check_integer, check_number
 from neurobasis.core.typing import FloatArray
 from neurobasis.tfa._math.factors import Factors
 from neurobasis.tfa._math.penalties import FactorPrior
-from neurobasis.tfa._math.scaling import Standardized
 from neurobasis.tfa._math.search import CLUSTER_STARTS
 from neurobasis.tfa._math.settings import TUNING, Settings
 
@@ -31,26 +30,6 @@ def check_length(n_samples: int, settings: Settings) -> None:
             f"shape='free' needs {TUNING.fewest_halved_samples} or more samples; found "
             f"{n_samples}. Use shape='radial', or fit single maps as the samples of one TFA."
         )
-
-
-def scaling_advice(data: Standardized, settings: Settings) -> list[str]:
-    """Return warnings about data whose offset or units would distort a ridge fit."""
-    if not settings.ridge:
-        return []
-    summary = data.summary
-    lone = len(data.data) == 1
-    advice = []
-    if lone and data.means is None and summary.mean**2 > summary.variance > 0:
-        advice.append(
-            "The mean of X exceeds its standard deviation, and the model has no intercept, so "
-            "wide factors will be spent on it. Subtract it, or use standardize=True."
-        )
-    if summary.variance > 10 and not (lone and settings.standardize == "auto"):
-        advice.append(
-            f"With standardize=False the ridge penalty is the variance of X, {summary.variance:.3g}"
-            ", which favours wide factors. Rescale X, or use weight_method='ols'."
-        )
-    return advice
 
 
 def check_prior(prior: FactorPrior | None, shape: tuple[int, int, int]) -> None:

@@ -30,7 +30,7 @@ from neurobasis.tfa._inputs.recording import (
     list_files,
     read_recording,
 )
-from neurobasis.tfa._inputs.settings import check_length, check_locations, scaling_advice
+from neurobasis.tfa._inputs.settings import check_length, check_locations
 from neurobasis.tfa._math.fit import Problem
 from neurobasis.tfa._math.hierarchy import Result
 from neurobasis.tfa._math.products import open_backend
@@ -210,9 +210,9 @@ class Study:
 
     Attributes
     ----------
-    coords, space, chart, lengths, fingerprints, advice
-        Known once the subjects are sketched: the template's voxels, each subject's number of
-        samples and the fingerprint of its data, and warnings with the subjects that they concern.
+    coords, space, chart, lengths, fingerprints
+        Known once the subjects are sketched: the template's voxels, and each subject's number of
+        samples and the fingerprint of its data.
     layouts : list of Recording
         Known after ``map_data``: each subject's voxels and runs, without the data.
     """
@@ -224,7 +224,6 @@ class Study:
         self.settings = settings
         self.n_jobs = n_jobs
         self.progress = progress
-        self.advice: dict[str, list[Hashable]] = {}
         self.lengths: list[int] = []
         self.fingerprints: list[list[float]] = []
         self.layouts: list[Recording] = []
@@ -287,10 +286,8 @@ class Study:
 
         task = partial(_sketch_subject, self.settings)
         results = self._map("Reading", task, map(handed_over, range(len(subjects))))
-        for subject, (sketch, layout, advice) in zip(subjects, results, strict=True):
+        for subject, (sketch, layout) in zip(subjects, results, strict=True):
             self._add(subject.name, sketch, layout)
-            for text in advice:
-                self.advice.setdefault(text, []).append(subject.name)
 
         boxes = np.array([sketch.box for sketch, _ in self._sketches])
         usual = np.median(boxes, axis=0)
@@ -361,15 +358,13 @@ def _read(subject: Subject, settings: Settings) -> tuple[Standardized, Recording
     return data, replace(recording, data=np.empty((0, 0)))
 
 
-def _sketch_subject(
-    settings: Settings, subject: Subject
-) -> tuple[SubjectSketch, Recording, list[str]]:
+def _sketch_subject(settings: Settings, subject: Subject) -> tuple[SubjectSketch, Recording]:
     with named(subject.name), open_backend(None, exact=False) as backend:
         data, layout = _read(subject, settings)
         if not data.summary.variance:
             raise ValueError("X is constant, so it has no factors. Leave the subject out.")
         problem = Problem(data, layout.coords, settings, backend)
-        return SubjectSketch.of(problem), layout, scaling_advice(data, settings)
+        return SubjectSketch.of(problem), layout
 
 
 def _run_on_data(

@@ -52,7 +52,17 @@ class Descent:
         if not (self.parts_twins and max_iter):
             return self._minimize(first, tol, max_iter)
 
-        stiffness = TUNING.twin_cost * self.data.energy / 2 / len(start)
+        if not first.twins or tol >= TUNING.twin_tol:
+            return self._part_twins(first, tol, max_iter)
+
+        # Settling the penalty takes several descents, and only the last needs all its digits.
+        rough = self._part_twins(first, TUNING.twin_tol, max_iter)
+        last = self._minimize(rough.point, tol, max_iter - len(rough.trace) + 1)
+        return replace(last, trace=np.append(rough.trace[:-1], last.trace))
+
+    def _part_twins(self, first: Evaluation, tol: float, max_iter: int) -> Minimum[Evaluation]:
+        """Minimise under the penalty on twins that the fit turns out to need."""
+        stiffness = TUNING.twin_cost * self.data.energy / 2 / len(first.factors)
         penalised = first.has_false_twins()
         minimum = self._minimize(first.with_stiffness(penalised * stiffness), tol, max_iter)
         if penalised and minimum.point.twins and not minimum.point.has_false_twins():

@@ -115,7 +115,7 @@ def list_starts(init: Factors | str, prior: FactorPrior | None, n_init: int) -> 
 
 
 def ridge_penalty(data: Standardized, settings: Settings) -> float:
-    """Return β: 0 for least squares, and otherwise the variance of the fitted data.
+    """Return β: 0 for least squares, and otherwise ``data.ridge``.
 
     A lone sample that ``standardize="auto"`` leaves in its own units gets the variance that it
     would have with a peak of 1, so that its units do not change the factors.
@@ -125,7 +125,7 @@ def ridge_penalty(data: Standardized, settings: Settings) -> float:
     if len(data.data) == 1 and settings.standardize == "auto":
         squared_peak = float(np.abs(data.data).max()) ** 2
         return data.summary.variance / (squared_peak or 1.0)
-    return data.summary.variance
+    return data.ridge
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,7 +161,7 @@ class Problem:
             Objective(settings.kernel, settings.losses[-1], ridge_penalty(data, settings)),
             TiledData(read, coords, backend),
             bounding_box(coords),
-            settings.width_bounds or default_width_bounds(coords),
+            settings.width_bounds or default_width_bounds(coords, centred=data.means is not None),
             Layout.of(coords),
         )
 

@@ -17,6 +17,7 @@ from scipy.spatial import KDTree
 
 from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.tfa._math.factors import Factors
+from neurobasis.tfa._math.settings import TUNING
 
 _SPACING_PROBES = 256
 _FEWEST_CUT = 64
@@ -66,10 +67,15 @@ def neighbour_pairs(coords: FloatArray, count: int) -> IntArray:
     return np.stack([probes, np.where(nearest[:, 0] == probes, nearest[:, -1], nearest[:, 0])])
 
 
-def default_width_bounds(coords: FloatArray) -> tuple[float, float]:
-    """Allow Gaussians from σ = half the spacing (or 0.02 ω, if narrower) up to a width of 1.8 ω."""
+def default_width_bounds(coords: FloatArray, *, centred: bool) -> tuple[float, float]:
+    """Allow Gaussians from σ = half the spacing (or 0.02 ω, if narrower) up to a width of 1.8 ω.
+
+    The model has no intercept. So in data that are not ``centred`` a factor may be flat, and take
+    their baseline; otherwise many factors would be spent on it.
+    """
     scale = squared_scale(coords)
-    return min(spacing(coords) ** 2 / 2, 0.02 * scale), 1.8 * scale
+    widest = TUNING.widest_factor if centred else TUNING.flat_factor
+    return min(spacing(coords) ** 2 / 2, 0.02 * scale), widest * scale
 
 
 def parameter_bounds(

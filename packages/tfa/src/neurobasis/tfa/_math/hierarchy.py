@@ -263,9 +263,12 @@ def _spread(
 ) -> Spread:
     """Return the covariance of a subject's parameters about those of its group."""
     default = Spread.default(subjects.coords, settings.subject.n_factors)
-    if settings.template_update == "empirical":
-        return default.estimate(free_fits, tree.leaves)
-    return default
+    if settings.template_update != "empirical":
+        return default
+    # A flat factor is the data's baseline, whose place and width are arbitrary.
+    widths = np.median([fit.mean_widths for fit in free_fits], axis=0)
+    regions = widths < 2 * TUNING.widest_factor * squared_scale(subjects.coords)
+    return default.estimate([fit[regions] for fit in free_fits], tree.leaves)
 
 
 def _strength_errors(

@@ -76,6 +76,15 @@ class Standardized:
         block *= gains[rows]
         return block
 
+    @property
+    def ridge(self) -> float:
+        """The penalty on the weights: the data's variance, but at most that of z-scored data.
+
+        The penalty is weighed against FFᵀ, which has no units. In large units it would swamp that,
+        and only wide factors would keep their weights.
+        """
+        return min(self.summary.variance, 1.0)
+
     @cached_property
     def summary(self) -> "Summary":
         """The overall mean and the sums of squares of the standardised data."""

@@ -54,7 +54,9 @@ class Search:
     def __init__(
         self, full: Descent, n_factors: int, n_components: int, limit: float | None
     ) -> None:
-        self.full, self.n_factors, self.n_components = full, n_factors, n_components
+        ridge = full.objective.ridge or TUNING.search_ridge
+        self.full = replace(full, objective=replace(full.objective, ridge=ridge))
+        self.n_factors, self.n_components = n_factors, n_components
         self.limit = limit
         self.n_samples = n_temporal_components(n_factors)
         self.n_cells = coarse_cells(n_factors, n_components)

@@ -49,6 +49,12 @@ class Tuning:
     #: For fewer tiles, waking the threads costs more than they save.
     fewest_threaded: int = 8
 
+    # Widths, in units of ω, twice the largest variance of the coordinates along an axis.
+    #: BrainIAK's bound.
+    widest_factor: float = 1.8
+    #: Such a factor varies by 1 % in the mask, and on the cortex hardly reaches the other sphere.
+    flat_factor: float = 300.0
+
     # Descent.
     #: Beyond this many components, L-BFGS reaches a minimum sooner than Gauss–Newton steps.
     many_factors: int = 100
@@ -68,6 +74,8 @@ class Tuning:
     twin_cost: float = 0.01
     #: While a pair stays beyond the limit, the penalty is raised tenfold, at most so often.
     most_stiffenings: int = 3
+    #: Twins are judged at minima of this relative tolerance, which is that of a fast fit.
+    twin_tol: float = 1e-6
     #: Twins' weights oppose each other: on real recordings, the worst pair's cosine is below −0.5.
     opposed_weights: float = -0.3
     #: A residual is white below this correlation between neighbours, which as many pairs measure.
@@ -91,6 +99,9 @@ class Tuning:
     #: A sketch keeps twice the temporal components that the factors can span, within these limits.
     fewest_temporal: int = 128
     most_spare_temporal: int = 110
+    #: Least squares is searched under this ridge penalty. Without any, a factor can leave the mask
+    #: at no cost, as its weights grow, until it vanishes.
+    search_ridge: float = 0.01
     #: Sketches only have to rank basins, so their descents stop early.
     coarse_tol: float = 2e-4
     middle_tol: float = 1e-4

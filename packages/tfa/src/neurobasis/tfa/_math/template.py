@@ -38,10 +38,12 @@ def from_table(table: FloatArray) -> Factors:
 
 def matching(reference: Factors, factors: Factors) -> tuple[IntArray, IntArray]:
     """Return the order of the factors, (K,), and then of their components, (K, M)."""
-    order = match_components(reference.mean_centers, factors.mean_centers)
+    # Factors can be concentric, as components often are. Then only their radii tell them apart.
+    order = match_components(
+        *(np.column_stack([f.mean_centers, np.sqrt(f.mean_widths)]) for f in (reference, factors))
+    )
     within = np.zeros(factors.widths.shape, dtype=np.intp)
     if factors.n_components > 1:
-        # Components are often concentric, and then only their radii tell them apart.
         wanted, found = (np.dstack([f.centers, np.sqrt(f.widths)]) for f in (reference, factors))
         within[:] = [match_components(*pair) for pair in zip(wanted, found[order], strict=True)]
     return order, within

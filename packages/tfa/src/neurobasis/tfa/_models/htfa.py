@@ -337,7 +337,7 @@ class HTFA(Saveable, FactorModel):
             result = fit_hierarchy(study, settings, tree, init, free_fits)
         self._keep(result, study, settings)
         self.groups_ = None if groups is None else tree.labels.reshape(np.shape(groups))
-        self._warn(study)
+        self._warn()
         return self
 
     def _check(self, X: Any, **reading: Any) -> tuple[GroupSettings, Study]:
@@ -441,10 +441,7 @@ class HTFA(Saveable, FactorModel):
             models.append(model)
         return models
 
-    def _warn(self, study: Study) -> None:
-        if study.advice:
-            text, names = next(iter(study.advice.items()))
-            warnings.warn(f"Subject {names[0]!r}: {text}", stacklevel=3)
+    def _warn(self) -> None:
         pairs = zip(self.subject_ids_, self.subjects_, strict=True)
         slow = [name for name, subject in pairs if subject.stop_reason_ == "max_iter"]
         notes = []

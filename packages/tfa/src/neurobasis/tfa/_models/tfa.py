@@ -22,7 +22,6 @@ from neurobasis.tfa._inputs.settings import (
     check_length,
     check_locations,
     check_prior,
-    scaling_advice,
 )
 from neurobasis.tfa._math.fit import FactorFit, fit_factors
 from neurobasis.tfa._math.penalties import FactorPrior
@@ -76,7 +75,7 @@ class TFA(Saveable, TransformerMixin, FactorModel):  # type: ignore[misc]
         sphere and anatomical surface, as files or their folder. By default the bundled fsaverage
         mesh that has as many vertices, or a ``SurfaceImage``'s own.
     weight_method : {"ridge", "ols"}, default "ridge"
-        The ridge penalty is the variance of the fitted data.
+        The ridge penalty is the variance of the fitted data, but at most 1.
     prior : FactorPrior, optional
         Where the factors are expected. By default there is no prior.
     init : str, tuple or fitted TFA, default "auto"
@@ -89,7 +88,8 @@ class TFA(Saveable, TransformerMixin, FactorModel):  # type: ignore[misc]
         explicit ``init`` is the only start.
     width_bounds : (float, float), optional
         By default from half the squared voxel spacing to 3.6 times the largest variance of the
-        coordinates along an axis. Centres stay in the voxels' bounding box.
+        coordinates along an axis; for data that are not z-scored 600 times, so that a flat factor
+        can take their baseline. Centres stay in the voxels' bounding box.
     subsample : (voxels, samples), optional
         Descend on random subsets of this size: each a count, a share (float) or None for all.
     mode : {"fast", "exact"}, default "fast"
@@ -267,8 +267,6 @@ class TFA(Saveable, TransformerMixin, FactorModel):  # type: ignore[misc]
         reading = {"coords": coords, "runs": runs, "mask": self.mask, "mesh": self.mesh}
         recording = read_recording(X, confounds=confounds, exact=settings.exact, **reading)
         data = Standardized.of(recording.data, recording.runs, settings.standardize)
-        for advice in scaling_advice(data, settings):
-            warnings.warn(advice, stacklevel=2)
         check_locations(recording.coords, settings.n_factors)
         check_length(len(recording.data), settings)
         shape = settings.n_factors, settings.n_components, recording.coords.shape[1]

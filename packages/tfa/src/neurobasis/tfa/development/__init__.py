@@ -74,7 +74,7 @@ def load_development_fmri(
     n_jobs: int | None = None,
     progress: bool = True,
 ) -> DevelopmentData:
-    """Load the recordings of Richardson et al. (2018, Nat. Commun. 9:1027) through nilearn.
+    """Load the recordings of Richardson et al. (2018) through nilearn.
 
     Each has 168 volumes at 4 mm, taken during the film *Partly Cloudy*. nilearn downloads the
     files that `data_dir` lacks. Voxels are those of the MNI152 brain mask, less any that is
