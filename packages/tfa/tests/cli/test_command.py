@@ -51,6 +51,9 @@ def test_fit_writes_what_the_library_computes(folder):
     weights = table("out/weights.tsv")
     assert weights.pop("run").tolist() == [0] * 20 + [1] * 20
     assert_allclose(weights, expected.weights_, atol=1e-3)
+    courses = table("out/time_courses.tsv").drop(columns="run")
+    assert_allclose(courses, expected.time_courses(), atol=1e-2)
+    assert_allclose(table("out/connectivity.tsv"), courses.corr())
     maps = nibabel.load("out/factors.nii.gz")
     assert_allclose(maps.affine, nibabel.load(runs[0]).affine)
     assert_allclose(maps.get_fdata()[1:].reshape(-1, 2).T, expected.factors_, atol=1e-3)

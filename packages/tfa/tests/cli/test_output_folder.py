@@ -44,5 +44,5 @@ def test_a_second_fit_replaces_the_first_and_nothing_else(command):
     command("fit-group ?.nii")
     assert not {"group_test.tsv", "group_centers.tsv"} & set(contents("out"))
     command("fit a.nii")
-    assert not {"template.nii.gz", "subjects.tsv", "connectivity.tsv"} & set(contents("out"))
+    assert not {"template.nii.gz", "subjects.tsv", "subject_centers.tsv"} & set(contents("out"))
     assert contents("out")["notes.txt"] == b"mine"

@@ -59,14 +59,15 @@ def edges(ax, panel=0):
     return dict(zip(pairs, lines.get_array(), strict=True))
 
 
-def test_nodes_lie_where_they_belong_in_the_glass_brain(brain):
+@pytest.mark.parametrize(("view", "plane"), [("x", [1, 2]), ("y", [0, 2]), ("z", [0, 1])])
+def test_nodes_lie_where_they_belong_in_the_glass_brain(brain, view, plane):
     from nilearn.plotting.glass_brain import plot_brain_schematics
 
-    ax = plotting.plot_network(brain, EDGES, nodes="centers", views="y", ax=axes())
-    shift = places(ax) - CENTERS[:, [0, 2]]
+    ax = plotting.plot_network(brain, EDGES, nodes="centers", views=view, ax=axes())
+    shift = places(ax) - CENTERS[:, plane]
     assert_allclose(shift, shift[[0] * 4])
     reference = axes()
-    plot_brain_schematics(reference, "y")
+    plot_brain_schematics(reference, view)
     to_mm = reference.patches[0].get_transform() - reference.transData
     expected = to_mm.transform(np.vstack([p.get_path().vertices for p in reference.patches]))
     drawn = np.vstack([patch.get_path().vertices for patch in ax.patches]) - shift[0]

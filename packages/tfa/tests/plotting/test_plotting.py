@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import matplotlib
 import nibabel
 import numpy as np
@@ -153,6 +155,21 @@ def test_hundreds_of_factors_stay_readable():
     )
     model = TFA(300, init=(truth.centers, truth.widths), max_iter=0)
     model.fit(truth.data, coords=truth.coords)
-    dots, discs = plotting.plot_factors(model).collections
-    assert (len(dots.get_offsets()), len(discs.get_paths())) == (240, 60)
+    ax = plotting.plot_factors(model)
+    assert len(ax.collections[0].get_paths()) == 300
+    assert sum(text.get_text().isdigit() for text in ax.texts) == 60
     assert len(plotting.plot_network(model).collections[0].get_segments()) == 200
+
+
+def test_many_discs_of_a_volume_lie_each_in_the_slab_of_its_centroid():
+    truth = make_tfa_data((20, 20, 30), n_factors=30, n_samples=9, min_separation=3, random_state=0)
+    model = TFA(30, init=(truth.centers, truth.widths), max_iter=0)
+    table = model.fit(truth.data, coords=truth.coords).factor_table()
+    slabs = []
+    for discs in plotting.plot_factors(model, ax=axes()).collections:
+        radii = [path.get_extents().width / 2 for path in discs.get_paths()]
+        slabs.append([(table["spread"] - radius).abs().argmin() for radius in radii])
+    assert sorted(np.concatenate(slabs)) == list(range(30))
+    heights = [table["centroid_z"][slab] for slab in slabs]
+    assert len(heights) == 5
+    assert all(low.max() < high.min() for low, high in pairwise(heights))

@@ -28,6 +28,10 @@ _EDGES = (
     "The strongest correlations between the time courses of the orthogonalised factors. "
     "Overlapping factors share some signal, as regional means do."
 )
+_WIDTHS = (
+    "A width is the extent of a region in the data as they were fitted. After z-scoring, a region "
+    "is also wider where its signal is stronger or the noise is weaker."
+)
 
 
 def write_report(
@@ -59,8 +63,8 @@ def write_report(
     if not model.converged_:
         report.warning(f"The fit stopped before it converged: {model.stop_reason_}.")
     sizes = {"Factors": len(model.centers_), "Samples": len(model.weights_)}
-    sizes |= {"Runs": len(np.unique(model.runs_)), "Voxels": len(model.coords_)}
-    report.facts(statistics_facts(model, sizes | {"Iterations": model.n_iter_}))
+    sizes |= {"Runs": len(np.unique(model.runs_)), "Iterations": model.n_iter_}
+    report.facts(statistics_facts(model, sizes))
     report.text(
         "The measures of fit describe the fitted data. Compare them only between fits with the "
         "same data, mask and scaling."
@@ -95,14 +99,14 @@ def write_report(
 def add_factors(report: Report, model: TFA) -> None:
     """Add figures of all factors, and of the strongest ones' maps."""
     marks = "Each disc has the centroid and spread of a factor's map inside the mask."
-    if len(model.centers_) > 60:
-        marks += " All but the 60 strongest are dots."
     view = "its fullest slice"
     if on_cortex(model):
         marks = "Each patch is where a factor is the largest, and above half of its peak."
         view = "the view of its peak"
+    if len(model.centers_) > 60:
+        marks += " The 60 strongest are labelled."
     report.figure(
-        fitted_figure(plotting.plot_factors, 6.0, model),
+        fitted_figure(plotting.plot_factors, 7.5, model),
         f"{marks} Factors are numbered from 0, like the columns of the weights and the maps.",
     )
     figure = fitted_figure(plotting.plot_factor_maps, 7.0, model)
@@ -156,6 +160,7 @@ def statistics_facts(model: TFA | HTFA, sizes: Mapping[str, object]) -> dict[str
     facts: dict[str, object] = {
         "R²": statistics.r2,
         **sizes,
+        model._locations().capitalize(): len(model.coords_),
         "Parameters": statistics.n_parameters,
         "Log likelihood": statistics.log_likelihood,
         "AIC": statistics.aic,
@@ -192,8 +197,12 @@ def write_group_report(
     if model.stop_reason_ == "max_rounds":
         report.warning("The template was still moving after the last round.")
     sizes = {"Subjects": len(model.subjects_), "Factors": len(model.centers_)}
-    sizes |= {"Voxels": len(model.coords_), "Rounds": model.n_rounds_}
-    report.facts(statistics_facts(model, sizes))
+    report.facts(statistics_facts(model, sizes | {"Rounds": model.n_rounds_}))
+    for test in tests:
+        if isinstance(test, EffectTest):
+            add_effect(report, test, template)
+        else:
+            add_test(report, test, template)
     add_factors(report.section("Template"), template)
     _add_subjects(report.section("Subjects"), model)
 
@@ -206,17 +215,11 @@ def write_group_report(
             figure = fitted_figure(partial(plotting.plot_network, group=key), 6.0, model)
             who = "All subjects" if key is None else f"Group {key}"
             report.figure(figure, f"{who}, averaged in Fisher's z. {_EDGES}")
-    for test in tests:
-        if isinstance(test, EffectTest):
-            add_effect(report, test)
-        else:
-            add_test(report, test)
-        _add_findings(report, template, test)
     add_parameters(report, template, model.factor_table(), model.get_params(deep=False))
     report.save(path)
 
 
-def add_test(report: Report, test: GroupTest) -> Report:
+def add_test(report: Report, test: GroupTest, template: TFA | None = None) -> Report:
     """Add a section on a :class:`~neurobasis.tfa.GroupTest`."""
     report.section("Group test" + (f", level {test.level}" if test.level else ""))
     report.facts(
@@ -233,10 +236,10 @@ def add_test(report: Report, test: GroupTest) -> Report:
         "groups shows as a difference too. Finding none does not show that the groups are alike."
     )
     caption = "Root-mean-square distance of the groups from their mean, by factor."
-    return _add_outcome(report, test, caption)
+    return _add_outcome(report, test, caption, template)
 
 
-def add_effect(report: Report, test: EffectTest) -> Report:
+def add_effect(report: Report, test: EffectTest, template: TFA | None = None) -> Report:
     """Add a section on an :class:`~neurobasis.tfa.EffectTest`."""
     report.section(f"Effect of {test._label}").facts(test.summary())
     report.text(
@@ -244,19 +247,36 @@ def add_effect(report: Report, test: EffectTest) -> Report:
         "or registration that goes with the tested term shows as an effect too, unless it is in "
         "the formula. Finding no effect does not show that there is none."
     )
-    caption = "A dot is one measure. An edge is drawn at both of its factors."
-    return _add_outcome(report, test, caption)
+    caption = "A dot is one measure."
+    if "edges" in test.table["statistic"].array:
+        caption += " An edge is drawn at both of its factors."
+    return _add_outcome(report, test, caption, template)
 
 
-def _add_outcome(report: Report, test: GroupTest | EffectTest, caption: str) -> Report:
-    """Add a panel for each statistic, and a table of the smallest p-values."""
+def _add_outcome(
+    report: Report, test: GroupTest | EffectTest, caption: str, template: TFA | None
+) -> Report:
+    """Add a panel for each statistic and the smallest p-values, with their places if known."""
     names = test.table["statistic"].unique()
     figure = new_figure(9, 2.1 * len(names))
     for name, (ax,) in zip(names, figure.subplots(len(names), squeeze=False), strict=True):
         test.plot(name, ax=ax)
     report.figure(figure, caption)
-    strongest = test.table.sort_values(["p_corrected", "p"]).head(max(10, len(test.significant())))
-    return report.table(strongest.reset_index(drop=True), "The smallest corrected p-values.")
+    found = test.significant()
+    if "widths" in found["statistic"].array:
+        report.text(_WIDTHS)
+
+    strongest = test.table.sort_values(["p_corrected", "p"]).head(max(10, len(found)))
+    strongest = strongest.dropna(axis=1, how="all")
+    if template is None:
+        return report.table(strongest.reset_index(drop=True), "The smallest corrected p-values.")
+    places = template.factor_table().filter(like="centroid").round(1)
+    report.table(
+        strongest.join(places, on="factor").reset_index(drop=True),
+        "The smallest corrected p-values, each with the place of the template's factor.",
+    )
+    _add_findings(report, template, test)
+    return report
 
 
 def _add_findings(report: Report, template: TFA, test: GroupTest | EffectTest) -> None:
@@ -267,7 +287,10 @@ def _add_findings(report: Report, template: TFA, test: GroupTest | EffectTest) -
     if factors:
         plot = partial(plotting.plot_factor_maps, factors=factors)
         height = 2.5 if len(factors) <= 4 else 5.0
-        caption = "The template's factors that these findings concern, the surest first."
+        caption = (
+            "The template's factors that these findings concern, the surest first. The colours "
+            "show a factor's shape, and not the sign of an effect."
+        )
         report.figure(fitted_figure(plot, height, template), caption)
 
 

@@ -16,12 +16,23 @@ from neurobasis.core.cli import (
 )
 
 if TYPE_CHECKING:
+    import pandas as pd
+
+    from neurobasis.core.typing import FloatArray
     from neurobasis.tfa._inputs.recording import Recording
     from neurobasis.tfa._models.htfa import HTFA
     from neurobasis.tfa._models.tfa import TFA
 
 _MAPS = ("factors", "mask")
-_RESULTS = ("centers.tsv", "components.tsv", "weights.tsv", "model.zip", "report.html")
+_RESULTS = (
+    "centers.tsv",
+    "components.tsv",
+    "weights.tsv",
+    "time_courses.tsv",
+    "connectivity.tsv",
+    "model.zip",
+    "report.html",
+)
 _GROUP_RESULTS = (
     "centers.tsv",
     "subjects.tsv",
@@ -150,8 +161,9 @@ def fit(
     """Fit spatial factors to one subject.
 
     Writes factors.nii.gz, mask.nii.gz, centers.tsv, components.tsv, weights.tsv, runs.tsv,
-    model.zip and report.html. If anything fails, earlier results stay as they were. The factors of
-    arrays with --coords go to factors.npy.
+    model.zip and report.html, and for a time series time_courses.tsv and connectivity.tsv. If
+    anything fails, earlier results stay as they were. The factors of arrays with --coords go to
+    factors.npy.
     """
     from neurobasis.core.images import map_patterns
     from neurobasis.core.outputs import fit_folder
@@ -273,7 +285,7 @@ def _fit(model: "TFA", recording: "Recording") -> str:
     n_samples, n_voxels = recording.data.shape
     return (
         f"Fitted {model.n_factors} factors to {n_samples:,} x {n_voxels:,} values "
-        f"(samples x voxels) in {seconds:.1f} s: R2 = {model.statistics_.r2:.3f}."
+        f"(samples x {model._locations()}) in {seconds:.1f} s: R2 = {model.statistics_.r2:.3f}."
     )
 
 
@@ -290,8 +302,24 @@ def _write(folder: Path, model: "TFA") -> None:
         model.space_.write_mask(folder / "mask")
     write_table(model.factor_table(), folder / "centers.tsv")
     write_table(model.component_table(), folder / "components.tsv")
-    write_table(model.weight_table(), folder / "weights.tsv")
+    table = model.weight_table()
+    write_table(table, folder / "weights.tsv")
+    if len(table) > 2:
+        courses = model.time_courses()
+        table[model.get_feature_names_out()] = courses
+        write_table(table, folder / "time_courses.tsv")
+        write_table(_network_table(courses), folder / "connectivity.tsv")
     model.save(folder / "model.zip")
+
+
+def _network_table(source: "HTFA | FloatArray", **options: bool) -> "pd.DataFrame":
+    """Return the network of a group or of some time courses, as connectivity.tsv holds it."""
+    import pandas as pd
+
+    from neurobasis.tfa._inference.connectivity import static_connectivity
+
+    network = pd.DataFrame(static_connectivity(source, **options))
+    return network.add_prefix("factor_").rename_axis("factor")
 
 
 def fit_group(
@@ -448,10 +476,7 @@ def fit_group(
 
 def _write_group(folder: Path, model: "HTFA", *, orthogonalize: bool) -> None:
     """Write the model, its maps and its tables."""
-    import pandas as pd
-
     from neurobasis.core.tables import write_table
-    from neurobasis.tfa._inference.connectivity import static_connectivity
 
     space = model._space()
     space.write_maps(folder / "template", model.factors_)
@@ -463,8 +488,7 @@ def _write_group(folder: Path, model: "HTFA", *, orthogonalize: bool) -> None:
         "weights.tsv": model.weight_table(),
     }
     if min(map(len, model.weights_)) > 2:
-        network = pd.DataFrame(static_connectivity(model, orthogonalize=orthogonalize))
-        tables["connectivity.tsv"] = network.add_prefix("factor_").rename_axis("factor")
+        tables["connectivity.tsv"] = _network_table(model, orthogonalize=orthogonalize)
     if model.groups_ is not None:
         tables["group_centers.tsv"] = model.group_center_table()
     for name, table in tables.items():

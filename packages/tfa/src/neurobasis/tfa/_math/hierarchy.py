@@ -295,7 +295,13 @@ def _sketched_rounds(
         accumulates=settings.template_update == "brainiak",
     )
     length = float(np.sqrt(squared_scale(subjects.coords) / 2))
-    state = Rounds(hierarchy, start.free_fits, length, (hierarchy.template,))
+
+    # Where a subject lacks a source, its free factor may have any width. From far off, a round's
+    # few steps would not bring that back, and it would drag the template along.
+    reach = TUNING.farthest_start * np.sqrt(hierarchy.spread.widths)
+    bounds = start.template.widths - reach, start.template.widths + reach
+    near = [replace(fit, widths=fit.widths.clip(*bounds)) for fit in start.free_fits]
+    state = Rounds(hierarchy, near, length, (hierarchy.template,))
 
     while state.reason is None and state.hierarchy.n_rounds < settings.max_rounds - 1:
         results = subjects.map_sketches("Round", fit_under, state.hierarchy.priors(), state.fits)

@@ -187,6 +187,8 @@ class Tuning:
     # HTFA's rounds.
     #: A subject's fit is continued in the next round, so it need not converge in this one.
     round_steps: int = 10
+    #: A subject's widths start within this many SDs between subjects of the template's.
+    farthest_start: float = 3.0
     #: The rounds end below this move of the templates, or this relative change of the objective.
     least_template_move: float = 1e-3
     least_objective_change: float = 1e-5

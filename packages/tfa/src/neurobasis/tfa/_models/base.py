@@ -258,6 +258,12 @@ class FactorModel(BaseEstimator):  # type: ignore[misc]
         shown = self._in_brain(Factors.of(factors.mean_centers, factors.mean_widths))
         return shown.mean_centers, shown.mean_widths
 
+    def _locations(self) -> str:
+        """Name the columns of the data, in the plural."""
+        if self._chart is None:
+            return "voxels"
+        return "grayordinates" if (part_of(self.coords_) == VOLUME).any() else "vertices"
+
     def _space(self) -> ImageSpace:
         check_is_fitted(self)
         if self.space_ is None:

@@ -99,7 +99,7 @@ class HTFA(Saveable, FactorModel):
         sphere and anatomical surface, as files or their folder. By default the bundled fsaverage
         mesh that has as many vertices, or a ``SurfaceImage``'s own.
     weight_method : {"ridge", "ols"}, default "ridge"
-        The ridge penalty is the variance of the fitted data.
+        The ridge penalty is the variance of the fitted data, but at most 1.
     n_init : int, default 1
         Number of starts for the first template, of which the best is kept.
     width_bounds : (float, float), optional

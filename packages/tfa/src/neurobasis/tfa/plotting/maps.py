@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from copy import copy
 from typing import TYPE_CHECKING, Any, cast
 
@@ -33,6 +33,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_LABELS = 60
+_MOST_PROJECTED = 24  # more discs hide each other in a view through the whole brain
+_DISCS_PER_SLAB = 6
+_MOST_SLABS = 15
 _ZOOM = 1.6  # of the subcortex, against the inflated cortex
 _MARGIN = 16.0
 _GREY = "C7"  # in matplotlib's cycle; it would vanish among the sulci
@@ -49,15 +52,16 @@ def plot_factors(
     """Draw the factors as numbered discs, seen from the side, the back and the top.
 
     A disc has the centroid and spread of the factor's map inside the mask, because the fitted
-    centre may lie outside it. Flat data are seen in their own plane. On the cortex, each
-    vertex has the colour of the factor that is largest there, if above half of its peak.
+    centre may lie outside it. Over 24 discs are drawn in axial slabs, each in the one that holds
+    its centroid. Flat data are seen in their own plane. On the cortex, each vertex has the colour
+    of the factor that is largest there, if above half of its peak.
 
     Parameters
     ----------
     model : fitted TFA or HTFA
         The fitted model.
     factors : int or sequence of int, optional
-        By default all; beyond the 60 strongest, as dots without numbers.
+        By default all, with numbers on the 60 strongest.
     subject : identifier or int, optional
         For an HTFA, the subject to show, by identifier or position. By default the template.
     group : label, optional
@@ -126,38 +130,69 @@ def _plot_discs(
         return paint_factors(as_components(model) if components else model, numbers, labels, ax)
     scene = Scene(model.anatomical_coords_, model.space_)
     centroids = scene.place(centroids)
-    # Hundreds of discs would hide each other, so all but the strongest factors are dots.
-    dots = np.setdiff1d(shown, parts[labelled])
-    shown = [i for i in shown if i not in dots]
-    chosen = labelled
-    colors = [factor_color(i // parts.shape[1]) for i in shown]
-    rims = 0.3 + 2 * model.component_proportions_.ravel()[shown] if components else 0.9
+    owners = np.arange(len(spreads)) // parts.shape[1]
+    rims = np.full(len(spreads), 0.9)
+    if components:
+        rims = 0.3 + 2 * model.component_proportions_.ravel()
     typical = max(np.percentile(spreads, 25), np.finfo(np.float64).tiny)
-    opacities = 0.4 * (typical / np.maximum(spreads[shown], typical)) ** 2  # Broad ones hide less.
-    sheet = Sheet(get_axes(ax, figsize=(10, 3.8)), scene, [scene.views])
-    for view, shift in sheet.panels[0]:
-        sheet.anatomy(view, None, shift)
-        places = centroids[:, [view.right, view.up]] + shift
-        if len(dots):
-            sheet.ax.scatter(places[dots, 0], places[dots, 1], s=3, color="0.35", linewidths=0)
+    opacities = 0.4 * (typical / np.maximum(spreads, typical)) ** 2  # Broad ones hide less.
+
+    # Each panel has a depth, or None for a view through the brain, and its factors.
+    rows = [scene.views]
+    contents: list[tuple[float | None, Sequence[int]]] = [(None, chosen)] * len(scene.views)
+    if len(shown) > _MOST_PROJECTED and len(scene.views) > 1:
+        contents = [*_slabs(scene, centroids[parts].mean(axis=1), chosen)]
+        rows = scene.in_rows(scene.views[-1:] * len(contents), aspect=1.3)
+    size = (10, 3.8) if len(rows) == 1 else (10, 7.5)
+    sheet = Sheet(get_axes(ax, figsize=size), scene, rows)
+
+    places, numbered = [], []
+    panels = (panel for row in sheet.panels for panel in row)
+    for (view, shift), (depth, inside) in zip(panels, contents, strict=True):
+        sheet.anatomy(view, depth, shift)
+        points = centroids[:, [view.right, view.up]] + shift
+        own = [i for i in shown if owners[i] in inside]
+        colors = [factor_color(k) for k in owners[own]]
         discs = PatchCollection(
-            [Circle(places[i], spreads[i]) for i in shown],
-            facecolors=[to_rgba(color, a) for color, a in zip(colors, opacities, strict=True)],
+            [Circle(points[i], spreads[i]) for i in own],
+            facecolors=list(map(to_rgba, colors, opacities[own])),
             edgecolors=colors,
-            linewidths=rims,
+            linewidths=rims[own],
         )
         sheet.ax.add_collection(discs, autolim=False)
-        for k in chosen if parts.shape[1] > 1 else ():
-            sheet.ax.plot(*places[parts[k]].T, color=factor_color(k), linewidth=0.9)
-        sheet.directions(view, shift)
+        for k in inside if parts.shape[1] > 1 else ():
+            sheet.ax.plot(*points[parts[k]].T, color=factor_color(k), linewidth=0.9)
+        if depth is None:
+            sheet.directions(view, shift)
+        else:
+            sheet.title(view, shift, scene.position(view, depth))
+            sheet.sides(view, shift)
 
-    # The strongest factors' numbers get the first choice of a place.
+        # The strongest factors' numbers get the first choice of a place.
+        named = sorted(
+            (i for i in own if owners[i] in labelled), key=lambda i: -strengths[owners[i]]
+        )
+        places.append(points[named])
+        numbered += [str(k) for k in owners[named]]
     ax = sheet.finish()
-    numbered = parts[sorted(labelled, key=lambda k: -strengths[k])].ravel()
-    texts = [str(i // parts.shape[1]) for i in numbered]
-    for view, shift in sheet.panels[0]:
-        write_labels(ax, centroids[numbered][:, [view.right, view.up]] + shift, texts)
+    write_labels(ax, np.vstack(places), numbered)
     return ax
+
+
+def _slabs(
+    scene: Scene, centroids: FloatArray, factors: Sequence[int]
+) -> Iterator[tuple[float, list[int]]]:
+    """Sort factors into axial slabs of one thickness. Yield the depth and factors of each."""
+    view = scene.views[-1]
+    depths = centroids[factors, view.depth]
+    count = min(math.ceil(len(factors) / _DISCS_PER_SLAB), _MOST_SLABS)
+    slabs = np.digitize(depths, np.linspace(depths.min(), depths.max(), count + 1)[1:-1])
+    for slab in np.unique(slabs):
+        inside = slabs == slab
+        yield (
+            scene.nearest_level(view, depths[inside].mean()),
+            np.compress(inside, factors).tolist(),
+        )
 
 
 def plot_factor_maps(
