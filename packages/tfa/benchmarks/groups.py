@@ -1,7 +1,6 @@
 """Our side of the HTFA benchmarks, and the studies of its accuracy and calibration."""
 
 import os
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +43,6 @@ def fit_wager(stopwatch):
         Path(os.environ["NEUROBASIS_TEST_DATA"], "fmri/wager2008/contrasts.nii.gz")
     )
     maps = nibabel.four_to_three(nibabel.Nifti1Image(stack.get_fdata(), stack.affine))
-    warnings.filterwarnings("ignore", ".*The mean of X exceeds")
     with stopwatch:
         model = HTFA(50, mask="mni152").fit(maps)
     return {"R²": model.statistics_.r2, "strength": model.prior_strength_}
@@ -97,6 +95,36 @@ def calibrate_sessions(stopwatch, seed, n_studies):
             test = permutation_test(model, participants=people, formula="session", within="person")
             hits.append(len(test.significant()) > 0)
     return {"error rate": np.mean(hits)}
+
+
+def calibrate_recorded(stopwatch, seed, n_studies):
+    """How often made-up labels on the halves of Haxby's twelve runs give a finding."""
+    import nibabel
+
+    folder = Path(os.environ["NEUROBASIS_TEST_DATA"], "fmri/haxby")
+    runs = [nibabel.load(file) for file in sorted(folder.glob("run*_slice.nii.gz"))]
+    halves = [run.slicer[..., part] for run in runs for part in (slice(60), slice(60, 120))]
+    hits = []
+    with stopwatch:
+        model = HTFA(12, mask=folder / "mask_slice.nii.gz").fit(halves)
+        for rng in np.random.default_rng(seed).spawn(n_studies):
+            # A run stands for a person, and its halves for sessions in a random order.
+            arm = rng.permutation([0] * 4 + [1] * 8).repeat(2)
+            people = {
+                "person": np.repeat(range(12), 2),
+                "arm": arm,
+                "age": rng.uniform(20, 60, 12).repeat(2) + 10 * arm,
+                "session": rng.permuted([["pre", "post"]] * 12, axis=1).ravel(),
+            }
+            design = {"participants": people, "formula": "arm + age + session", "within": "person"}
+            tests = {
+                term: permutation_test(
+                    model, term=term, n_permutations=199, random_state=rng, **design
+                )
+                for term in ("arm", "session")
+            }
+            hits.append({term: len(test.significant()) > 0 for term, test in tests.items()})
+    return {f"error rate, {term}": np.mean([hit[term] for hit in hits]) for term in hits[0]}
 
 
 def compare(stopwatch, seed, center_sd, n_samples=60, noise=0.7):

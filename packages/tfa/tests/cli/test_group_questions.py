@@ -86,7 +86,6 @@ def test_sessions_are_fitted_apart_for_a_formula(write_run, command):
 
 
 @pytest.mark.skipif(not WAGER.exists(), reason="needs the data of Wager et al. (2008)")
-@pytest.mark.filterwarnings("ignore:.*The mean of X exceeds")
 def test_an_activation_added_to_real_maps_is_found(command):
     image = nibabel.load(WAGER).slicer[::2, ::2, ::2]
     maps, place = image.get_fdata(), np.array([40, -60, 20])

@@ -1,4 +1,5 @@
-from itertools import combinations
+from copy import copy
+from itertools import combinations, product
 
 import numpy as np
 import pandas as pd
@@ -30,23 +31,30 @@ def grouped(study):
     return HTFA(3, standardize=False).fit(study.data, coords=study.coords, groups=GROUPS)
 
 
-def by_definition(model, labels, parents):
-    fits, rows = model.subjects_, []
+def by_definition(model, labels, parents, units):
+    """Each statistic, (4, K), and its standard error over all factors, (4, 1)."""
+    fits, rows, variances = model.subjects_, [], np.zeros((4, 1))
     for k in range(3):
         row = []
-        for y in (
+        measures = (
             np.array([fit.centers_[k] for fit in fits]),
             np.log([fit.widths_[k] for fit in fits]),
             np.arctanh([np.delete(np.corrcoef(fit.time_courses().T)[k], k) for fit in fits]),
             zscore(
                 [fit.time_courses()[:, k].mean() / np.linalg.norm(fit.factors_[k]) for fit in fits]
             ),
-        ):
-            pairs = zip(labels, parents, strict=True)
+        )
+        for y, variance in zip(measures, variances, strict=True):
+            pairs = list(zip(labels, parents, strict=True))
             gaps = [y[labels == g].mean(axis=0) - y[parents == p].mean(axis=0) for g, p in pairs]
             row.append(np.sqrt(np.sum(np.square(gaps)) / len(fits)))
+            # Each independent unit's part in each of those gaps.
+            for (g, p), unit in product(pairs, set(units)):
+                share = (labels == g) / sum(labels == g) - (parents == p) / sum(parents == p)
+                part = (share * (units == unit)) @ (y - y[parents == p].mean(axis=0))
+                variance += np.sum(part**2)
         rows.append(row)
-    return np.transpose(rows)
+    return np.transpose(rows), np.sqrt(variances)
 
 
 @pytest.mark.parametrize("level", [0, 1])
@@ -54,8 +62,10 @@ def test_statistics_and_p_values_follow_their_definitions(plain, level):
     nested = np.column_stack([list("xxxxyyyyyy"), list("aabbccddde")])
     test = permutation_test(plain, groups=nested, level=level, n_permutations=19, random_state=0)
     parents = nested[:, 0] if level else np.zeros(10)
-    observed = by_definition(plain, nested[:, level], parents)
-    null = np.array([by_definition(plain, labels, parents) for labels in test.labels])
+    units = np.arange(10) if level else nested[:, 1]
+    observed, error = by_definition(plain, nested[:, level], parents, units)
+    shuffles = (by_definition(plain, labels, parents, units) for labels in test.labels)
+    null = np.array([values * error / own for values, own in shuffles])
     assert_allclose(test.table["value"], observed.ravel())
     assert_allclose(np.stack(list(test.null.values()), axis=1), null)
     for column, draws in ("p", null), ("p_corrected", null.max(axis=2, keepdims=True)):
@@ -80,6 +90,20 @@ def test_family_wise_error_over_all_relabellings_is_nominal(plain):
     assert 0.02 < np.mean(rejected) < 0.075
 
 
+def test_a_small_group_that_only_varies_more_is_not_found_to_differ(plain):
+    groups, rejected = [0] * 4 + [1] * 12, []
+    model, rng = copy(plain), np.random.default_rng(0)
+    for _ in range(60):
+        model._unlabelled = model.subjects_ = [copy(plain.subjects_[0]) for _ in groups]
+        for fit, group in zip(model.subjects_, groups, strict=True):
+            moves = rng.normal(0, 0.1 if group else 0.2, fit.component_centers_.shape)
+            fit.component_centers_ = fit.component_centers_ + moves
+        model.subject_ids_ = list(range(16))
+        test = permutation_test(model, groups=groups, n_permutations=59, random_state=rng)
+        rejected.append("centers" in test.significant()["statistic"].array)
+    assert np.mean(rejected) < 0.15  # 0.3 without studentising
+
+
 def test_refit_compares_the_templates_of_a_fit_to_the_shuffled_labels(study, grouped):
     options = {"coords": study.coords, "method": "refit", "n_permutations": 4, "random_state": 0}
     test = permutation_test(grouped, study.data, **options)
@@ -97,10 +121,10 @@ def test_result_is_saved_drawn_and_reported(grouped, tmp_path):
         grouped, groups=np.where(GROUPS == "a", "<script>", "b"), random_state=0
     )
     test.save(tmp_path / "test.zip")
-    copy = load(tmp_path / "test.zip")
-    pd.testing.assert_frame_equal(copy.table, test.table)
-    assert_array_equal(copy.null["widths"], test.null["widths"])
-    copy.report(tmp_path / "test.html")
+    loaded = load(tmp_path / "test.zip")
+    pd.testing.assert_frame_equal(loaded.table, test.table)
+    assert_array_equal(loaded.null["widths"], test.null["widths"])
+    loaded.report(tmp_path / "test.html")
     assert "&lt;script&gt;" in (tmp_path / "test.html").read_text()
 
 

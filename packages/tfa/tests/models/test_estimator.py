@@ -267,7 +267,6 @@ class OnALine(TFA):
         estimator_checks.check_transformer_general,
     ],
 )
-@pytest.mark.filterwarnings("ignore:With standardize=False", "ignore:The mean of X")
 def test_the_checks_of_scikit_learn_that_fit(check):
     check("TFA", OnALine(1, standardize=False))
 

@@ -284,7 +284,8 @@ class GroupTest(Saveable):
         One row for each ``statistic`` and ``factor``, with its ``value``, ``p`` and
         ``p_corrected``. The correction is over factors, within one statistic.
     null : dict
-        From each statistic's name to its draws, of shape (n_permutations, K).
+        From each statistic's name to its draws, of shape (n_permutations, K). Each is scaled by
+        the standard error under the observed labels over that under its own.
     groups : tuple
         The groups that were compared.
     labels : ndarray of shape (n_permutations, n_subjects)
@@ -406,7 +407,7 @@ def permutation_test(
     √(Σ n_g ‖y_g − ȳ‖² / Σ n_g) over the groups g, where ȳ is the size-weighted mean of a group and
     its siblings. For connectivity, y is the factor's row of Fisher z without the diagonal; mean
     weights are in SDs over subjects. Labels are shuffled within each parent, and deeper groups move
-    whole.
+    whole. The test is studentised, so a group that only varies more is not found to differ.
 
     Mean weights are left out if z-scoring or confounds have removed the means, and connectivity if
     a subject has under three samples. People must be independent, and exchangeable under the null.
@@ -506,12 +507,15 @@ def permutation_test(
     rng = as_generator(seed)
     trees = [tree, *(tree.shuffled(level, rng) for _ in range(count))]
 
+    measures = subject_measures(unlabelled, orthogonalize=orthogonalize)
     if refit:
         draws = list(_refits(model, X, reading, trees, level, orthogonalize=orthogonalize))
         statistics = {name: np.concatenate([draw[name] for draw in draws]) for name in draws[0]}
     else:
-        measures = subject_measures(unlabelled, orthogonalize=orthogonalize)
         statistics = _statistics(trees, level, measures)
+    # Shuffles mix noisy subjects with quiet ones, so each is put on the observed labels' scale.
+    for name, errors in _standard_errors(trees, level, measures).items():
+        statistics[name] *= (errors[0] / errors)[:, None]
     return GroupTest(
         table=_table(statistics),
         null={name: values[1:] for name, values in statistics.items()},
@@ -603,9 +607,8 @@ def _refits(
             yield {name: values[:, order] for name, values in statistics.items()}
 
 
-def _statistics(trees: Sequence[Tree], level: int, measures: Measures) -> dict[str, FloatArray]:
-    """Return each statistic, of shape (n_trees, K)."""
-    # What is compared, as arrays of (subjects, factors, entries).
+def _features(measures: Measures) -> dict[str, FloatArray]:
+    """Return what each statistic compares, as arrays of (subjects, factors, entries)."""
     n, k = measures.log_widths.shape
     features = {"centers": measures.centers, "widths": measures.log_widths[..., None]}
     if measures.edges is not None:
@@ -615,10 +618,35 @@ def _statistics(trees: Sequence[Tree], level: int, measures: Measures) -> dict[s
         # Factors' weights differ in scale, and the largest would set the threshold for all.
         spread = measures.mean_weights.std(axis=0)
         features["weights"] = (measures.mean_weights / np.where(spread > 0, spread, 1))[..., None]
+    return features
 
+
+def _standard_errors(
+    trees: Sequence[Tree], level: int, measures: Measures
+) -> dict[str, FloatArray]:
+    """Return the size, (n_trees,), that chance gives each statistic over all factors together.
+
+    It is the sandwich estimate, in which each subject keeps its own variance. Dividing by it
+    studentises the test. For two groups of one size it is the same under every shuffle.
+    """
+    shares = np.stack([(tree.contrasts(level) ** 2).sum(axis=0) for tree in trees])
+    errors = {}
+    for name, values in _features(measures).items():
+        table = pd.DataFrame(values.reshape(len(values), -1))
+        residuals = table - table.groupby(trees[0].paths[:, level]).transform("mean")
+        # Subjects who move together in a shuffle have their errors in common.
+        totals = residuals.groupby(trees[0].units(level)).transform("sum")
+        variances = (residuals * totals).sum(axis=1).to_numpy()
+        errors[name] = np.sqrt(np.maximum(shares @ variances, np.finfo(float).tiny))
+    return errors
+
+
+def _statistics(trees: Sequence[Tree], level: int, measures: Measures) -> dict[str, FloatArray]:
+    """Return each statistic, of shape (n_trees, K)."""
+    n, k = measures.log_widths.shape
     contrasts = np.stack([tree.contrasts(level) for tree in trees])  # (trees, groups, subjects)
     statistics = {}
-    for name, values in features.items():
+    for name, values in _features(measures).items():
         flat = (values - values[0]).reshape(n, -1)  # equal subjects then differ by exactly 0
         step = max(1, _BLOCK // (contrasts.shape[1] * flat.shape[1]))
         squares = []

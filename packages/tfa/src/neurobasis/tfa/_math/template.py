@@ -328,12 +328,12 @@ class Tree:
     def has_replicates(self, level: int) -> bool:
         """Whether any group with a sibling has several members, without which no shuffle counts."""
         rows = np.unique(
-            np.column_stack([self.paths[:, level : level + 2], self._units(level)]), axis=0
+            np.column_stack([self.paths[:, level : level + 2], self.units(level)]), axis=0
         )
         families = (rows[rows[:, 0] == parent, 1] for parent in set(rows[:, 0]))
         return any(1 < len(set(groups)) < len(groups) for groups in families)
 
-    def _units(self, level: int) -> IntArray:
+    def units(self, level: int) -> IntArray:
         """Return what each subject moves with in a shuffle: its deeper group, or itself."""
         deepest = level == self.n_levels - 1
         return np.arange(len(self.paths)) if deepest else self.paths[:, level + 2]
@@ -350,7 +350,7 @@ class Tree:
     def shuffled(self, level: int, rng: np.random.Generator) -> Self:
         """Permute one level's labels within each parent. Deeper groups move whole."""
         paths = self.paths.copy()
-        _, firsts, unit = np.unique(self._units(level), return_index=True, return_inverse=True)
+        _, firsts, unit = np.unique(self.units(level), return_index=True, return_inverse=True)
         parents, nodes = paths[firsts, level], paths[firsts, level + 1]
         # Within each parent, deal the units' groups out again in a random order.
         in_order = np.argsort(parents, kind="stable")

@@ -165,8 +165,7 @@ def _plot_discs(
         if depth is None:
             sheet.directions(view, shift)
         else:
-            sheet.title(view, shift, scene.position(view, depth))
-            sheet.sides(view, shift)
+            _label_slice(sheet, view, shift, scene.position(view, depth))
 
         # The strongest factors' numbers get the first choice of a place.
         named = sorted(
@@ -244,8 +243,7 @@ def plot_factor_maps(
         sheet.anatomy(view, depth, shift)
         opacity = np.clip(10 * np.abs(np.nan_to_num(values)), 0, 0.9)
         image = sheet.show(values, scene.extent(view), shift, "RdBu_r", (-1, 1), opacity)
-        sheet.title(view, shift, _title(scene, view, depth, str(k)))
-        sheet.sides(view, shift)
+        _label_slice(sheet, view, shift, _title(scene, view, depth, str(k)))
     return sheet.finish(image, "Share of the peak")
 
 
@@ -305,6 +303,13 @@ def _title(scene: Scene, view: View, depth: float, name: str) -> str:
     return name if len(scene.views) == 1 else f"{name}: {scene.position(view, depth)}"
 
 
+def _label_slice(sheet: Sheet, view: View, shift: FloatArray, title: str) -> None:
+    sheet.title(view, shift, title)
+    sheet.sides(view, shift)
+    if not sheet.scene.in_mni:  # Masked data show no head that would keep the slices apart.
+        sheet.frame(view, shift)
+
+
 def draw_frames(
     frames: Mapping[str, NDArray[Any]], model: TFA, label: str, ax: Axes | None
 ) -> Axes:
@@ -324,8 +329,7 @@ def draw_frames(
         voxels = scene.cut(view, peak[view.depth])
         values = np.where(voxels >= 0, frames[name][voxels], np.nan)
         image = sheet.show(values, scene.extent(view), shift, "RdBu_r", (-limit, limit))
-        sheet.title(view, shift, _title(scene, view, peak[view.depth], name))
-        sheet.sides(view, shift)
+        _label_slice(sheet, view, shift, _title(scene, view, peak[view.depth], name))
     return sheet.finish(image, label)
 
 
