@@ -59,3 +59,12 @@ def test_planar_paths_have_ellipses_under_two_levels():
     errors = fit.predict_bands(plotting._examples(fit, 2)).standard_error[0, 0]
     traces = (ellipses[0].width ** 2 + ellipses[0].height ** 2) / (-8 * np.log(0.05))
     assert traces * fit.model_.inflation == pytest.approx(errors @ errors)
+
+
+def test_thinning_keeps_every_group_and_a_contrast_in_it_whatever_the_order():
+    sample, groups = ragged(0, 60).sample, np.repeat(np.arange(5), [1, 2, 7, 20, 30])
+    chosen = sample.thinned_within(6, groups)
+    assert np.bincount(groups[chosen]).tolist() == [1, 2, 2, 5, 6]
+    order = np.random.default_rng(0).permutation(60)
+    again = sample.take(order).thinned_within(6, groups[order])
+    assert sorted(order[again]) == chosen.tolist()

@@ -67,7 +67,12 @@ def fit_remainder(
         # Steps lengthen for as long as they keep their direction.
         last, changes = changes, np.log(ratios.clip(0.1, 10))
         powers = np.where(changes * last > 0, TUNING.growth * powers, 1)
+        freedoms = variances * expected
         variances *= np.exp((powers * changes).clip(-2, 2))
+
+        # A variance with d degrees of freedom has the relative variance 2 / d.
+        if np.vdot(freedoms, changes**2) + 2 < TUNING.remainder_tolerance**2 * freedoms.sum():
+            break
 
     # Few curves cannot rule out a process that is small beside the error.
     variances = np.maximum(variances, TUNING.least_remainder * error / data.n_curves**3)

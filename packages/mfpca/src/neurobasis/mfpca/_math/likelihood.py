@@ -110,7 +110,7 @@ def fit_likelihood(
         if plain or this.is_saturated:
             gaps = find_gaps(sound, basis)
             if gaps and (plain is None or last is None):
-                plain = _Round(sound, included, basis, replace(settings, rank=1), None).model()
+                plain = _plain_model(sound, times, size, settings)
             if plain:
                 fitted = bridge(plain, sound, gaps) if gaps else sound
                 this = _Round(fitted, included, basis, settings, last)
@@ -153,6 +153,15 @@ def fit_likelihood(
             size, last = 2 * size, None
 
     return LikelihoodFit(model, outliers, left_out, this.solution, this.independent_errors)
+
+
+def _plain_model(
+    sample: Sample, times: FloatArray, size: int, settings: LikelihoodSettings
+) -> FactorModel:
+    """Fit one component and the remainder, at one level and coarsely: a gap hides all detail."""
+    basis = Basis.cubic(min(size, TUNING.bridge_splines), times, *settings.grid[[0, -1]])
+    alone, one = replace(sample, groups=None), replace(settings, rank=1)
+    return _Round(alone, sample.sizes > 0, basis, one, None).model()
 
 
 def band_df(fit: LikelihoodFit, sound: Sample, distances: FloatArray) -> float:
@@ -328,10 +337,8 @@ class _Round:
 
         # It has few parameters, so of very many designs a part is enough.
         effort = len(data.multiples) * (len(levels) * self.basis.size) ** 2
-        stride = math.ceil(effort / TUNING.remainder_effort)
-        stride = min(stride, self.em.n_units // TUNING.least_remainder_units)
-        if stride > 1:
-            chosen = self.sample.thinned(stride, groups)
+        chosen = _enough_curves(self.sample, groups, math.ceil(effort / TUNING.remainder_effort))
+        if len(chosen) < len(self.sample):
             layout = Layout(self.sample.take(chosen), self.basis)
             data = Statistics.of(layout, self.centre, independent=True).divided(self.scale)
             predictors = predictors[chosen]
@@ -357,6 +364,20 @@ class _Round:
             variances /= 1 - np.minimum(spent, 0.5)
         scales = np.sqrt(variances / state.error.diagonal())
         return (covariances.swapaxes(0, 1), state.error * np.outer(scales, scales))
+
+
+def _enough_curves(sample: Sample, groups: IntArray | None, stride: int) -> IntArray:
+    """Return about one curve in `stride`, but enough groups, and enough contrasts within them."""
+    n_units = len(sample) if groups is None else int(groups.max()) + 1
+    between = max(min(stride, n_units // TUNING.least_remainder_units), 1)
+    chosen = sample.thinned(between, groups) if between > 1 else np.arange(len(sample))
+    if groups is None:
+        return chosen
+    n_contrasts = len(chosen) - len(np.unique(groups[chosen]))
+    within = min(stride // between, n_contrasts // TUNING.least_remainder_units)
+    if within < 2:
+        return chosen
+    return chosen[sample.take(chosen).thinned_within(within, groups[chosen])]
 
 
 def _numbered(groups: IntArray) -> IntArray:

@@ -94,9 +94,21 @@ class Sample:
         They are spread evenly over the curves' middle values, and so do not depend on their order.
         """
         units = np.arange(len(self)) if groups is None else groups
-        middle = self.values.take(self.offsets[:-1] + self.n_rows // 2, axis=0, mode="clip")
-        keys = np.bincount(units, np.nansum(middle, axis=1) * (self.n_rows > 0))
+        keys = np.bincount(units, self._middle_values)
         return np.flatnonzero(np.isin(units, np.argsort(keys)[stride // 2 :: stride]))
+
+    def thinned_within(self, stride: int, groups: IntArray) -> IntArray:
+        """Return a curve of each group, and one in `stride` of its others, whatever their order."""
+        # The cosine of a curve's rank is as good as a random draw.
+        order = np.lexsort([np.cos(self._middle_values.argsort().argsort()), groups])
+        places = np.arange(len(self)) - np.searchsorted(groups[order], groups[order])
+        return np.sort(order[(places == 0) | ((places - 1) % stride == 0)])
+
+    @property
+    def _middle_values(self) -> FloatArray:
+        middle = self.values.take(self.offsets[:-1] + self.n_rows // 2, axis=0, mode="clip")
+        values: FloatArray = np.nansum(middle, axis=1) * (self.n_rows > 0)
+        return values
 
     def followed_by(self, other: "Sample") -> "Sample":
         """Return these curves and then the other's, with their groups but no predictors."""

@@ -63,6 +63,8 @@ class Tuning:
     #: this share of the components that it was offered.
     least_gaps: float = 0.005
     saturated: float = 0.75
+    #: The most splines of the model that bridges them.
+    bridge_splines: int = 64
 
     # Two levels.
     #: The share of the other level's components that each starts with, and the steps of EM from it.
@@ -79,6 +81,8 @@ class Tuning:
     #: variance that is too weak to prove would still be missing from the bands.
     first_remainder: float = 0.04
     remainder_steps: int = 10
+    #: They end sooner once the processes are known to within this share.
+    remainder_tolerance: float = 0.05
     growth: float = 1.5  # of a step that keeps its direction
     #: Each keeps at least this multiple of the error's variance, over the cubed number of curves.
     least_remainder: float = 60.0
