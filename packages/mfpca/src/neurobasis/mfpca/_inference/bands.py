@@ -158,7 +158,7 @@ def prediction_bands(
         variance, step_variance = np.split(_variances(model, rows, part), [len(times)], axis=1)
         error_variance = np.zeros_like(estimate)
         if noise:
-            error_variance = model.error.diagonal() * model.error_factors(estimate) ** 2
+            error_variance = model.error_variances(times, estimate)
         variance += error_variance
         estimates[part.curves], errors[part.curves] = estimate, np.sqrt(variance)
         if simultaneous:

@@ -197,7 +197,8 @@ def _evaluate(model: FactorModel, sample: Sample, ids: pd.Index) -> _HeldOut:
     # The measurement error's part of each variance follows the size of the prediction.
     errors, variances = np.concatenate(residuals, axis=1)
     growth = model.error_factors(sample.values - errors) ** 2
-    errors /= np.sqrt(variances + np.minimum(model.error.diagonal(), variances) * (growth - 1))
+    noise = model.error.diagonal() * model.basis.error_scales(sample.times) ** 2
+    errors /= np.sqrt(variances + np.minimum(noise, variances) * (growth - 1))
 
     # A gross error is a miss, but of bounded size. A code is no measurement at all.
     row, channel, z, _ = screened.outliers

@@ -2,20 +2,35 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.interpolate import BSpline
 
+from neurobasis.core.archive import StoredState
 from neurobasis.core.typing import FloatArray, IntArray
 from neurobasis.mfpca._math.tuning import TUNING
 
 
+def _upgrade_from_1(state: dict[str, Any]) -> None:
+    """Version 1 had errors of one size at all times."""
+    state["error_profile"] = None
+
+
 @dataclass(frozen=True)
 class Basis:
-    """B-splines of one degree between increasing break points."""
+    """B-splines of one degree between increasing break points, and the weight of each time.
+
+    Sums of the splines over observations are weighted by the inverse of the error's variance.
+    """
 
     breaks: FloatArray
     degree: int
+    #: The logarithm of the error's relative SD at even steps through the breaks, for each
+    #: channel or in one row for all. None means that it is constant. With a row for each, the errors are independent.
+    error_profile: FloatArray | None = None
+
+    _stored_state = StoredState(upgrades=[_upgrade_from_1])
 
     @classmethod
     def cubic(cls, size: int, times: FloatArray, low: float, high: float) -> "Basis":
@@ -36,6 +51,17 @@ class Basis:
     @property
     def _knots(self) -> FloatArray:
         return np.pad(self.breaks, self.degree, mode="edge")
+
+    def error_scales(self, times: FloatArray) -> FloatArray:
+        """Return the error's SD over its average, of shape (times, channels) or (times, 1)."""
+        if self.error_profile is None:
+            return np.ones((len(times), 1))
+        places, nodes = self.places(times), np.linspace(0, 1, self.error_profile.shape[1])
+        return np.exp(np.column_stack([np.interp(places, nodes, y) for y in self.error_profile]))
+
+    def places(self, times: FloatArray) -> FloatArray:
+        """Return the times on a scale from 0 to 1 that runs evenly through the breaks."""
+        return np.interp(times, self.breaks, np.linspace(0, 1, len(self.breaks)))
 
     def local(self, times: FloatArray) -> tuple[IntArray, FloatArray]:
         """Return each time's first non-zero function, and the ``degree + 1`` values from it on."""

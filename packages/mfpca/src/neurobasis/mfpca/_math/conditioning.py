@@ -222,6 +222,11 @@ class Conditioner:
         long = np.flatnonzero(sizes > longest)
         if len(long):
             self._solve_long(model, long, result, extremes)
+
+        # The values were divided by the error's relative SD, which their density must undo.
+        if self.basis.error_profile is not None:
+            logarithms = np.log(self.basis.error_scales(self.sample.times)) * self.sample.observed
+            result.logdet[:] += 2 * np.bincount(self.sample.curve, logarithms.sum(axis=1), n)
         return result
 
     def left_out_residuals(self, model: FactorModel, posterior: Posterior) -> FloatArray:
@@ -235,7 +240,9 @@ class Conditioner:
         for start in range(0, len(sample.times), step):
             rows = slice(start, start + step)
             at = (model.basis.matrix(sample.times[rows]) @ stacked).swapaxes(0, 1)
-            curve, precision = sample.curve[rows], precisions[pattern[rows]]
+            scales = model.basis.error_scales(sample.times[rows])
+            curve = sample.curve[rows]
+            precision = precisions[pattern[rows]] / (scales[:, :, None] * scales[:, None, :])
 
             # The error is inv(Σ) r over inv(Σ)'s diagonal, both by Woodbury's identity.
             fitted = at[..., 0] + np.einsum("rak,rk->ra", at[..., 1:], posterior.mean[curve])
@@ -259,13 +266,17 @@ class Conditioner:
         sizes = sample.sizes
         starts = np.cumsum(sizes) - sizes
 
-        # One entry for each scalar observation; `whole` maps coefficients to them.
+        # One entry for each scalar observation, over the relative SD of its error. `whole` maps
+        # coefficients to them.
         rows, channel = np.nonzero(sample.observed)
-        values = sample.values[rows, channel]
+        scales = self.basis.error_scales(sample.times)
+        scales = np.broadcast_to(scales, sample.values.shape)[rows, channel]
+        values = sample.values[rows, channel] / scales
         first, local = self.basis.local(sample.times)
         columns = (channel * self.basis.size + first[rows])[:, None] + np.arange(local.shape[1])
+        entries = local[rows] / scales[:, None]
         whole = sparse.csr_array(
-            (local[rows].ravel(), columns.ravel(), np.arange(len(rows) + 1) * local.shape[1]),
+            (entries.ravel(), columns.ravel(), np.arange(len(rows) + 1) * local.shape[1]),
             shape=(len(rows), sample.values.shape[1] * self.basis.size),
         )
 

@@ -134,6 +134,11 @@ class FactorModel:
             factors[..., a] = np.interp(expected[..., a], *line)
         return factors
 
+    def error_variances(self, times: FloatArray, expected: FloatArray) -> FloatArray:
+        """Return the error's variance at expected values of shape (..., times, channels)."""
+        scales = self.basis.error_scales(times) * self.error_factors(expected)
+        return self.error.diagonal() * scales**2
+
     def scores(self, factors: FloatArray, count: int) -> FloatArray:
         """Scale the first factors of each curve to scores."""
         return factors[:, :count] * np.sqrt(self.eigenvalues[:count])

@@ -13,6 +13,7 @@ from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.mfpca._math.basis import Basis
 from neurobasis.mfpca._math.covariance import compact, divide_variance, fit_remainder, joint_root
+from neurobasis.mfpca._math.error_profile import refine_profile
 from neurobasis.mfpca._math.factors import FactorModel, FitFailure, balancing_weights
 from neurobasis.mfpca._math.gaps import bridge, find_gaps
 from neurobasis.mfpca._math.outliers import (
@@ -100,10 +101,12 @@ def fit_likelihood(
 
     last: _Round | None = None
     plain: FactorModel | None = None  # of one component and the remainder, to bridge gaps
+    profile: FloatArray | None = None  # of the error's size over time
     for _ in range(TUNING.most_rounds):
         # Fit the sound values. If they take nearly all components, long gaps must be bridged.
         included = sample.sizes > 0
         basis = Basis.cubic(size, times, settings.grid[0], settings.grid[-1])
+        basis = replace(basis, error_profile=profile)
         fitted = sound = sample.without(gross)
         if plain is None:
             this = _Round(sound, included, basis, settings, last)
@@ -129,7 +132,7 @@ def fit_likelihood(
         n_gross = np.count_nonzero(gross) - np.count_nonzero(is_code)
         share = min((n_gross + 1) / (sample.sizes.sum() + 1), TUNING.most_gross)
         model = replace(model, gross_share=float(share), codes=codes)
-        model, outliers = fit_limits(model, sample, gross)
+        model, outliers, errors = fit_limits(model, sample, gross)
         before, gross = gross, outliers.mask(sample)
         codes = find_codes(sample.values, gross, spreads, TUNING.least_repeats)
         if not np.array_equal(codes, model.codes):
@@ -147,6 +150,11 @@ def fit_likelihood(
         is_bent = change >= TUNING.unsettled * sample.sizes.sum() or len(left_out)
         last = None if is_bent else this
         if change <= TUNING.settled * sample.sizes.sum():
+            # Errors whose size changes over time would pass for detail of the curves.
+            if settings.error is None and (refined := refine_profile(model, errors)) is not None:
+                profile = refined
+                continue
+
             # Curves that vary much from one spline to the next vary between them too.
             if this.finest < TUNING.unresolved or 2 * size > min(most, TUNING.most_refined):
                 break
@@ -204,6 +212,7 @@ class _Round:
         independent = many and (
             settings.error is None or np.count_nonzero(settings.error) == n_channels
         )
+        independent |= basis.error_profile is not None and len(basis.error_profile) > 1
         seen = [slice(None) if rows.all() else rows for rows in sample.observed.T]
         centre = np.array([sample.values[rows, a].mean() for a, rows in enumerate(seen)])
         data = Statistics.of(Layout(sample, basis), centre, independent=independent)
@@ -236,7 +245,10 @@ class _Round:
         if last is None:
             self.solution = self.em.fit(self.strengths, *ranks, tolerance)
         else:
-            self.solution = self.em.solve(self._adopt(last, error), tolerance)
+            state = self._adopt(last, error)
+            if independent:
+                state = replace(state, error=np.diag(state.error.diagonal()))
+            self.solution = self.em.solve(state, tolerance)
         own = self.em.levels(self.solution.state)[1]
         self.is_saturated = own.stop - own.start >= TUNING.saturated * ranks[1] > 1
         self.finest = 0.0  # the remainder's variance at its finest length, once `model` has run

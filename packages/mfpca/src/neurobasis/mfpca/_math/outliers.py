@@ -45,6 +45,14 @@ class Outliers(NamedTuple):
         return marks
 
 
+class LeftOutErrors(NamedTuple):
+    """Enough of the fitted values, each compared with its prediction from its curve's others."""
+
+    times: FloatArray  # (rows,)
+    z: FloatArray  # (rows, channels): the error over its SD; NaN where not observed
+    spread: FloatArray  # that SD
+
+
 class Screened(NamedTuple):
     """Some curves, and what the model takes from them."""
 
@@ -150,7 +158,7 @@ def mark_codes(values: FloatArray, codes: FloatArray) -> BoolArray:
 
 def fit_limits(
     model: FactorModel, sample: Sample, gross: BoolArray
-) -> tuple[FactorModel, Outliers]:
+) -> tuple[FactorModel, Outliers, LeftOutErrors]:
     """Give limits to a model that was fitted without `gross`, and return its curves' outliers.
 
     Gross errors that were fitted inflate the error's variance, and would hide behind it. So the
@@ -165,13 +173,14 @@ def fit_limits(
     # Errors of concentrations and weights grow with the values; the largest would pass for gross.
     rows = _enough_rows(sample)
     z = errors.z[rows]
-    expected = sample.values[rows] - z * errors.spreads(rows)
+    left_out = LeftOutErrors(sample.times[rows], z, errors.spreads(rows))
+    expected = sample.values[rows] - z * left_out.spread
     lines = [_error_trend(*channel) for channel in zip(expected.T, z.T, strict=True)]
     model = replace(model, error_trend=np.array(lines))
 
     spreads = _median_and_spread(z / model.error_factors(expected))[1]
     model = replace(model, gross_limits=TUNING.gross_limit * spreads.clip(TUNING.least_spread, 1))
-    return model, _screen(model, sample, is_code, first.z)
+    return model, _screen(model, sample, is_code, first.z), left_out
 
 
 def _error_trend(expected: FloatArray, z: FloatArray) -> FloatArray:
@@ -290,10 +299,13 @@ def _standardised_errors(model: FactorModel, sample: Sample, gross: BoolArray) -
     factors = infer(data, data.terms(model.mean, loadings), np.diag(noises))
 
     errors, spreads = [], []
-    for a, (own, noise) in enumerate(zip(loadings, noises, strict=True)):
+    for a, own in enumerate(loadings):
+        noise = noises[a] * layout.error_variances(a)
+
         # The fitted curve's variance, and how far the remainder's lies above its average.
         doubt = layout.variances((own @ factors.covariance @ own.T)[:, q, r], data.design)
-        excess = layout.variances(rest_bands[[a]] - average_rest[a], np.zeros_like(data.design))
+        excess = layout.variances(rest_bands[[a]], np.zeros_like(data.design))
+        excess = excess - average_rest[a] * layout.error_variances(a)
 
         # A sound value drew the fit towards itself, which left this share of its error.
         left = np.maximum(1 - doubt / noise, TUNING.floor)

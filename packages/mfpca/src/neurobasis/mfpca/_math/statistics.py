@@ -38,6 +38,7 @@ class Layout:
             times = np.unique(sample.times)
             self.column = np.searchsorted(times, sample.times)
         self.shape = (len(sample), len(times))
+        self.error_scales = basis.error_scales(times)
         self.is_dense = len(sample.times) >= _FULL * len(sample) * len(times)
 
         # At each distinct time: the functions b, and the products b b' within the band.
@@ -60,15 +61,31 @@ class Layout:
         sums: FloatArray = np.vecdot(left.reshape(self.shape), right.reshape(self.shape))
         return sums
 
-    def grams(self, rows: BoolArray) -> FloatArray:
-        """Return each curve's sum of ``b b'`` over some rows, of shape (curves, pairs).
+    def error_variances(self, channel: int) -> FloatArray | float:
+        """Return the error's variance over its average, which can be broadcast to `rows_shape`."""
+        if self.basis.error_profile is None:
+            return 1.0
+        variances = self.error_scales[:, channel % self.error_scales.shape[1]] ** 2
+        return variances if self.column is None else variances[self.column]
+
+    def weighted(self, terms: FloatArray, channel: int) -> FloatArray:
+        """Divide the rows' terms by the error's relative variance."""
+        if self.basis.error_profile is None:
+            return terms
+        return (terms.reshape(self.rows_shape) / self.error_variances(channel)).ravel()
+
+    def grams(self, rows: BoolArray, channel: int) -> FloatArray:
+        """Return each curve's weighted sum of ``b b'`` over some rows, of shape (curves, pairs).
 
         If that is the same for all curves on a grid, there is only one.
         """
         if self.column is None and rows.all():
-            total: FloatArray = self.products.sum(axis=0)
+            total: FloatArray = (
+                np.ones(self.shape[1]) / self.error_variances(channel)
+            ) @ self.products
             return total[None]
-        return self._times_table(self._matrix(rows.astype(float)), self.products)
+        weights = self.weighted(rows.astype(float), channel)
+        return self._times_table(self._matrix(weights), self.products)
 
     @property
     def rows_shape(self) -> tuple[int, ...]:
@@ -223,8 +240,8 @@ class Statistics:
 
         # Curves have one design if their sums of b b' agree in every pattern.
         design, grams = np.zeros(n, np.intp), []
-        for _, rows in sets:
-            gram = layout.grams(rows)
+        for seen, rows in sets:
+            gram = layout.grams(rows, seen[0])
             distinct, kind = _distinct_rows(gram)
             grams.append((distinct, np.broadcast_to(kind, n)))
             design = np.unique(design * len(distinct) + kind, return_inverse=True)[1]
@@ -234,15 +251,17 @@ class Statistics:
 
         patterns = []
         for (seen, rows), (distinct, kind) in zip(sets, grams, strict=True):
-            counts = (distinct @ basis.multiplicity).round()[kind]  # B-splines sum to one.
+            counts = sample.n_rows if rows.all() else np.bincount(sample.curve[rows], minlength=n)
             curves = slice(None) if counts.all() else np.flatnonzero(counts)
             columns = [
                 values[:, a] if rows.all() else np.where(rows, values[:, a], 0) for a in seen
             ]
-            cross = as_channels([layout.sums(y)[curves] for y in columns])
-            squares = np.array([[layout.dots(x, y)[curves] for x in columns] for y in columns])
+            weighted = [layout.weighted(y, seen[0]) for y in columns]
+            cross = as_channels([layout.sums(y)[curves] for y in weighted])
+            squares = np.array([[layout.dots(x, y)[curves] for x in columns] for y in weighted])
             atoms = _atoms(distinct, kind[examples], basis)
-            patterns.append(Pattern(seen, curves, counts[curves], cross, squares.T, *atoms))
+            own_counts = counts[curves].astype(float)
+            patterns.append(Pattern(seen, curves, own_counts, cross, squares.T, *atoms))
         data = cls(basis, centre, patterns, design, np.ones(n))
         sample.summaries[independent] = data
         return data

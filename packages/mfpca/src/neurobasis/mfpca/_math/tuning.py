@@ -96,6 +96,20 @@ class Tuning:
     #: Of many channels it keeps at least this many functions, and two for each value of a curve.
     least_width: int = 128
 
+    # Errors whose size changes over time.
+    #: The nodes of the broken line of their log SD; with four, a rise in the middle is missed.
+    profile_nodes: int = 5
+    profile_steps: int = 8
+    #: The chance of the evidence for a first profile, if the errors are of one size.
+    profile_chance: float = 1e-4
+    #: A step must change the log SD of new measurements by this much, or intervals hardly notice.
+    least_profile_step: float = 0.05
+    #: A channel must differ this much from the others for the channels to have profiles of their
+    #: own, which costs the correlation of their errors.
+    least_profile_difference: float = 0.1
+    #: A standardised error counts as at most this.
+    largest_profile_error: float = 4.0
+
     # Gross errors.
     #: The limit, in robust SDs. Real errors have heavier tails than Gaussian ones, and a value that
     #: is merely unusual is news about its curve. The robust SD is at least this share of the SD.
@@ -126,7 +140,7 @@ class Tuning:
     #: The rounds end once the changed verdicts alter the squared errors by less than this share.
     settled: float = 0.05
     unsettled: float = 1.0  # Below this share, the next round continues from the last.
-    most_rounds: int = 6
+    most_rounds: int = 8
     most_screenings: int = 40
     #: A curve owns a component if Gaussian scores would give it such a share with this chance. Only
     #: components with this share of the variance count, and only among this many curves.

@@ -197,6 +197,12 @@ def _cautions(found: LikelihoodFit, curves: Curves, sample: Sample) -> list[str]
             f"The channels are observed in more than {TUNING.max_patterns} combinations, so their "
             "errors were taken to be independent. Declare measurement_error if they are not."
         )
+    profile = found.model.basis.error_profile
+    if profile is not None and len(profile) > 1 and not found.independent_errors:
+        notes.append(
+            "The size of the errors changes over time, and differently in each channel, so the "
+            "channels' errors were taken to be independent."
+        )
     return notes
 
 
