@@ -27,7 +27,8 @@ class Basis:
     breaks: FloatArray
     degree: int
     #: The logarithm of the error's relative SD at even steps through the breaks, for each
-    #: channel or in one row for all. None means that it is constant. With a row for each, the errors are independent.
+    #: channel or in one row for all. None means that it is constant. With a row for each, the
+    #: errors are independent.
     error_profile: FloatArray | None = None
 
     _stored_state = StoredState(upgrades=[_upgrade_from_1])

@@ -5,14 +5,19 @@ bands are too narrow where the errors are large. So the logarithm of the error's
 broken line in time. Curves with the same times still share their weights, and so one design.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc
+from scipy.special import fdtrc
 
-from neurobasis.core.typing import FloatArray
+from neurobasis.core.typing import FloatArray, IntArray
+from neurobasis.mfpca._math.conditioning import Conditioner, condition_in_parts
+from neurobasis.mfpca._math.covariance import compact
 from neurobasis.mfpca._math.factors import FactorModel
-from neurobasis.mfpca._math.outliers import LeftOutErrors
+from neurobasis.mfpca._math.matrices import membership
+from neurobasis.mfpca._math.outliers import LeftOutErrors, without_effects
+from neurobasis.mfpca._math.sample import Sample
 from neurobasis.mfpca._math.tuning import TUNING
 
 
@@ -20,44 +25,68 @@ class _Step(NamedTuple):
     """A change of the profile that would make the standardised errors alike at all times."""
 
     change: FloatArray  # (nodes,)
-    evidence: float  # a score statistic: χ² with one degree fewer than the nodes, if none is needed
+    is_shown: bool  # whether the curves agree on it by more than chance
     size: float  # the root mean square change in the log SD of a new measurement
 
 
-def refine_profile(model: FactorModel, errors: LeftOutErrors) -> FloatArray | None:
-    """Return a better ``Basis.error_profile``, or None if the model's is good enough."""
+def refine_profile(model: FactorModel, sound: Sample, rough: LeftOutErrors) -> FloatArray | None:
+    """Return a better ``Basis.error_profile``, or None if the model's is good enough.
+
+    The screening's `rough` errors count the remainder as error. They cost nothing, and show whether
+    a profile is needed, but would make it too steep.
+    """
+    curves, curve = np.unique(sound.curves_of(rough.rows), return_inverse=True)
+    times = sound.times[rough.rows]
+    if model.basis.error_profile is None and _refined(model, curve, times, rough) is None:
+        return None
+
+    # Predict each value from the rest of its curve, under the whole model.
+    sample, alone = without_effects(model, sound.take(curves)), model.joint()
+    alone = replace(alone, loadings=compact(alone.loadings))
+    parts = [
+        Conditioner(some, model.basis).left_out_residuals(alone, posterior)
+        for some, posterior in condition_in_parts(alone, sample, range(len(sample)))
+    ]
+    errors, variances = np.concatenate(parts, axis=1)
+    spreads = np.sqrt(variances)
+    return _refined(model, curve, times, LeftOutErrors(rough.rows, errors / spreads, spreads))
+
+
+def _refined(
+    model: FactorModel, curve: IntArray, times: FloatArray, errors: LeftOutErrors
+) -> FloatArray | None:
+    """Return the profile under which these errors would be alike; None if they are already."""
     basis, n_nodes = model.basis, TUNING.profile_nodes
     profile = np.zeros((1, n_nodes)) if basis.error_profile is None else basis.error_profile
-    distances = np.abs(basis.places(errors.times)[:, None] * (n_nodes - 1) - np.arange(n_nodes))
+    distances = np.abs(basis.places(times)[:, None] * (n_nodes - 1) - np.arange(n_nodes))
     hats = np.maximum(1 - distances, 0)  # (rows, nodes): they interpolate between the nodes
 
     # A value speaks of the error as far as the error makes up its variance, given its curve.
     seen = ~np.isnan(errors.z)
-    noise = model.error.diagonal() * basis.error_scales(errors.times) ** 2
+    noise = model.error.diagonal() * basis.error_scales(times) ** 2
     shares = np.where(seen, np.minimum(noise / errors.spread**2, 1), 0)
     sizes = np.minimum(np.abs(np.nan_to_num(errors.z)), TUNING.largest_profile_error)
 
-    # Only errors with one profile can be correlated, so the channels share it unless they differ.
-    steps = [_step(hats, shares, sizes)]
-    if len(model.error) > 1:
-        common = np.exp(hats @ steps[0].change)[:, None]
-        if len(profile) > 1 or any(
-            _is_shown(step) and step.size > TUNING.least_profile_difference
-            for step in _own_steps(hats, shares, sizes / common)
-        ):
-            steps = _own_steps(hats, shares, sizes)
+    def own_steps(sizes: FloatArray) -> list[_Step]:
+        return [_step(curve, hats, shares[:, [a]], sizes[:, [a]]) for a in range(seen.shape[1])]
 
-    # A first profile must be shown by the values. Any step must matter to the bands.
+    # Only errors with one profile can be correlated, so the channels share it unless they differ.
+    steps = [_step(curve, hats, shares, sizes)]
+    if len(model.error) > 1:
+        differences = own_steps(sizes / np.exp(hats @ steps[0].change)[:, None])
+        least = TUNING.least_profile_difference
+        if len(profile) > 1 or any(step.is_shown and step.size > least for step in differences):
+            steps = own_steps(sizes)
+
+    # A first profile must be shown by the curves. Any step must matter to the bands.
     profile = np.broadcast_to(profile, (len(steps), n_nodes))
-    taken = np.array(
-        [
-            step.size > TUNING.least_profile_step and (row.any() or _is_shown(step))
-            for step, row in zip(steps, profile, strict=True)
-        ]
-    )
-    if not taken.any():
+    changes = np.zeros(profile.shape)
+    for a, step in enumerate(steps):
+        if (step.is_shown or profile[a].any()) and step.size > TUNING.least_profile_step:
+            changes[a] = step.change
+    if not changes.any():
         return None
-    profile = profile + taken[:, None] * [step.change for step in steps]
+    profile = np.maximum(profile + changes, np.log(TUNING.least_error_scale))
 
     # The model's error stays the average over the observed times.
     weights = seen if len(steps) > 1 else seen.any(axis=1, keepdims=True)
@@ -66,31 +95,31 @@ def refine_profile(model: FactorModel, errors: LeftOutErrors) -> FloatArray | No
     return refined
 
 
-def _own_steps(hats: FloatArray, shares: FloatArray, sizes: FloatArray) -> list[_Step]:
-    return [_step(hats, shares[:, [a]], sizes[:, [a]]) for a in range(sizes.shape[1])]
-
-
-def _step(hats: FloatArray, shares: FloatArray, sizes: FloatArray) -> _Step:
-    """Fit a broken line to the sizes of standardised errors.
+def _step(curve: IntArray, hats: FloatArray, shares: FloatArray, sizes: FloatArray) -> _Step:
+    """Fit a broken line to the sizes of standardised errors, and test it.
 
     `shares` and `sizes` have the shape (rows, channels), and the channels are pooled. Absolute
     values serve better than squares, as real errors have heavy tails.
     """
     sizes = sizes / np.average(sizes + TUNING.floor, axis=0, weights=shares)
     weights, sums = shares.sum(axis=1), (shares * sizes).sum(axis=1)
-    score = (sums - weights) @ hats
-    squares = np.square(shares).sum(axis=1)
-    information = (hats.T * squares) @ hats * np.average((sizes - 1) ** 2, weights=shares)
-    evidence = score @ np.linalg.pinv(information, hermitian=True) @ score
+    totals = weights @ hats
 
     # Each node is moved by the mean size that is left around it. One average value is added there.
-    change = np.zeros(hats.shape[1])
+    change = np.zeros(len(totals))
     for _ in range(TUNING.profile_steps):
-        change += np.log((sums / np.exp(hats @ change) @ hats + 1) / (weights @ hats + 1))
+        change += np.log((sums / np.exp(hats @ change) @ hats + 1) / (totals + 1))
     moves = hats @ change
     moves -= np.average(moves, weights=weights)
-    return _Step(change, evidence, np.sqrt(squares @ moves**2 / np.count_nonzero(shares)))
+    size = np.sqrt(np.square(shares).sum(axis=1) @ moves**2 / np.count_nonzero(shares))
 
-
-def _is_shown(step: _Step) -> bool:
-    return bool(chdtrc(len(step.change) - 1, step.evidence) < TUNING.profile_chance)
+    # Curves differ in their noise, so they are the units: Hotelling's test of their scores.
+    contrasts = (hats - totals / totals.sum())[:, 1:]
+    scores = membership(curve, curve.max() + 1) @ (contrasts * (sums - weights)[:, None])
+    n, df = scores.shape
+    if n <= df:
+        return _Step(change, is_shown=False, size=size)
+    mean = scores.mean(axis=0)
+    distance = mean @ np.linalg.pinv(np.cov(scores.T, bias=True), hermitian=True) @ mean
+    chance = fdtrc(df, n - df, distance * (n - df) / df)
+    return _Step(change, is_shown=chance < TUNING.profile_chance, size=size)

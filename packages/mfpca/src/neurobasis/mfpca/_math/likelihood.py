@@ -151,9 +151,11 @@ def fit_likelihood(
         last = None if is_bent else this
         if change <= TUNING.settled * sample.sizes.sum():
             # Errors whose size changes over time would pass for detail of the curves.
-            if settings.error is None and (refined := refine_profile(model, errors)) is not None:
-                profile = refined
-                continue
+            if settings.error is None:
+                refined = refine_profile(model, sample.without(gross), errors)
+                if refined is not None:
+                    profile = refined
+                    continue
 
             # Curves that vary much from one spline to the next vary between them too.
             if this.finest < TUNING.unresolved or 2 * size > min(most, TUNING.most_refined):

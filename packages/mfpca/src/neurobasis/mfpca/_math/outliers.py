@@ -48,7 +48,7 @@ class Outliers(NamedTuple):
 class LeftOutErrors(NamedTuple):
     """Enough of the fitted values, each compared with its prediction from its curve's others."""
 
-    times: FloatArray  # (rows,)
+    rows: IntArray  # of whole curves
     z: FloatArray  # (rows, channels): the error over its SD; NaN where not observed
     spread: FloatArray  # that SD
 
@@ -173,7 +173,7 @@ def fit_limits(
     # Errors of concentrations and weights grow with the values; the largest would pass for gross.
     rows = _enough_rows(sample)
     z = errors.z[rows]
-    left_out = LeftOutErrors(sample.times[rows], z, errors.spreads(rows))
+    left_out = LeftOutErrors(rows, z, errors.spreads(rows))
     expected = sample.values[rows] - z * left_out.spread
     lines = [_error_trend(*channel) for channel in zip(expected.T, z.T, strict=True)]
     model = replace(model, error_trend=np.array(lines))

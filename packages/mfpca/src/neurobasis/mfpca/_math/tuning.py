@@ -107,6 +107,8 @@ class Tuning:
     #: A channel must differ this much from the others for the channels to have profiles of their
     #: own, which costs the correlation of their errors.
     least_profile_difference: float = 0.1
+    #: The least SD, over the average one. Where it vanished, the fit would follow a few values.
+    least_error_scale: float = 0.1
     #: A standardised error counts as at most this.
     largest_profile_error: float = 4.0
 
