@@ -243,7 +243,11 @@ def _residuals(
     # What each eigenvector's dual weight adds to the held-out rows.
     held: IntArray = np.searchsorted(whole.train, fold.test)
     shares = space.put(np.repeat(theta, whole.problem.widths))
-    readout = ((space.take(whole.features(), held) * shares) @ whitened.design) @ spectrum.vectors
+    new = space.take(whole.features(), held) * shares
+    if new.shape[1] < len(fold.train):  # The kernel would grow as the square of the rows.
+        readout = new @ (whitened.design @ spectrum.vectors)
+    else:
+        readout = (new @ whitened.design) @ spectrum.vectors
     inverses = space.put(1 / (spectrum.values + penalties[:, None]))
     observed = space.take(pilot, held, axis=1)
 
