@@ -78,7 +78,7 @@ import os, sys, time
 from neurobasis.synthstudy import Study
 
 def hang(x):
-    print(os.getpid(), os.getppid(), flush=True)
+    os.write(1, f"{os.getpid()} {os.getppid()}\\n".encode())  # One write, or two workers mix.
     time.sleep(90)
 
 Study(lambda rng: 0.0, {"m": hang}).run(2, 0, n_jobs=2, timeout=eval(sys.argv[1]))

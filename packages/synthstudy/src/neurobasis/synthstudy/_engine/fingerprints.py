@@ -37,7 +37,7 @@ NO_SOURCE = "unknown"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 #: How many containers and attributes deep to look, from each function.
 _MAX_DEPTH = 6
-_PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
+PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 #: Parts of a syntax tree that change no result.
 _COSMETIC = ("annotation", "returns", "type_comment", "kind")
 #: Relative. It is above the rounding of single precision, and far below any Monte-Carlo error.
@@ -129,7 +129,7 @@ def reachable(start: object, *, library_objects: bool) -> Iterator[Any]:
                     unnamed[name].append(member)
         else:
             held = _held(item, library_objects)
-            queue.extend((value, depth + 1) for value in held if type(value) not in _PLAIN)
+            queue.extend((value, depth + 1) for value in held if type(value) not in PLAIN)
         for name in named.intersection(unnamed):
             queue.extend((member, 0) for member in unnamed.pop(name))
 
@@ -220,6 +220,14 @@ def _inputs(function: FunctionType) -> dict[str, Any]:
     parameters = reversed(code.co_varnames[: code.co_argcount])
     inputs.update(zip(parameters, reversed(function.__defaults__ or ()), strict=False))
     return inputs | (function.__kwdefaults__ or {})
+
+
+def literals(function: FunctionType) -> list[Any]:
+    """List the constants in the code of one of the user's functions, and its inputs."""
+    if not _is_own(function):
+        return []
+    constants = [each for code in _nested(function.__code__) for each in code.co_consts]
+    return [*constants, *_inputs(function).values()]
 
 
 def _description(function: FunctionType) -> str:

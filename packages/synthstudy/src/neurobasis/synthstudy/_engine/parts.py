@@ -46,6 +46,11 @@ class Entry(NamedTuple):
         """List the replicates that failed."""
         return [int(number) for number, note in self.notes.items() if note[0] != "ok"]
 
+    def succeeded(self) -> Iterator[int]:
+        """Yield the other replicates."""
+        failed = set(self.failed())
+        return (number for number in range(self.start, self.stop) if number not in failed)
+
 
 class _Piece(NamedTuple):
     """The rows of an entry that count."""

@@ -59,6 +59,11 @@ class Recipe:
         return partial(function, **{name: cell[name] for name in self.generator_factors})
 
     @property
+    def functions(self) -> tuple[Any, ...]:
+        """All of the user's code."""
+        return self.generate, self.methods, self.truth
+
+    @property
     def batch_size(self) -> int:
         """How many replicates are drawn together: the smallest size of any batched function."""
         functions = (self.generate, *self.methods.values())
@@ -156,8 +161,7 @@ class Watch:
 
 def run_task(recipe: Recipe, task: Task, watch: Watch | None = None) -> tuple[list[Block], float]:
     """Return one block for each method, and the seconds that all took."""
-    functions = (recipe.generate, recipe.methods, recipe.truth)
-    guard = own_generators_refused(functions) if recipe.holds_generators else nullcontext()
+    guard = own_generators_refused(recipe.functions) if recipe.holds_generators else nullcontext()
     # One BLAS thread, so that rounding does not depend on the number of workers.
     with guard, single_threaded(), recorded_warnings() as log:
         began = perf_counter()

@@ -7,6 +7,8 @@ written with the plan, before any row, so that a job which starts a moment later
 - An edited method gets a new edition, which sets its earlier rows aside.
 - A method whose source is the same and whose results are not is refused, unless the user has said
   what to do: a refitted model and another machine's rounding call for opposite remedies.
+- A sample can miss a change. So if a file, a library or the like has changed, many rows are run
+  again, and a difference in them counts in the same way.
 """
 
 import logging
@@ -18,9 +20,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neurobasis.core.versions import software_versions
-
 from .._inputs.design import Cell, cell_key, describe
+from .audit import audit
 from .blocks import LOST, TRUE, Block
 from .calls import extras_wanted
 from .fingerprints import NO_SOURCE, Sketch, differing, may_match, sketch, source_hash
@@ -28,6 +29,7 @@ from .parts import Entry, read_blocks
 from .plan import Plan, vouching_advice
 from .replicates import Recipe, Task, draw_alone
 from .store import Edition, Record, Sample, Store
+from .surroundings import Surroundings, software_of
 from .tuning import TUNING
 from .workers import Workers
 
@@ -63,6 +65,18 @@ class Job:
     #: What each probe has given so far.
     calls: dict[Probe, list[Sketch]] = field(default_factory=lambda: defaultdict(list))
 
+    def __post_init__(self) -> None:
+        self.software = software_of(self.recipe.functions)
+        self._surroundings = Surroundings(self.recipe.functions, self.plan.cells)
+        self._checksums: dict[str, dict[str, str]] = {}
+
+    def surroundings(self, method: str) -> dict[str, str]:
+        """Return checksums of what a method's rows may depend on, as of the first asking."""
+        if method not in self._checksums:
+            functions = (self.recipe.generate, self.recipe.truth, self.recipe.methods[method])
+            self._checksums[method] = self._surroundings.of(functions)
+        return self._checksums[method]
+
 
 def join(job: Job) -> list[Entry]:
     """Record a job's plan in its store and return the blocks that count, or raise ValueError."""
@@ -73,16 +87,15 @@ def join(job: Job) -> list[Entry]:
         if job.store.exists:
             entries = job.store.entries(repair=True)
             record = _continued(job)
-        software = software_versions()
-        if not any(software.items() <= each.items() for each in record.software):
-            record = replace(record, software=[*record.software, software])
+        if not any(job.software.items() <= each.items() for each in record.software):
+            record = replace(record, software=[*record.software, job.software])
 
         # Run the samples again, unless the user vouches for the functions.
         if job.version is None:
             record = _with_data_checked(job, record, entries)
             record = _with_methods_checked(job, record, entries)
         else:
-            record = _vouched(job.recipe, record)
+            record = _vouched(job, record)
         if job.store.revise(record):
             return job.store.current(entries)
 
@@ -113,14 +126,16 @@ def _continued(job: Job) -> Record:
     return replace(earlier, plan=plan.extending(earlier.plan, str(job.store.path)))
 
 
-def _vouched(recipe: Recipe, record: Record) -> Record:
-    """Take the user's word for the functions, and note their source for runs without it."""
+def _vouched(job: Job, record: Record) -> Record:
+    """Take the user's word for the functions, and note their state for runs without it."""
+    recipe = job.recipe
     editions = {name: [Edition(0)] for name in recipe.methods} | record.editions
     if record.plan.generator.startswith("version "):
         return replace(record, editions=editions)
     for name, method in recipe.methods.items():
         *older, last = editions[name]
-        editions[name] = [*older, replace(last, source=source_hash(method))]
+        last = replace(last, source=source_hash(method), surroundings=job.surroundings(name))
+        editions[name] = [*older, last]
     return replace(
         record,
         editions=editions,
@@ -191,12 +206,9 @@ def _with_methods_checked(job: Job, record: Record, entries: list[Entry]) -> Rec
         edition = found.pop(str(changed))
         may_be_edited = NO_SOURCE in (edition.source, job.plan.methods[str(changed)])
         if edition.has_succeeded and not (may_be_edited or job.rerun_changed):
-            raise _refusal(
-                job,
-                f"the method {changed!r} has the same source, yet gives {difference}",
-                "Something that it uses has changed, such as a fitted model, a setting, a file or "
-                "a library. To set its rows aside and run it again, pass rerun_changed=True.",
-            )
+            raise _unexplained(job, str(changed), edition, difference)
+    for name in _unreproduced(job, found, entries):
+        del found[name]
 
     # Sample the others in the last sampled cell: the first is often a null case.
     unsampled = [name for name in job.plan.methods if not (name in found and found[name].sample)]
@@ -210,10 +222,40 @@ def _with_methods_checked(job: Job, record: Record, entries: list[Entry]) -> Rec
         history = editions.get(name, [])
         edition = found.get(name, Edition(len(history)))
         older = [each for each in history if each.number != edition.number]
-        editions[name] = [*older, Edition(edition.number, source, edition.sample or samples[name])]
+        sample = edition.sample or samples[name]
+        editions[name] = [*older, Edition(edition.number, source, sample, job.surroundings(name))]
         if history and history[-1].number != edition.number:
             edited[name] = source
     return replace(record, plan=_with_edits(job, record.plan, edited), editions=editions)
+
+
+def _unreproduced(job: Job, editions: dict[str, Edition], entries: list[Entry]) -> list[str]:
+    """Audit the methods whose surroundings have changed, and name those that must run anew."""
+    doubted = {name: each.number for name, each in editions.items() if _changes(job, name, each)}
+    rows = [entry for entry in entries if doubted.get(entry.method) == entry.edition]
+    if not rows or not (found := audit(job.recipe, job.workers, job.plan.cells, rows)):
+        return []
+    changed, difference = found
+    if not job.rerun_changed:
+        raise _unexplained(job, changed, editions[changed], difference)
+    return list(doubted)  # Rows cannot tell other data from another method, so all give way.
+
+
+def _changes(job: Job, method: str, edition: Edition) -> list[str]:
+    """Name what has changed around a method since its edition was last checked."""
+    now = job.surroundings(method)
+    return [kind for kind, checksum in edition.surroundings.items() if now[kind] != checksum]
+
+
+def _unexplained(job: Job, method: str, edition: Edition, difference: str) -> ValueError:
+    """Refuse a method whose results have changed while its source has not."""
+    cause = " or in ".join(_changes(job, method, edition)) or "something else, such as a model"
+    return _refusal(
+        job,
+        f"the method {method!r} has the same source, yet gives {difference}",
+        f"It or the generator depends on a change in {cause}. To set the rows aside and run them "
+        "again, pass rerun_changed=True (for the command, --rerun-changed).",
+    )
 
 
 def _edition_with(source: str, history: list[Edition]) -> Edition | None:
@@ -287,8 +329,7 @@ def _successes(entries: Iterable[Entry]) -> dict[str, Entry]:
 
 def _row_as_sample(entry: Entry) -> Sample:
     """Take a block's first row that succeeded as a sample."""
-    failed = set(entry.failed())
-    number = next(each for each in range(entry.start, entry.stop) if each not in failed)
+    number = next(entry.succeeded())
     (block,) = read_blocks([entry], range(number, number + 1))
     return Sample(entry.cell, number, _row_sketch(block))
 

@@ -54,6 +54,8 @@ class Edition:
     number: int
     source: str = NO_SOURCE
     sample: Sample | None = None
+    #: Checksums of what the method and the generator could read when the rows were last checked.
+    surroundings: dict[str, str] = field(default_factory=dict)
 
     @property
     def has_succeeded(self) -> bool:
@@ -121,7 +123,7 @@ def _plan(values: dict[str, Any]) -> Plan:
 
 def _edition(values: dict[str, Any]) -> Edition:
     sample = _sample(values["sample"]) if values["sample"] else None
-    return Edition(values["number"], values["source"], sample)
+    return Edition(values["number"], values["source"], sample, values.get("surroundings", {}))
 
 
 def _sample(values: dict[str, Any]) -> Sample:

@@ -35,5 +35,14 @@ class Tuning:
     noise_calls: int = 3
     noise_ranges: int = 50
 
+    #: An audit runs this many replicates, or one in each cell if that is more. It so finds 95% of
+    #: the changes that touch one row in a hundred.
+    audit_replicates: int = 300
+    #: It ends sooner once it has both taken this long and covered this share of the stored rows.
+    audit_seconds: float = 10.0
+    audit_share: float = 0.05
+    #: An output that differs has changed if so many further calls repeat their new values.
+    audit_repeats: int = 8
+
 
 TUNING = Tuning()

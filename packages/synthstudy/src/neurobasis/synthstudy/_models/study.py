@@ -18,7 +18,6 @@ from neurobasis.core.checks import check_choice, check_integer, check_number
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import PathLike, RandomStateLike
-from neurobasis.core.versions import software_versions
 
 from .._engine.blocks import TRUE, Labelled, as_outputs
 from .._engine.calls import Batched, extras_wanted, factors_taken, unstack
@@ -29,6 +28,7 @@ from .._engine.plan import Plan
 from .._engine.replicates import MethodRun, Recipe, generators_in
 from .._engine.resume import Job, join
 from .._engine.store import Store
+from .._engine.surroundings import software_of
 from .._engine.workers import Workers, execute, missing_work
 from .._inputs.design import Cell, as_cells, as_names, cell_key, digest, plain_cell
 from .._math.intervals import RULES
@@ -207,8 +207,8 @@ class Study:
             Workers; the results are the same for any number.
         store : path, optional
             A folder for checkpoints. What it already holds is not run again, apart from one
-            replicate of each method as a check. An edited method is run anew, and its earlier rows
-            are set aside.
+            replicate of each method as a check, or a few hundred if files, libraries or the like
+            have changed. An edited method is run anew, and its earlier rows are set aside.
         replicates : range, optional
             The shard to run, such as ``range(0, 500)``. Shards may run side by side in one store,
             or each in its own. :func:`read_store` joins them.
@@ -430,9 +430,10 @@ class Study:
     ) -> Results:
         check_size(plan, wanted)
         work = missing_work(plan.cells, list(plan.methods), wanted, {})
-        done = execute(self._recipe(plan.seed), work, workers, progress=progress)
+        recipe = self._recipe(plan.seed)
+        done = execute(recipe, work, workers, progress=progress)
         blocks = chain.from_iterable(each for each, _ in done)
-        return assembled(plan, wanted, blocks, [software_versions()])
+        return assembled(plan, wanted, blocks, [software_of(recipe.functions)])
 
     def _run_in_store(
         self, job: Job, wanted: range, *, progress: bool, retry_failed: bool

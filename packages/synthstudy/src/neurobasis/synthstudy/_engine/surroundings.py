@@ -1,0 +1,133 @@
+"""What a function depends on beside its source: values, files, variables and libraries.
+
+A change in these proves nothing, since a copied file has another date, for one. It only
+tells a store to run many of its rows again. So the checksums are quick, and err on the wide side.
+"""
+
+import os
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from neurobasis.core.versions import software_versions
+
+from .._inputs.design import Cell, digest
+from .fingerprints import PLAIN, literals, reachable
+
+#: Longer lists of text are data, and are not searched for names of files.
+_MOST_NAMES = 100
+_MOST_CHARACTERS = 255
+_DATA = (np.ndarray, pd.DataFrame, pd.Series)
+
+
+class Surroundings:
+    """What a study's functions may read. Make it before they are called, and ask it afterwards.
+
+    What the calls themselves change in between, such as a cache or a log, is then left out.
+    """
+
+    def __init__(self, functions: object, cells: Iterable[Cell]) -> None:
+        # Holding each item keeps its id from being reused.
+        self._held = list(reachable(functions, library_objects=True))
+        self._before = {id(item): _checksum(item) for item in self._held}
+        self._levels = {each for cell in cells for each in cell.values() if isinstance(each, str)}
+
+    def of(self, functions: object) -> dict[str, str]:
+        """Return a checksum of each kind of thing that some of the functions may read."""
+        values = []
+        names = set(self._levels)
+        for item in reachable(functions, library_objects=True):
+            before = self._before.get(id(item))
+            if before and (isinstance(item, _DATA) or before == _checksum(item)):
+                values.append(before)
+            if len(members := _plain_members(item)) <= _MOST_NAMES:
+                names.update(str(each) for each in members if isinstance(each, str | Path))
+
+        names = {name for name in names if len(name) <= _MOST_CHARACTERS}
+        found = {
+            "arrays, tables or settings": sorted(values),
+            "files": sorted(_files(names)),
+            "environment variables": sorted(
+                each for each in os.environ.items() if each[0] in names
+            ),
+            "installed libraries": [sys.version, sorted(_distributions())],
+        }
+        return {kind: digest(content)[:8] for kind, content in found.items()}
+
+
+def software_of(functions: object) -> dict[str, str]:
+    """Return the usual versions, and those of the other libraries that functions use."""
+    found = software_versions()
+    for item in reachable(functions, library_objects=False):
+        if isinstance(item, ModuleType | FunctionType | type):
+            module = item.__name__ if isinstance(item, ModuleType) else str(item.__module__)
+            package = module.partition(".")[0]
+            version = getattr(sys.modules.get(package), "__dict__", {}).get("__version__")
+            if isinstance(version, str) and package not in sys.stdlib_module_names:
+                found.setdefault(package.replace("sklearn", "scikit-learn"), version)
+    return found
+
+
+def _plain_members(item: Any) -> list[Any]:
+    """List the numbers, text and paths that a function, a container or another object holds."""
+    members: Any
+    if isinstance(item, FunctionType):
+        members = literals(item)
+    elif isinstance(item, dict):
+        members = item.values()
+    elif isinstance(item, list | tuple):
+        members = item
+    elif isinstance(item, ModuleType | type):  # `reachable` yields the members that are named.
+        members = ()
+    else:
+        members = [item, *getattr(item, "__dict__", {}).values()]
+    return [each for each in members if type(each) in PLAIN or isinstance(each, Path | np.number)]
+
+
+def _checksum(item: Any) -> str:
+    """Hash what an item holds itself, exactly: one corrected value among millions counts."""
+    if not isinstance(item, _DATA):
+        members = _plain_members(item)
+        return digest(repr(members)) if members else ""
+    if not isinstance(item, np.ndarray):
+        return str([_checksum(column.to_numpy()) for _, column in pd.DataFrame(item).items()])
+    if isinstance(item, np.memmap) and item.filename:  # It may be far too large to read.
+        return str(list(_files({str(item.filename)})))
+    flat = np.asarray(item).ravel("K")
+    if flat.dtype.hasobject:
+        return _checksum(flat.tolist())
+    return str(zlib.crc32(flat.view(np.uint8).data))
+
+
+def _files(names: set[str]) -> Iterator[tuple[str, int, int]]:
+    """Yield the name, size and date of each file that these pieces of text may stand for.
+
+    Code builds its paths from pieces, as in ``HERE / "data" / f"site{n}.csv"``. So a file counts
+    if it lies in the working folder or a named one, and its name ends like a piece with a dot.
+    """
+    pieces = list(map(Path, names))
+    endings = tuple(piece.name for piece in pieces if "." in piece.name[:-1])
+    if not endings:
+        return
+    folders = {Path.cwd()}
+    for _ in range(2):  # The second round finds a named folder within another.
+        joined = {folder / piece for folder in folders for piece in pieces}
+        folders.update(filter(os.path.isdir, joined | {path.parent for path in joined}))
+    for folder in folders:
+        for file in folder.glob("*"):
+            if file.name.endswith(endings) and file.suffix != ".py":
+                with suppress(OSError):  # As from a broken link, or another job's scratch file.
+                    status = file.stat()
+                    yield file.name, status.st_size, status.st_mtime_ns
+
+
+def _distributions() -> set[str]:
+    """Name each installed library with its version, whether or not it is imported yet."""
+    return {each.name for folder in sys.path for each in Path(folder).glob("*.dist-info")}
