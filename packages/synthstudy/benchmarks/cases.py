@@ -1,4 +1,9 @@
-"""The benchmarks of synthstudy. The baselines need nothing beyond its own dependencies."""
+"""The benchmarks of synthstudy: `nox -s bench -- synthstudy [CASE ...]`.
+
+R's side runs if RSCRIPT is the path of an Rscript that has the package SimDesign.
+"""
+
+import os
 
 from harness import Call, Case, at_three_sizes
 
@@ -6,7 +11,28 @@ LASSO = Call("lasso:ours")
 LOOP = Call("lasso:scikit_learn", label="scikit-learn")
 DISTANCE = Call("lasso:quality")
 
+
+def beside_r(name, description, job, label):
+    peer = Call("beside_r:in_r", {"job": job}, label) if "RSCRIPT" in os.environ else None
+    ours, quality = Call(f"beside_r:{job}"), Call(f"beside_r:{job}_quality")
+    return Case(name, description, None, ours, peer, quality)
+
+
 CASES = [
+    beside_r(
+        "simdesign",
+        "Student's and Welch's intervals in 12 cells of 2,000 replicates, with checkpoints and a "
+        "summary. Both sides compute them by the same formulas, one replicate at a time.",
+        "study",
+        "SimDesign's runSimulation",
+    ),
+    beside_r(
+        "simsolve",
+        "The sizes at which a t-test has 80% power for three effects, each side at its default "
+        "precision. Both compute the test by the same formulas, one replicate at a time.",
+        "solve",
+        "SimDesign's SimSolve",
+    ),
     Case(
         "lasso",
         "Converged lasso, 21 penalties × 50 realisations, against scikit-learn in a loop at its "

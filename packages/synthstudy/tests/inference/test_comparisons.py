@@ -140,3 +140,23 @@ def test_a_method_that_diverges_loses_those_replicates():
     assert (found.difference.value, found.difference.n) == (-1.5, 2)
     assert "4 pairs with an infinite" in str(found)
     assert "1 incomplete" in str(found)
+
+
+@pytest.mark.parametrize("n", [1100, 20_000])
+def test_resamples_of_many_replicates_are_scipys(n):
+    values = np.random.default_rng(0).lognormal(size=n)
+    ours, theirs = np.random.RandomState(1), np.random.RandomState(1)
+    found = mean_interval(values, "bootstrap", random_state=ours, n_resamples=99)
+    expected = stats.bootstrap(
+        (values,), np.mean, n_resamples=99, method="percentile", random_state=theirs
+    )
+    assert_allclose([found.lower, found.upper], expected.confidence_interval)
+    assert ours.random() == theirs.random()
+
+
+def test_the_interval_of_a_minimum_covers_with_few_replicates():
+    rng, grid = np.random.default_rng(0), np.linspace(-2, 2, 201)
+    losses = (rng.normal(size=(800, 10, 1)) - grid) ** 2
+    found = [bootstrap_minimum(each, grid, random_state=rng, n_resamples=1000) for each in losses]
+    covered = [each.location.lower <= 0 <= each.location.upper for each in found]
+    assert 0.925 < np.mean(covered) < 0.975  # Plain percentiles cover 90%.

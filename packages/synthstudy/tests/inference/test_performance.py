@@ -85,7 +85,8 @@ def of(table, method="new", **settings):
 
 
 @pytest.mark.parametrize(
-    ("mcse", "noise"), [("formula", "standard_normal"), ("jackknife", "laplace")]
+    ("mcse", "noise"),
+    [("formula", "standard_normal"), ("jackknife", "laplace"), ("auto", "laplace")],
 )
 def test_every_error_matches_the_spread_over_repeated_studies(mcse, noise):
     table = studies(400, 300, noise)
@@ -96,6 +97,18 @@ def test_every_error_matches_the_spread_over_repeated_studies(mcse, noise):
     assert len(ratio) == 17
     # The spread over 400 studies is itself uncertain by 3.5%.
     assert ratio[~ratio.between(0.88, 1.14)].to_dict() == {}
+
+
+@pytest.mark.parametrize(
+    ("noise", "rule"), [("standard_normal", "formula"), ("laplace", "jackknife")]
+)
+def test_the_default_error_of_a_spread_suits_the_tails(noise, rule):
+    table, names = (
+        studies(n=1000, noise=noise),
+        ["empirical_se", "precision_gain", "model_se_error"],
+    )
+    expected = of(table, reference="ref", mcse=rule).loc[names]
+    assert_frame_equal(of(table, reference="ref").loc[names], expected)
 
 
 def test_a_users_statistic_gets_a_bootstrap_error():

@@ -164,3 +164,23 @@ def test_a_cluster_runs_the_modules_beside_the_file_as_they_are_now(tmp_path, mo
             del sys.modules["beside"]
             table = load(tmp_path / "paper-results" / "results.zip").table
             assert table["estimate"].tolist() == [shift] * 3
+
+
+def test_the_report_of_estimators_beside_a_test(tmp_path):
+    study = Study(
+        lambda rng, n, effect: generate(rng, n) + effect,
+        {"mean": mean, "sign": lambda x: {"reject": (x > 0).all()}},
+        {"n": [5, 10, 20], "effect": [0, 1]},
+        truth=lambda x, effect: {"b": effect},
+    )
+    results = study.run(200, 0)
+    for name in ("report.md", "report.html"):
+        results.report(tmp_path / name)
+    text = (tmp_path / "report.md").read_text(encoding="utf-8")
+    assert "5, 10, 20" in text
+    assert "b, whose true value runs from 0 to 1" in text
+    assert "matter for: Bias. None beyond Monte-Carlo error" in text
+    assert "matter for: Empirical SE. These terms" in text
+    assert "200 / 0" not in text
+    assert "no usable" not in text
+    assert "Type I error" in (tmp_path / "report.html").read_text(encoding="utf-8")

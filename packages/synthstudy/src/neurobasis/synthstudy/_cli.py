@@ -247,7 +247,7 @@ def summarize(
         bool, typer.Option("--common-cases", help="Use only replicates where no method failed.")
     ] = False,
     jackknife: Annotated[
-        bool, typer.Option("--jackknife", help="Do not assume normal estimates for the errors.")
+        bool, typer.Option("--jackknife", help="Jackknife errors, even without heavy tails.")
     ] = False,
     out: Out = Path("synthstudy-summary"),
 ) -> None:
@@ -281,7 +281,7 @@ def summarize(
             "reference": reference,
             "null": null,
             "cases": "common" if common_cases else "available",
-            "mcse": "jackknife" if jackknife else "formula",
+            "mcse": "jackknife" if jackknife else "auto",
         }
         report = settings_report(data, columns | {"level": level} | options)
         summary = add_performance(report.section("Performance"), data, **options)

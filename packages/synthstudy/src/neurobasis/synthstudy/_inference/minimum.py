@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy.special import ndtr, stdtrit
 
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray, IntArray, RandomStateLike
@@ -97,7 +98,8 @@ def bootstrap_minimum(
     grid : array of shape (points,)
         The settings. Ties go to the first.
     interval : {"t", "bootstrap", "bootstrap_from_30"}, default "t"
-        The rule for the curve's means. The location is no mean, and is always bootstrapped.
+        The rule for the curve's means. The location is always bootstrapped. Under t, its
+        percentiles are widened as t limits are wider than normal ones.
     level : float, default 0.95
         The confidence level.
     random_state : int, Generator or RandomState, optional
@@ -133,8 +135,11 @@ def bootstrap_minimum(
     mcse = lower = upper = np.nan
     if n > 1:
         mcse = float(np.std(draws - draws[0], ddof=1))
-        tails = [(1 - level) / 2, (1 + level) / 2]
-        lower, upper = np.quantile(draws, tails, method="inverted_cdf").tolist()
+        tail = (1 - level) / 2
+        if curve.rule == "t":
+            # Percentiles are as narrow as normal limits with the divisor n. Widen them to t limits.
+            tail = ndtr(np.sqrt(n / (n - 1)) * stdtrit(n - 1, tail))
+        lower, upper = np.quantile(draws, [tail, 1 - tail], method="inverted_cdf").tolist()
     location = Interval(best, mcse, lower, upper, n, level, "bootstrap", degenerate=not mcse > 0)
 
     notes = {

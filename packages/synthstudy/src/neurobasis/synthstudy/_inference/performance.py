@@ -12,6 +12,7 @@ from neurobasis.core.typing import FloatArray, RandomStateLike
 
 from .._inputs.estimates import Estimates, labelled
 from .._math.performance import (
+    MCSE_RULES,
     MEASURES,
     Settings,
     cell_performance,
@@ -59,7 +60,7 @@ def performance(
     quantiles: Iterable[float] = (),
     statistics: Mapping[str, Callable[[FloatArray], float]] | None = None,
     cases: str = "available",
-    mcse: str = "formula",
+    mcse: str = "auto",
     target_mcse: Mapping[str, float] | None = None,
     random_state: RandomStateLike = 0,
 ) -> pd.DataFrame:
@@ -107,9 +108,10 @@ def performance(
         Functions of the estimates, with bootstrap errors.
     cases : {"available", "common"}, default "available"
         Use each method's own replicates, or only those where all methods gave an estimate.
-    mcse : {"formula", "jackknife"}, default "formula"
+    mcse : {"auto", "formula", "jackknife"}, default "auto"
         The formulas for the empirical SE, its ratios and the precision gain assume normal
-        estimates. The jackknife does not, and also serves for the RMSE.
+        estimates. The jackknife does not, and also serves for the RMSE. "auto" takes the formulas
+        unless a method's estimates in a cell have heavy tails.
     target_mcse : dict, optional
         The error wanted, by measure, for ``n_needed``. Defaults are 0.005 for shares and relative
         bias, one point for percentages, 2% of the empirical SE for locations and otherwise 2% of
@@ -171,7 +173,7 @@ def summarise(
     quantiles: Iterable[float] = (),
     statistics: Mapping[str, Callable[[FloatArray], float]] | None = None,
     cases: str = "available",
-    mcse: str = "formula",
+    mcse: str = "auto",
     target_mcse: Mapping[str, float] | None = None,
     random_state: RandomStateLike = 0,
 ) -> pd.DataFrame:
@@ -184,7 +186,7 @@ def summarise(
         level=data.level,
         null=check_number("null", null),
         seed=spawn_seeds(random_state, 1)[0],
-        jackknife=check_choice("mcse", mcse, ["formula", "jackknife"]) == "jackknife",
+        mcse=check_choice("mcse", mcse, MCSE_RULES),
         paired=data.paired,
         common_cases=common_cases,
         reference=None if reference is None else data.method_named("reference", reference),

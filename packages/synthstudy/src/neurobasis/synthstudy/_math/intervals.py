@@ -20,6 +20,7 @@ RULES = ("t", "bootstrap", "bootstrap_from_30")
 N_RESAMPLES = 2000
 #: Rows are drawn about this many at a time, to bound the memory.
 _BLOCK = 2**15
+_FEW_DRAWS = 1000
 
 
 @dataclass(frozen=True)
@@ -198,7 +199,22 @@ def resampled_rows(n: int, n_resamples: int, random_state: RandomStateLike) -> I
         state = np.random.RandomState(spawn_seeds(random_state, 1)[0] >> 31)
     step = max(_BLOCK // n, 8)
     for start in range(0, n_resamples, step):
-        yield state.randint(0, n, (min(step, n_resamples - start), n))
+        yield _integers_below(n, min(step, n_resamples - start) * n, state).reshape(-1, n)
+
+
+def _integers_below(n: int, size: int, state: np.random.RandomState) -> IntArray:
+    """Return ``state.randint(0, n, size)``, at a cost that depends little on n.
+
+    NumPy draws below the next power of two, and rejects one by one what is too large. That is four
+    times slower just above a power of two than just below one, so the rejecting is done in bulk.
+    """
+    power_of_two = 1 << (n - 1).bit_length()
+    pieces = []
+    while size > _FEW_DRAWS and n < 0.9 * power_of_two:
+        drawn = state.randint(0, power_of_two, size, dtype=np.uint32)
+        pieces.append(drawn.compress(drawn < n))
+        size -= len(pieces[-1])
+    return np.concatenate([*pieces, state.randint(0, n, size)])
 
 
 def resampled_means(

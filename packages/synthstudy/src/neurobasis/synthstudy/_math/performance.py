@@ -53,6 +53,10 @@ PERCENTAGES = ("precision_gain", "model_se_error")
 WILD_RANGES = 10
 #: Marks the notes of measures that such estimates enter.
 WILD = "wild estimates"
+MCSE_RULES = ("auto", "formula", "jackknife")
+#: At this excess kurtosis, the formula for the error of an SD is 18% too small. Below it, the
+#: formula is kept, so that figures agree with those of other programs.
+_HEAVY_TAILS = 1
 _NO_SPREAD = "degenerate: the values do not vary"
 
 
@@ -80,7 +84,8 @@ class Settings:
     level: float
     null: float
     seed: int
-    jackknife: bool
+    #: One of `MCSE_RULES`.
+    mcse: str
     #: Whether rows of different methods with one replicate come from one data set.
     paired: bool
     #: Whether to use only the replicates in which every method gave an estimate.
@@ -133,7 +138,7 @@ def cell_performance(
     A measure is a property of a method's sampling distribution, such as its bias E[estimate -
     truth]. It is estimated over the replicates, by which each method's rows are sorted.
     """
-    formulas = MeasureFormulas(settings.level, settings.seed, jackknife=settings.jackknife)
+    formulas = MeasureFormulas(settings.level, settings.seed, settings.mcse)
     n_replicates = len(np.unique(np.concatenate([rows.replicate for rows in methods.values()])))
     common = None
     if settings.common_cases:
@@ -242,7 +247,7 @@ def _estimate_measures(
         error = rows.estimate - rows.truth
         found["bias"] = formulas.mean(error)
         found["mse"] = formulas.mean(error**2)
-        found["rmse"] = formulas.root_mean_square(error, jackknife=formulas.jackknife)
+        found["rmse"] = formulas.root_mean_square(error, jackknife=formulas.mcse == "jackknife")
         if 0 in rows.truth:
             found["relative_bias"] = Measure(note="the truth is 0")
         else:
@@ -300,10 +305,10 @@ def _gain(formulas: MeasureFormulas, rows: Columns, reference: Columns | None) -
 class MeasureFormulas:
     """The measures at one confidence level and one choice of errors."""
 
-    def __init__(self, level: float, seed: int, *, jackknife: bool) -> None:
+    def __init__(self, level: float, seed: int, mcse: str) -> None:
         self.level = level
         self.seed = seed
-        self.jackknife = jackknife
+        self.mcse = mcse
 
     def mean(self, values: FloatArray) -> Measure:
         """Estimate a mean, whose error is SD / sqrt(n)."""
@@ -334,12 +339,12 @@ class MeasureFormulas:
         """Estimate the standard deviation of the estimates."""
         (x,) = _present(values)
         n = len(x)
-        least = 3 if self.jackknife else 2
+        least = 3 if self.mcse == "jackknife" else 2
         if n < least:
             return Measure(n=n, note=_needs(n, least))
         sd = _sd(x)
         mcse = sd / math.sqrt(2 * (n - 1))
-        if self.jackknife and sd:
+        if sd and self._takes_jackknife(x):
             mcse = float(jackknife_error(np.sqrt(_variances_without_each(x))))
         return self._t(sd, mcse, n)
 
@@ -360,7 +365,7 @@ class MeasureFormulas:
         # The squared relative errors of the model SE and of the empirical SE add up.
         of_model = (_sd(s**2) / variance) ** 2 / (4 * n) if variance else 0.0
         mcse = ratio * math.sqrt(of_model + 1 / (2 * (n - 1)))
-        if self.jackknife and (rest := _variances_without_each(x)).all():
+        if self._takes_jackknife(x) and (rest := _variances_without_each(x)).all():
             mcse = float(jackknife_error(np.sqrt((np.sum(s**2) - s**2) / (n - 1) / rest)))
         return self._t(100 * (ratio - 1), 100 * mcse, n)
 
@@ -378,7 +383,7 @@ class MeasureFormulas:
         gain = (sd_y / sd_x) ** 2
         correlation = float(((x - _mean(x)) / sd_x * (y - _mean(y)) / sd_y).sum()) / (n - 1)
         mcse = 2 * gain * math.sqrt(max(1 - correlation * correlation, 0) / (n - 1))
-        if self.jackknife and (rest := _variances_without_each(x)).all():
+        if self._takes_jackknife(x, y) and (rest := _variances_without_each(x)).all():
             mcse = float(jackknife_error(_variances_without_each(y) / rest))
         return self._t(100 * (gain - 1), 100 * mcse, n)
 
@@ -422,6 +427,12 @@ class MeasureFormulas:
             return Measure(value, n=len(x), note="the statistic is undefined on some resamples")
         return self._percentile(value, draws, len(x))
 
+    def _takes_jackknife(self, *estimates: FloatArray) -> bool:
+        """The formulas for a spread assume normal estimates, and are too small for heavy tails."""
+        if self.mcse == "auto":
+            return any(map(_has_heavy_tails, estimates))
+        return self.mcse == "jackknife"
+
     def _t(self, value: float, mcse: float, n: int) -> Measure:
         half = float(stdtrit(n - 1, (1 + self.level) / 2)) * mcse
         return Measure(value, mcse, n, value - half, value + half, "t", "" if mcse else _NO_SPREAD)
@@ -457,6 +468,14 @@ def _sd(x: FloatArray) -> float:
     centred = x - x[0]  # The shift makes it exactly 0 for constant values.
     centred -= np.add.reduce(centred) / len(x)
     return math.sqrt(np.add.reduce(centred * centred) / (len(x) - 1))
+
+
+def _has_heavy_tails(x: FloatArray) -> bool:
+    """Tell whether values that vary have an excess kurtosis that matters, and is no mere chance."""
+    centred = x - _mean(x)
+    squares = (centred / np.abs(centred).max()) ** 2
+    kurtosis = len(x) * (squares @ squares) / np.add.reduce(squares) ** 2
+    return bool(kurtosis - 3 > max(_HEAVY_TAILS, 3 * math.sqrt(24 / len(x))))
 
 
 def _variances_without_each(x: FloatArray) -> FloatArray:

@@ -1,12 +1,13 @@
 """The report on a table of estimates."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import chdtri
 
 from neurobasis.core.report import Report
 from neurobasis.core.tables import TableLike
@@ -29,7 +30,7 @@ _ZIP_ROWS = 4
 _ZIP_COLUMNS = 5
 _MOST_ZIP_PANELS = 120
 _MOST_POWER_CURVES = 12
-_MOST_TERMS = 15
+_LEAST_SHARE = 0.01
 _USUAL_MEASURES = ("bias", "empirical_se", "coverage")
 
 _Cells = list[tuple[Cell, dict[Any, Columns]]]
@@ -92,7 +93,7 @@ def add_performance(
     elif data.test_columns:
         usual = [*usual, "rejection"]
     computed = summary.loc[summary["value"].notna(), "measure"].unique().tolist()
-    shown = summary[summary["measure"].isin(computed)]
+    shown = _without_blanks(summary[summary["measure"].isin(computed)])
     leading = [name for name in declared if name in computed]
     leading = leading or [name for name in usual if name in computed]
     failures = summary[summary["measure"] == "failure_rate"]  # One row for each cell and method.
@@ -125,13 +126,13 @@ def add_performance(
         add_table(report, with_all, "With the rows that did not converge.")
 
     for measure in leading:
+        if measure == "rejection" and has_factors:
+            _add_size(report, summary, cells, options.get("null", 0.0))
         if measure == "rejection" and (x := _power_axis(failures)):
             report.drawing(partial(plotting.power_curve, summary, x))
-        elif has_factors and len(failures) > _MOST_FOREST_ROWS:
-            report.drawing(partial(plotting.nested_loop, summary, measure), height=5)
         else:
-            height = 1.2 + 0.25 * min(len(failures), 2 * _MOST_FOREST_ROWS)
-            report.drawing(partial(plotting.forest, summary, measure), height=height)
+            plot, height = _plot_for(summary)
+            report.drawing(partial(plot, summary, measure), height=height)
         if has_factors:
             _add_effects(report, summary, measure)
     if "coverage" in computed:
@@ -140,6 +141,37 @@ def add_performance(
         add_table(report, shown[~is_leading], "The other measures.")
     _add_replicates_needed(report, shown)
     return whole
+
+
+def _without_blanks(summary: pd.DataFrame) -> pd.DataFrame:
+    """Drop the measures that a method has in no cell, as a test has no bias, unless it failed."""
+    has_value = summary["value"].notna().groupby([summary["method"], summary["measure"]])
+    failed = summary.query("measure == 'failure_rate' and value == 1")["method"]
+    return summary[has_value.transform("any") | summary["method"].isin(failed)]
+
+
+def _plot_for(summary: pd.DataFrame) -> tuple[Callable[..., plotting.Plot], float]:
+    """Choose the plot of one measure that suits the number of cells, and its height."""
+    n_rows = (summary["measure"] == "failure_rate").sum()
+    if cell_columns(summary) and n_rows > _MOST_FOREST_ROWS:
+        return plotting.nested_loop, 5
+    return plotting.forest, 1.2 + 0.25 * min(n_rows, 2 * _MOST_FOREST_ROWS)
+
+
+def _add_size(report: Report, summary: pd.DataFrame, cells: _Cells, null: float) -> None:
+    """Draw the type I errors on their own: beside the power, they are too small to read."""
+    truths = [next(iter(methods.values())).truth for _, methods in cells]
+    is_null = np.array([each is not None and np.all(each == null) for each in truths])
+    place = summary.groupby(cell_columns(summary), sort=False, dropna=False).ngroup()
+    rows = summary[is_null[place]]
+    if is_null.all() or not rows.loc[rows["measure"] == "rejection", "value"].notna().any():
+        return
+    plot, height = _plot_for(rows)
+    caption = (
+        f"Type I error: the rejection rate in the cells whose truth is {null:g}, with Monte-Carlo "
+        f"intervals. It should be {1 - summary.attrs['level']:g}."
+    )
+    report.drawing(partial(plot, rows, "rejection"), caption, height=height)
 
 
 def _add_reasons(report: Report, missing: pd.DataFrame) -> None:
@@ -203,9 +235,17 @@ def _power_axis(rows: pd.DataFrame) -> str | None:
 def _add_effects(report: Report, summary: pd.DataFrame, measure: str) -> None:
     """Add the analysis of variance, or say why there is none."""
     try:
-        effects = factor_effects(summary, measure).head(_MOST_TERMS)
+        effects = factor_effects(summary, measure)
     except ValueError as reason:
         report.text(f"No analysis of variance. {reason}")
+        return
+
+    # Under noise alone, a term's share is its mean times chi-square / df. Allow for all the terms.
+    heading = f"Which factors matter for: {MEASURES[measure]}."
+    by_chance = effects["noise_share"] * chdtri(effects["df"], 0.05 / len(effects)) / effects["df"]
+    effects = effects[~(effects["share"] < by_chance.clip(lower=_LEAST_SHARE))]
+    if effects.empty:
+        report.text(f"{heading} None beyond Monte-Carlo error.")
         return
     columns = {
         "term": effects["term"],
@@ -214,9 +254,8 @@ def _add_effects(report: Report, summary: pd.DataFrame, measure: str) -> None:
         "from noise alone": effects["noise_share"].clip(upper=1).map("{:.1%}".format),
     }
     caption = (
-        f"Which factors matter for: {MEASURES[measure]}. The largest terms of an analysis of "
-        "variance over cells and methods, beside what Monte-Carlo error gives on average. A term "
-        "matters only if its share is several times that."
+        f"{heading} These terms of an analysis of variance over cells and methods have at least "
+        f"{_LEAST_SHARE:.0%} of the variance, and clearly more than Monte-Carlo error gives."
     )
     add_table(report, pd.DataFrame(columns), caption)
 
@@ -224,14 +263,15 @@ def _add_effects(report: Report, summary: pd.DataFrame, measure: str) -> None:
 def _add_zip(report: Report, data: Estimates, cells: _Cells) -> None:
     """Draw the intervals of every cell: a few cells to a figure, or else all in one."""
     caption = ""
-    if len(cells) > 1 and len(cells) * len(data.methods) > _MOST_ZIP_PANELS:
+    methods = [m for m, used in zip(data.methods, data.intervals, strict=True) if used != "none"]
+    if len(cells) > 1 and len(cells) * len(methods) > _MOST_ZIP_PANELS:
         caption = (
             f"The intervals of all {len(cells):,} cells, in units of each cell's median width. "
             "With nominal coverage, the orange misses begin at the dashed line."
         )
         cells = [({}, _pooled(cells))]
-    for first in range(0, len(data.methods), _ZIP_COLUMNS):
-        names = data.methods[first : first + _ZIP_COLUMNS]
+    for first in range(0, len(methods), _ZIP_COLUMNS):
+        names = methods[first : first + _ZIP_COLUMNS]
         chosen = [(cell, {n: own[n] for n in names if n in own}) for cell, own in cells]
         chosen = [(cell, own) for cell, own in chosen if own]
         for start in range(0, len(chosen), _ZIP_ROWS):

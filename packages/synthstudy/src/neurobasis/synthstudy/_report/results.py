@@ -1,5 +1,7 @@
 """The report of each result: a study's under the ADEMP headings, and short ones of analyses."""
 
+import math
+
 import pandas as pd
 
 from neurobasis.core.report import Report
@@ -12,6 +14,7 @@ from .._inference.power import PowerSearch
 from .._inputs.estimates import Estimates, limit_names, role_in_test
 from .._math.performance import MEASURES
 from .._models.results import MOST_ELEMENTS, Results
+from ..plotting.base import level_text
 from .estimates import add_performance
 from .tables import add_comparisons, add_table
 
@@ -36,9 +39,10 @@ def study_report(results: Results) -> Report:
         }
     )
     if plan.factors:
-        add_table(report, pd.DataFrame(list(plan.cells)))
+        _add_design(report, pd.DataFrame(list(plan.cells)))
     nothing = "None: the methods are tests." if results._is_tests_only else "None were returned."
-    report.section("Estimands").text(", ".join(results.estimands) or nothing)
+    estimands = [f"{name}{_true_values(results, name)}" for name in results.estimands]
+    report.section("Estimands").text("; ".join(estimands) or nothing)
     seconds = results.table.groupby("method", sort=False)["seconds"].mean()
     add_table(report.section("Methods"), seconds.rename("mean seconds").reset_index())
     report.section("Performance measures").facts(
@@ -65,6 +69,27 @@ def study_report(results: Results) -> Report:
     )
     add_table(report, pd.DataFrame(list(results.software)), "The software of each run.")
     return report
+
+
+def _add_design(report: Report, cells: pd.DataFrame) -> None:
+    """List the factors' levels if all their combinations are run, and else the cells."""
+    levels = {name: cells[name].drop_duplicates().tolist() for name in cells}
+    if math.prod(map(len, levels.values())) > len(cells):
+        add_table(report, cells, "The cells. Other combinations of these levels were not run.")
+        return
+    listed = [", ".join(map(level_text, each)) for each in levels.values()]
+    table = pd.DataFrame({"factor": list(levels), "levels": listed})
+    add_table(report, table, "Every combination of these levels is a cell.")
+
+
+def _true_values(results: Results, name: str) -> str:
+    """Say what a scalar estimand truly is."""
+    if f"{TRUE}{name}" not in results.table:
+        return ""
+    truth = results.table[f"{TRUE}{name}"]
+    if truth.min() < truth.max():
+        return f", whose true value runs from {truth.min():.4g} to {truth.max():.4g}"
+    return f", whose true value is {truth.min():.4g}"
 
 
 def _add_estimand(report: Report, results: Results, name: str) -> None:

@@ -117,14 +117,15 @@ def _by_method(table: pd.DataFrame) -> pd.DataFrame:
         labels = (*map(level_text, levels), MEASURES.get(measure, measure))
         groups[labels][method] = _Entry(text, n, note if isinstance(note, str) else "")
 
-    # A count or a note that all methods share is given once.
+    # A count or a note that the methods present share is given once.
     rows = []
     for labels, entries in groups.items():
         texts, counts, notes = zip(*(entries.get(name, _Entry()) for name in methods), strict=True)
-        if len(set(counts)) == 1:
-            counts = counts[:1]
-        note = notes[0]
-        if len(set(notes)) > 1:
+        first, *others = entries.values()
+        if all(other.n == first.n for other in others):
+            counts = (first.n,)
+        note = first.note
+        if any(other.note != note for other in others):
             named = zip(methods, notes, strict=True)
             note = "; ".join(f"{method}: {own}" for method, own in named if own)
         rows.append([*labels, *texts, " / ".join(map(str, counts)), note])

@@ -102,6 +102,8 @@ def _draw_intervals(panel: Axes, ranked: pd.DataFrame, reach: float, level: floa
     panel.axvline(0, color="black", linewidth=0.6)
     panel.axhline(100 * level, color="black", linewidth=0.8, linestyle="--")
     finish(panel, xlim=(-reach, reach), ylim=(0, 101), yticks=(0, 50, 100))
+    # A label at the edge would run into that of the next panel.
+    panel.set_xticks([tick for tick in panel.get_xticks() if abs(tick) < 0.85 * reach])
 
 
 def scatter(

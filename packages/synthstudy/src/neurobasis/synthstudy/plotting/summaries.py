@@ -131,6 +131,8 @@ def nested_loop(
     ideal = _ideal(summary, measure)
     view = _tame_range(data, ideal) or (-np.inf, np.inf)
     for code, (method, rows) in enumerate(data.groupby("method", sort=False)):
+        if rows["value"].isna().all():
+            continue
         value, lower, upper = curves = np.full((3, len(cells)), np.nan)
         curves[:, rows["position"]] = rows[["value", "lower", "upper"]].to_numpy().T.clip(*view)
         x, shade = np.repeat(edges, 2)[1:-1], color(code)
