@@ -48,7 +48,8 @@ solve <- function(effects) {
   }
   summarise <- function(condition, results, fixed_objects) EDR(results, alpha = 0.05)
   design <- createDesign(n = NA, effect = effects)
-  SimSolve(design, c(5, 500), 0.8, generate, analyse, summarise, verbose = FALSE)["n"]
+  found <- SimSolve(design, c(5, 500), 0.8, generate, analyse, summarise, verbose = FALSE)
+  data.frame(n = found$n)
 }
 
 invisible(study(5))  # The first call loads and compiles code.

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 import types
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 from toy_study import assert_same, mean, toy
 
 from neurobasis.synthstudy import Study, read_store
+from neurobasis.synthstudy._engine import audit
 
 
 @pytest.fixture(params=["file", "pieces", "array", "table", "dict", "environ", "library"])
@@ -112,3 +114,14 @@ def test_the_versions_of_the_methods_libraries_are_recorded(store, tmp_path, mon
     monkeypatch.setitem(sys.modules, "library", library)
     study = toy({"m": lambda x: library and mean(x)})
     assert study.run(2, 0, store=store and tmp_path / store).software[0]["library"] == "3.1"
+
+
+def test_a_slow_audit_stops_at_a_share_of_the_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(audit, "TUNING", replace(audit.TUNING, audit_seconds=-1))
+    settings, calls = {"unused": 1}, []
+    study = toy({"m": lambda x: calls.append(len(settings)) or mean(x)})
+    study.run(100, 0, store=tmp_path)
+    settings["unused"] = 2
+    calls.clear()
+    study.run(100, store=tmp_path)
+    assert len(calls) == 1 + 11  # The sample, and just over 5% of 200 rows.

@@ -140,7 +140,11 @@ def test_each_method_is_judged_by_the_intervals_that_it_has(tmp_path):
     coverage = values(results.performance(), "coverage")
     assert coverage["own"] == coverage["t"] > 0.9 > coverage["normal"] > 0.7
     text = report_of(results, tmp_path)
-    for said in ("its own, ci_lower to ci_upper", "(df: df)", "normal, from the standard error"):
+    for said in (
+        "its own, ci_lower to ci_upper",
+        "t, with degrees of freedom df",
+        "normal, from the standard error",
+    ):
         assert said in text
 
 

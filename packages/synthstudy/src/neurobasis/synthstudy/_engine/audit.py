@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from functools import partial
 from itertools import chain, islice, zip_longest
 from time import monotonic
@@ -28,27 +27,21 @@ def audit(
         by_cell[entry.cell].append(entry)
     n_stored = sum(entry.stop - entry.start for entry in entries)
 
-    # Find the rows in which each output differs, for as long as that is affordable.
+    # Find the rows in which each output differs.
+    run = partial(_run, recipe, workers)
     suspects = defaultdict(list)
-    n_compared = 0
-    began = monotonic()
-    with closing(workers.map(partial(_run, recipe, workers), tasks)) as answers:
-        for task, fresh in zip(tasks, answers, strict=True):
-            for block in read_blocks(by_cell[cell_key(task.cell)], range(task.start, task.stop)):
-                if block.method in fresh:
-                    row = task._replace(methods=(block.method,))
-                    for output in differing(_values(block), fresh[block.method]):
-                        suspects[block.method, output].append((row, fresh[block.method]))
-            n_compared += len(fresh)
-            is_slow = monotonic() - began > TUNING.audit_seconds
-            if is_slow and n_compared > TUNING.audit_share * n_stored:
-                break
+    for fresh, task in zip(workers.map(run, _affordable(tasks, n_stored)), tasks, strict=False):
+        for block in read_blocks(by_cell[cell_key(task.cell)], range(task.start, task.stop)):
+            if block.method in fresh:
+                row = task._replace(methods=(block.method,))
+                for output in differing(_values(block), fresh[block.method]):
+                    suspects[block.method, output].append((row, fresh[block.method]))
 
     # An output that differs from call to call, such as a timing, tells nothing.
     for (method, output), rows in sorted(suspects.items()):
         repeats = (rows * TUNING.audit_repeats)[: TUNING.audit_repeats]
         for row, before in repeats:
-            (again,) = workers.map(partial(_run, recipe, workers), [row])
+            (again,) = workers.map(run, [row])
             if output in differing(before, again[method]):
                 break
         else:
@@ -73,6 +66,17 @@ def _stored_replicates(cells: Sequence[Cell], entries: list[Entry]) -> list[Task
     order = np.random.default_rng(0).permutation(len(cells))
     turns = zip_longest(*(tasks(cells[place]) for place in order))
     return list(filter(None, chain.from_iterable(turns)))
+
+
+def _affordable(tasks: list[Task], n_stored: int) -> Iterator[Task]:
+    """Yield tasks until they have both taken long and covered a fair share of the stored rows."""
+    deadline = monotonic() + TUNING.audit_seconds
+    n_rows = 0
+    for task in tasks:
+        if monotonic() > deadline and n_rows > TUNING.audit_share * n_stored:
+            return
+        n_rows += len(task.methods)
+        yield task
 
 
 def _run(recipe: Recipe, workers: Workers, task: Task) -> dict[str, Sketch]:

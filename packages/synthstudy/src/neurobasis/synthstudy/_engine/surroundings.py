@@ -9,6 +9,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -21,9 +22,8 @@ from neurobasis.core.versions import software_versions
 from .._inputs.design import Cell, digest
 from .fingerprints import PLAIN, literals, reachable
 
-#: Longer lists of text are data, and are not searched for names of files.
-_MOST_NAMES = 100
-_MOST_CHARACTERS = 255
+#: Text beyond this many pieces is taken for data, and is not searched for names of files.
+_MOST_NAMES = 1000
 _DATA = (np.ndarray, pd.DataFrame, pd.Series)
 
 
@@ -47,16 +47,15 @@ class Surroundings:
             before = self._before.get(id(item))
             if before and (isinstance(item, _DATA) or before == _checksum(item)):
                 values.append(before)
-            if len(members := _plain_members(item)) <= _MOST_NAMES:
-                names.update(str(each) for each in members if isinstance(each, str | Path))
+            if len(names) < _MOST_NAMES or isinstance(item, FunctionType):
+                texts = (str(each) for each in _plain_members(item) if isinstance(each, str | Path))
+                names.update(islice(texts, _MOST_NAMES))
 
-        names = {name for name in names if len(name) <= _MOST_CHARACTERS}
+        variables = {name: value for name, value in os.environ.items() if name in names}
         found = {
             "arrays, tables or settings": sorted(values),
-            "files": sorted(_files(names)),
-            "environment variables": sorted(
-                each for each in os.environ.items() if each[0] in names
-            ),
+            "files": sorted(_files([*names, *variables.values()])),
+            "environment variables": sorted(variables.items()),
             "installed libraries": [sys.version, sorted(_distributions())],
         }
         return {kind: digest(content)[:8] for kind, content in found.items()}
@@ -99,14 +98,14 @@ def _checksum(item: Any) -> str:
     if not isinstance(item, np.ndarray):
         return str([_checksum(column.to_numpy()) for _, column in pd.DataFrame(item).items()])
     if isinstance(item, np.memmap) and item.filename:  # It may be far too large to read.
-        return str(list(_files({str(item.filename)})))
+        return str(list(_files([str(item.filename)])))
     flat = np.asarray(item).ravel("K")
     if flat.dtype.hasobject:
         return _checksum(flat.tolist())
     return str(zlib.crc32(flat.view(np.uint8).data))
 
 
-def _files(names: set[str]) -> Iterator[tuple[str, int, int]]:
+def _files(names: list[str]) -> Iterator[tuple[str, int, int]]:
     """Yield the name, size and date of each file that these pieces of text may stand for.
 
     Code builds its paths from pieces, as in ``HERE / "data" / f"site{n}.csv"``. So a file counts
@@ -114,18 +113,20 @@ def _files(names: set[str]) -> Iterator[tuple[str, int, int]]:
     """
     pieces = list(map(Path, names))
     endings = tuple(piece.name for piece in pieces if "." in piece.name[:-1])
-    if not endings:
-        return
-    folders = {Path.cwd()}
-    for _ in range(2):  # The second round finds a named folder within another.
-        joined = {folder / piece for folder in folders for piece in pieces}
-        folders.update(filter(os.path.isdir, joined | {path.parent for path in joined}))
-    for folder in folders:
-        for file in folder.glob("*"):
-            if file.name.endswith(endings) and file.suffix != ".py":
-                with suppress(OSError):  # As from a broken link, or another job's scratch file.
-                    status = file.stat()
-                    yield file.name, status.st_size, status.st_mtime_ns
+    parts = {part for piece in pieces for part in piece.parts}
+    queue = [Path(), *pieces, *(piece.parent for piece in pieces)] if endings else []
+    seen = set()
+    for folder in queue:  # The queue grows as it is read.
+        if not os.path.isdir(folder) or folder.resolve() in seen:  # noqa: PTH112 (never raises)
+            continue
+        seen.add(folder.resolve())
+        with suppress(OSError):  # As from a folder that may not be read.
+            for path in folder.iterdir():
+                if path.name in parts:
+                    queue.append(path)
+                if path.name.endswith(endings) and path.suffix != ".py" and path.is_file():
+                    status = path.stat()
+                    yield path.name, status.st_size, status.st_mtime_ns
 
 
 def _distributions() -> set[str]:

@@ -230,7 +230,7 @@ class Estimates:
             low = np.where(has_own[self._method], low, estimates - critical * errors)
             high = np.where(has_own[self._method], high, estimates + critical * errors)
             sources[self._gives(errors)] = "normal, from the standard error"
-            sources[self._gives(errors) & has_df] = f"t, from the standard error (df: {df})"
+            sources[self._gives(errors) & has_df] = f"t, with degrees of freedom {df}"
         sources[has_own] = f"its own, {lower} to {upper}"
         return low, high, list(sources)
 

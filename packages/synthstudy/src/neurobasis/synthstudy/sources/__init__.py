@@ -1,7 +1,8 @@
 """A worked study: recovering six sources from a simulated image series.
 
 It follows an assignment of the University of Melbourne (MAST30034, 2021) and its re-analysis of
-2026. Names that end in ``_2021`` keep a quirk of the original, and serve only to reproduce it.
+2026. "As submitted" and "the 2021 report" mean the original answer to that assignment.
+Names that end in ``_2021`` keep a quirk of the original, and serve only to reproduce it.
 """
 
 from typing import TYPE_CHECKING
