@@ -311,3 +311,15 @@ def test_no_imaging_library_is_loaded(physiology):
     )
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert printed.splitlines()[-1] == "0 set()"
+
+
+def test_conditions_are_compared(capsys):
+    codes = np.zeros(len(TIMES), int)
+    codes[TIMES.searchsorted(ONSETS)] = [1, 2] * 6
+    save("a.tsv", time=TIMES, y=signal(TIMES, amplitudes=[3, 1] * 6), code=codes)
+    assert not run("a.tsv --signal y --codes code --contrast 1:2")
+    row = pd.read_csv("out/contrasts.tsv", sep="\t").iloc[0]
+    assert (row.contrast, row.estimate) == ("1-minus-2", pytest.approx(2, abs=0.01))
+    assert "peak at 5.00 s (95% interval 5.00 to 5.00)" in capsys.readouterr().out
+    assert run("a.tsv --signal y --codes code --contrast 1:3") == 2
+    assert run("a.tsv --signal y --codes code --contrast 1:2 --pool") == 2

@@ -48,10 +48,21 @@ Drift = Annotated[
     str, typer.Option(metavar="DEGREE", help="Of the drift polynomial; auto follows the data.")
 ]
 Noise = Annotated[str, typer.Option(metavar="MODEL", help="ar, white, or an order.")]
+Contrasts = Annotated[
+    list[str] | None,
+    typer.Option(metavar="A:B", help="Test condition A minus B. Repeatable."),
+]
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 
-_OUTPUTS = ("parameters.tsv", "amplitudes.tsv", "responses.tsv", "fit.zip", "report.html")
+_OUTPUTS = (
+    "parameters.tsv",
+    "amplitudes.tsv",
+    "responses.tsv",
+    "contrasts.tsv",
+    "fit.zip",
+    "report.html",
+)
 #: The parameter that sets each family's width.
 _WIDTHS = {
     Family.double_gamma: "peak_scale",
@@ -205,6 +216,7 @@ def fit(
     ] = False,
     family: Annotated[Family, typer.Option(case_sensitive=False)] = Family.double_gamma,
     parameter: Settings = None,
+    contrast: Contrasts = None,
     lags: Annotated[
         tuple[float, float] | None,
         typer.Option(metavar="START STOP", help="The seconds that --family free or fir spans."),
@@ -227,8 +239,8 @@ def fit(
 ) -> None:
     """Estimate a response to the events in --events, --codes or --trigger.
 
-    Writes parameters.tsv, amplitudes.tsv (for a free form, responses.tsv), fit.zip and report.html.
-    If anything fails, earlier results stay as they were.
+    Writes parameters.tsv, amplitudes.tsv (for a free form, responses.tsv), any contrasts.tsv,
+    fit.zip and report.html. If anything fails, earlier results stay as they were.
     """
     from neurobasis.core.checks import check_number
     from neurobasis.core.cli import print_understood
@@ -250,6 +262,8 @@ def fit(
         raise ValueError("--rest and --debounce describe the line of --trigger; give that too.")
     if pool and each:
         raise ValueError("--pool and --each contradict one another; give one of them.")
+    if contrast and (pool or each):
+        raise ValueError("--contrast compares conditions, so it cannot go with --pool or --each.")
     if time is not None and interval is not None:
         raise ValueError("Give either --time or --interval, and not both.")
     if interval is not None:
@@ -295,6 +309,7 @@ def fit(
         ends = list(accumulate(map(len, data["onsets"]), initial=1))
         data["conditions"] = [range(first, stop) for first, stop in pairwise(ends)]
     understood["Confounds"] = ", ".join(confound or [])
+    contrasts = [_contrast(text, found) for text in contrast or []]
 
     inputs = [listings, [recording.file.files for recording in recordings]]
     with fit_folder(out, writes=_OUTPUTS, inputs=inputs) as stage:
@@ -307,28 +322,37 @@ def fit(
             noise=number_or_word(noise),
             **data,
         )
-        _write_fit(stage, result, ", ".join(path.name for path in paths))
+        _write_fit(stage, result, contrasts, ", ".join(path.name for path in paths))
     assert result.events is not None
     longest = result.events["duration"].max()
     kind = f"of up to {longest:.3g} s" if longest else "as impulses"
     peak = f"peak at {result.kernel.peak_time:.2f} s"
     if isinstance(result, ResponseFit):
-        peak += f" (standard error {result.standard_errors['peak_time']:.2g})"
+        low, high = result.summary().iloc[-1][["lower", "upper"]]
+        peak += f" (95% interval {low:.2f} to {high:.2f})" if low < high else ""
     typer.echo(
         f"{len(result.events)} events {kind}: {peak}, R² {result.r2:.3f}. "
         f"Report: {out / 'report.html'}"
     )
 
 
-def _write_fit(folder: Path, result: ResponseFit | FreeFormFit, source: str) -> None:
+def _write_fit(
+    folder: Path, result: ResponseFit | FreeFormFit, contrasts: list[tuple[str, str]], source: str
+) -> None:
+    import pandas as pd
+
     from neurobasis.core.tables import write_table
     from neurobasis.kernels._models.known.result import ResponseFit
     from neurobasis.kernels._report.known import free_form_report, response_report
 
+    tested = None
+    if contrasts:
+        tested = pd.concat(_tested(result, contrasts), names=["contrast"]).reset_index("contrast")
+        write_table(tested, folder / "contrasts.tsv")
     if isinstance(result, ResponseFit):
         write_table(result.summary(), folder / "parameters.tsv")
         write_table(result.amplitudes, folder / "amplitudes.tsv")
-        report = response_report(result, source)
+        report = response_report(result, source, tested)
     else:
         write_table(result.summary(), folder / "responses.tsv")
         write_table(result.measures, folder / "parameters.tsv")
@@ -379,10 +403,7 @@ def map_responses(
         bool, typer.Option("--width", help="Estimate the response's width as well as its lag.")
     ] = False,
     parameter: Settings = None,
-    contrast: Annotated[
-        list[str] | None,
-        typer.Option(metavar="A:B", help="Also map condition A minus B, with its z. Repeatable."),
-    ] = None,
+    contrast: Contrasts = None,
     fdr: Annotated[
         float, typer.Option(metavar="RATE", help="False discovery rate of the responding voxels.")
     ] = 0.01,
@@ -478,12 +499,20 @@ def map_responses(
 
 def _contrast(text: str, events: list[pd.DataFrame]) -> tuple[str, str]:
     """Split A:B into two conditions, whose names may hold colons themselves."""
-    names = sorted({name for table in events for name in table["trial_type"]})
+    names = sorted({str(name) for table in events for name in table["trial_type"]})
     for first in names:
         for second in names:
             if first != second and text == f"{first}:{second}":
                 return first, second
     raise ValueError(f"--contrast takes two conditions as A:B; found {text!r}. They are: {names}.")
+
+
+def _tested(
+    result: ResponseFit | FreeFormFit | ResponseMaps, contrasts: list[tuple[str, str]]
+) -> dict[str, pd.DataFrame]:
+    """Return the table of each contrast, under the name A-minus-B."""
+    labels: dict[str, Hashable] = {str(label): label for label in result.conditions}
+    return {f"{a}-minus-{b}": result.contrast({labels[a]: 1, labels[b]: -1}) for a, b in contrasts}
 
 
 def _write_maps(
@@ -494,11 +523,10 @@ def _write_maps(
 
     assert maps.space is not None
     table = maps.table.reset_index(drop=True)
-    labels: dict[str, Hashable] = {str(label): label for label in maps.conditions}
-    for first, second in contrasts:
-        found = maps.contrast({labels[first]: 1, labels[second]: -1})
-        table[f"contrast-{first}-minus-{second}"] = found["estimate"].to_numpy()
-        table[f"contrast-{first}-minus-{second}_z"] = found["z"].to_numpy()
+    tested = _tested(maps, contrasts)
+    for name, found in tested.items():
+        table[f"contrast-{name}"] = found["estimate"].to_numpy()
+        table[f"contrast-{name}_z"] = found["z"].to_numpy()
 
     stems: set[str] = set()
     for column in table:
@@ -511,4 +539,4 @@ def _write_maps(
             maps.space.write_maps(folder / stem, table[column].to_numpy(float))
     write_table(maps.space.column_table().reset_index(drop=True).join(table), folder / "voxels.tsv")
     maps.save(folder / "maps.zip")
-    maps_report(maps, source).save(folder / "report.html")
+    maps_report(maps, source, tested).save(folder / "report.html")

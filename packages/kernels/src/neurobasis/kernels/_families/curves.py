@@ -5,7 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -212,6 +212,12 @@ class _Term(NamedTuple):
         log = (self.shape - 1) * np.log(_positive(x)) - x - math.lgamma(self.shape)
         return np.where((x > 0) | (self.shape == 1), np.exp(log) / self.scale, 0)
 
+    def slope_at(self, s: float) -> float:
+        """Return the density's slope at one positive lag, without the overhead of arrays."""
+        x = s / self.scale
+        log = (self.shape - 1) * math.log(x) - x - math.lgamma(self.shape)
+        return math.exp(log) * ((self.shape - 1) / x - 1) / self.scale**2
+
     def climb(self, q: Ladder, s: FloatArray, order: int, parent: Ladder | None = None) -> Ladder:
         """Add orders above 1, by integrating β(sg)′ = (αβ − s)g or its derivative by α."""
         for k in range(1, order):
@@ -403,12 +409,12 @@ class DoubleGamma(_GammaSum):
     @property
     def peak_time(self) -> float:
         """The lag of the highest value."""
-        return self._extreme(1)
+        return self.lag + _extreme(tuple(self._terms), 1)
 
     @property
     def trough_time(self) -> float:
         """The lag of the lowest value."""
-        return self._extreme(-1)
+        return self.lag + _extreme(tuple(self._terms), -1)
 
     @property
     def _terms(self) -> list[_Term]:
@@ -419,21 +425,24 @@ class DoubleGamma(_GammaSum):
             ),
         ]
 
-    def _extreme(self, sign: int) -> float:
-        from scipy.optimize import brentq
 
-        def slope(s: float) -> float:
-            return sign * float(self._raw(np.array(s), 0, ())[0][-1])
+@lru_cache(maxsize=64)
+def _extreme(terms: tuple[_Term, ...], sign: int) -> float:
+    """Return where a sum of densities, times a sign, is highest. A search asks again and again."""
+    from scipy.optimize import brentq
 
-        # Find the extreme on a grid, and then the zero of the slope between its neighbours.
-        grids = [np.linspace(0, gamma_tail(term.shape, term.scale), 400) for term in self._terms]
-        s = np.unique(grids)
-        best = int(np.argmax(sign * self._raw(s, 0, ())[0][0]))
-        left = max(s[max(best - 1, 0)], 1e-12 * s[1])
-        right = s[min(best + 1, len(s) - 1)]
-        if slope(left) > 0 > slope(right):
-            return self.lag + float(brentq(slope, left, right, xtol=1e-14 * right))
-        return self.lag + float(s[best])
+    def slope(s: float) -> float:
+        return sign * sum(term.weight * term.slope_at(s) for term in terms)
+
+    # Find the extreme on a grid, and then the zero of the slope between its neighbours.
+    ends = [gamma_tail(term.shape, term.scale) for term in terms]
+    s = np.unique(np.outer(ends, np.arange(400) / 399))
+    best = int(np.argmax(sign * sum(term.weight * term.density(s) for term in terms)))
+    left = max(s[max(best - 1, 0)], 1e-12 * s[1])
+    right = s[min(best + 1, len(s) - 1)]
+    if slope(left) > 0 > slope(right):
+        return float(brentq(slope, left, right, xtol=1e-14 * right))
+    return float(s[best])
 
 
 @dataclass(frozen=True)

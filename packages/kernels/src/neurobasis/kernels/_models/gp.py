@@ -56,11 +56,11 @@ from neurobasis.kernels._math.latent.intervals import (
     Label,
     Uncertainty,
     group_profile,
-    interval,
     response_uncertainty,
 )
 from neurobasis.kernels._math.latent.slots import Slots
 from neurobasis.kernels._math.latent.tuning import TUNING
+from neurobasis.kernels._math.profiles import interval
 
 from .latent import (
     SHARED_STATE,

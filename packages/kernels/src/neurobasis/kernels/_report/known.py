@@ -1,10 +1,13 @@
 """The reports of responses to a known input: of one fit, a group, or every voxel."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from neurobasis.core.inference import fdr_p_values
 from neurobasis.core.plotting import new_figure
 from neurobasis.core.report import Report
 from neurobasis.kernels._models.known.free_form import FreeFormFit
@@ -20,7 +23,9 @@ _SAMPLES_SHOWN = 100
 _STRONGEST = 20
 
 
-def response_report(fit: ResponseFit, subtitle: str | None = None) -> Report:
+def response_report(
+    fit: ResponseFit, subtitle: str | None = None, contrasts: pd.DataFrame | None = None
+) -> Report:
     """Describe a response to known events or a known drive."""
     report = Report("Estimated response", subtitle)
     for caution in [*doubts(fit), *cautions(fit.converged, fit.active_bounds).values()]:
@@ -33,12 +38,13 @@ def response_report(fit: ResponseFit, subtitle: str | None = None) -> Report:
     report.table(fit.summary(), f"Intervals are 95%. {PEAK_ADVICE}")
     if fit.ar_order and not fit.prewhitened:
         report.text(
-            "Whitening left no response, leaned on filtered frequencies, or moved the fit further "
-            "than noise can explain. So these are least-squares estimates, with standard errors "
-            "for autoregressive noise."
+            "The data were not prewhitened, as that would have distorted the response. These are "
+            "least-squares estimates, with standard errors for autoregressive noise."
         )
     caption = "A peak height is the response to one event, in the data's units."
     report.section("Amplitudes").table(fit.amplitudes, caption)
+    if contrasts is not None:
+        report.table(contrasts, "Differences of amplitudes in this recording, with uncorrected p.")
     return _add_fit(report, fit)
 
 
@@ -101,8 +107,12 @@ def _add_fit(report: Report, fit: KnownInputFit) -> Report:
     return report
 
 
-def maps_report(maps: ResponseMaps, subtitle: str | None = None) -> Report:
-    """Describe which channels respond, when, and how strongly."""
+def maps_report(
+    maps: ResponseMaps,
+    subtitle: str | None = None,
+    contrasts: Mapping[str, pd.DataFrame] | None = None,
+) -> Report:
+    """Describe which channels respond, when, and how strongly; and any contrasts, by name."""
     report = Report("Response maps", subtitle)
     for caution in map_cautions(maps).values():
         report.warning(caution)
@@ -113,18 +123,20 @@ def maps_report(maps: ResponseMaps, subtitle: str | None = None) -> Report:
         {
             "Family": type(maps.response.kernel).__name__,
             "Searched": ", ".join(ranges) or "nothing: the response is fixed",
-            "Channels": f"{len(table):,}" if maps.space is None else maps.space.describe(),
-            "Responding": f"{len(responding):,}, at a false discovery rate of {maps.fdr:g}",
+            "Responding": f"{len(responding):,} of {len(table):,}",
+            "False discovery rate": maps.fdr,
             "On a bound": f"{responding['at_bound'].sum():,}",
             "Constant": f"{table['p'].isna().sum():,}",
         }
     )
+    if maps.space is not None:
+        report.text(f"The images have {maps.space.describe()}.")
     if responding.empty:
         return report
 
-    def draw(column: str, caption: str, values: pd.DataFrame = table) -> None:
+    def draw(column: str, caption: str, values: pd.DataFrame = table, **style: Any) -> None:
         figure = new_figure(9, 3.4)
-        plot_column(replace(maps, table=values), column, figure.add_subplot())
+        plot_column(replace(maps, table=values), column, figure.add_subplot(), **style)
         report.figure(figure, caption)
 
     timing = ["peak_time"] if maps.bounds else []
@@ -138,11 +150,33 @@ def maps_report(maps: ResponseMaps, subtitle: str | None = None) -> Report:
             plot_spread(maps, name, ax)
         report.figure(figure, "The estimates, and their standard errors.")
 
-    report.section("Peak heights")
-    heights = by_condition("peak_height", maps.conditions)[:MOST_FIGURES]
+    for name, contrast in (contrasts or {}).items():
+        found = fdr_p_values(contrast["p"].to_numpy()) <= maps.fdr
+        counts = [np.sum(found & (sign * contrast["z"] > 0)) for sign in (1, -1)]
+        report.section(f"Contrast: {name}").text(
+            f"Positive in {counts[0]:,} channels and negative in {counts[1]:,}, at a false "
+            f"discovery rate of {maps.fdr:g}."
+        )
+        if found.any():
+            draw(
+                "z",
+                "The difference over its standard error, in those.",
+                contrast[["z"]].where(found[:, None]),
+            )
+
+    # Draw the conditions with the largest responses, on one scale.
+    columns = by_condition("peak_height", maps.conditions)
+    heights = list(responding[columns].abs().mean().nlargest(MOST_FIGURES).index)
+    report.section("Peak heights").text(
+        "The response to one event, in the data's units, in the channels that respond."
+    )
+    if len(heights) < len(columns):
+        report.text(f"These are the {len(heights)} largest of {len(columns)} conditions.")
+    top = responding[heights].abs().max(axis=None)
+    style = {} if maps.space is None else {"vmin": -top, "vmax": top}
     for column in heights:
-        caption = "The response to one event, in the data's units, where a channel responds."
-        draw(column, caption, table[[column, f"{column}_se"]].where(table["responds"]))
+        values = table[[column, f"{column}_se"]].where(table["responds"])
+        draw(column, str(maps.conditions[columns.index(column)]), values, **style)
 
     strongest = responding.nlargest(_STRONGEST, "partial_r2")
     errors = [name + suffix for name in timing for suffix in ("", "_se")]

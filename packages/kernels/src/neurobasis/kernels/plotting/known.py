@@ -25,6 +25,8 @@ _MOST_CURVES = 10
 _MOST_BINS = 40
 #: Up to so many channels are named on an axis.
 _MOST_NAMED = 40
+#: Places a legend where it hides no curve.
+_BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
 
 
 def plot_fit(fit: KnownInputFit, channel: int, ax: Axes | None = None) -> Axes:
@@ -99,7 +101,7 @@ def plot_average(fit: KnownInputFit, channel: int, ax: Axes | None = None) -> Ax
         ax.errorbar(centres, data, errors.filled(np.nan), fmt="o", **style)  # type: ignore[arg-type]
     ax.axvline(0, color="0.8", linewidth=0.8, zorder=0)
     ax.set(xlabel="Time from the onset", ylabel=label)
-    ax.legend(frameon=False, title="Points: data; lines: fit", title_fontsize="small")
+    ax.legend(title="Points: data\nLines: fit", title_fontsize="small", **_BESIDE)
     return ax
 
 
@@ -135,7 +137,7 @@ def plot_bands(
     ax.axhline(0, color="0.8", linewidth=0.8, zorder=0)
     ax.set(xlabel="Response lag", ylabel=label)
     if len(names) > 1:
-        ax.legend(frameon=False)
+        ax.legend(**_BESIDE)
     return ax
 
 

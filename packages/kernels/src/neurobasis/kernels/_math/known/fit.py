@@ -18,8 +18,9 @@ from .noise import NoiseEstimator, Whitener, leans_on_stop_band, noise_change
 from .regression import Projection, Regression
 from .samples import ChannelFits, KnownSettings, Samples, refuse_no_trace, varying_channels
 from .space import SearchSpace
+from .trials import Trials
 from .tuning import TUNING
-from .uncertainty import trace_profiles, uncertainty
+from .uncertainty import Uncertainty, prominence, trace_profiles, uncertainty
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class KnownFit(ChannelFits):
     #: (channels, samples): the fitted response to the input, and the fitted drift.
     signal: FloatArray
     drift: FloatArray
+    prominence: float
     prewhitened: bool
     converged: bool
 
@@ -96,7 +98,10 @@ def fit_known(samples: Samples, response: Response, settings: KnownSettings) -> 
     rivals = searched.other_peaks
     if searched.minimum is found:
         rivals = found.point.problem.other_peaks
-    return _result(optimum, searched.minimum.point, rivals, varying)
+    point = optimum.minimum.point
+    trials = None if order == 0 else Trials.of_response(samples, point.kernel)
+    errors = uncertainty(point, optimum.noise, trials)
+    return _result(optimum, errors, searched.minimum.point, rivals, varying)
 
 
 def _require_trace_of_input(point: Projection) -> None:
@@ -106,12 +111,15 @@ def _require_trace_of_input(point: Projection) -> None:
 
 
 def _result(
-    optimum: _Optimum, searched: Projection, rivals: Sequence[FloatArray], channels: IntArray
+    optimum: _Optimum,
+    errors: Uncertainty,
+    searched: Projection,
+    rivals: Sequence[FloatArray],
+    channels: IntArray,
 ) -> KnownFit:
-    """Add the errors and the measures of fit. Profiles are traced where the search took place."""
+    """Add the profiles and the measures of fit. Profiles are traced where the search took place."""
     minimum, point = optimum.minimum, optimum.minimum.point
     problem, space = point.problem, point.problem.space
-    errors = uncertainty(point, optimum.noise)
     standard_errors, covariance = space.errors(point.theta, errors.covariance)
     signal, drift = point.parts()
     mean = (problem.y.sum(axis=1) / problem.counts)[:, None]
@@ -160,6 +168,7 @@ def _result(
         drift_degrees=problem.degrees,
         n_parameters=float(np.sum(point.X.rank + problem.drift.rank)) + len(space.names),
         ar_coefficients=-optimum.noise.filter[:, 1:],
+        prominence=prominence(amplitudes, errors.noise_variances[:, own], len(space.names)),
         prewhitened=problem.whiten.order > 0,
         converged=minimum.reason != "max_iter" or not space.names,
     )

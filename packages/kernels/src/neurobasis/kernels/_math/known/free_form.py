@@ -27,6 +27,7 @@ from .samples import (
     refuse_no_trace,
     varying_channels,
 )
+from .trials import Trials
 from .tuning import TUNING
 
 #: The sizes of a prior to choose from, as multiples of the smallest.
@@ -83,8 +84,8 @@ def combine(weights: FloatArray, X: FloatArray) -> FloatArray:
     return result
 
 
-def _spans(n_samples: int) -> list[slice]:
-    return [slice(first, first + TUNING.span) for first in range(0, n_samples, TUNING.span)]
+def _spans(stop: int, start: int = 0) -> list[slice]:
+    return [slice(i, min(i + TUNING.span, stop)) for i in range(start, stop, TUNING.span)]
 
 
 def fitted_parts(
@@ -155,6 +156,8 @@ def fit_free_form(
     for row, (i, part) in enumerate(kept):
         mean, root, freedom = likelihoods[row].posterior(prior if smooth else None)
         curves[row] = mean.reshape(shape[1:])
+        if part.trials is not None:
+            root = np.c_[root, likelihoods[row].between_trials(curves[row], part.trials)]
         determined[row] = (part.reached if smooth else part.determined).reshape(shape[1:])
         root = root.reshape(*shape[1:], -1)
         covariance[row] = root.swapaxes(0, 1) @ root.transpose(1, 2, 0)
@@ -186,13 +189,18 @@ def fit_free_form(
 
 def _measure(knots: FloatArray, curves: FloatArray, roots: list[FloatArray]) -> FloatArray:
     """Return the measures of curves, and their spread over draws with these roots of covariance."""
-    normals = np.random.default_rng(0).standard_normal((TUNING.posterior_draws, curves[0].size))
+    size = max(root.shape[2] for root in roots)
+    normals = np.random.default_rng(0).standard_normal((TUNING.posterior_draws, size))
+    measures = curve_measures(knots, curves)
     errors = []
     for block in blocks(len(curves), normals.size, least=1):
         draws = np.array([normals[:, : root.shape[2]] @ root.mT for root in roots[block]])
         draws += curves[block, :, None]
-        errors.append(curve_measures(knots, draws).std(axis=2))
-    return np.stack([curve_measures(knots, curves), np.concatenate(errors)], axis=-1)
+
+        # A draw's undershoot may outgrow its peak, which says nothing of the peak's error.
+        signs = np.where(measures[block, :, 2:] < 0, -1.0, 1.0)
+        errors.append(curve_measures(knots, draws, signs).std(axis=2))
+    return np.stack([measures, np.concatenate(errors)], axis=-1)
 
 
 def _drift_degrees(
@@ -214,6 +222,8 @@ class _Likelihood(NamedTuple):
 
     design: FloatArray
     scores: FloatArray
+    #: (scores, stretches): what the residuals of each stretch of trials contribute to them.
+    scatter: FloatArray
 
     def evidence(self, prior: FloatArray) -> tuple[float, float, FloatArray, FloatArray]:
         """Maximise the log evidence over the size s of a prior with covariance s `prior` `prior`ᵀ.
@@ -241,6 +251,19 @@ class _Likelihood(NamedTuple):
         root = prior @ vectors * np.sqrt(size / (1 + size * values))
         freedom = float(np.sum(size * values / (1 + size * values)))
         return root @ (self.scores @ self.design @ root), root, freedom
+
+    def between_trials(self, curves: FloatArray, trials: Trials) -> FloatArray:
+        """Return a root of the covariance that trials add, if they differ in size or in timing."""
+        roots = []
+        for change in (curves, np.gradient(curves, axis=1)):
+            directions = np.einsum("cl,ck->clk", change, np.eye(len(curves))).reshape(
+                curves.size, -1
+            )
+            weights = np.linalg.pinv(self.design @ directions)
+            excess = trials.excess(weights @ weights.T, weights @ self.scatter)
+            values, vectors = np.linalg.eigh(excess)
+            roots.append(directions @ vectors * np.sqrt(values.clip(0)))
+        return np.hstack(roots)
 
 
 class _Sums(NamedTuple):
@@ -297,6 +320,12 @@ class _LeastSquares:
         self.noise = self._noise(residuals, spans, sums, mixing, order)
         self.densities = self.noise.density(self.bands.centres)
 
+        self.trials = None
+        self.scatter = np.empty((*self.coordinates.shape, 0))
+        if samples.stimulus.labels and order != 0:
+            self.trials = Trials(samples, knots[0])
+            self.scatter = self._scatter(self.trials, sums, mixing)
+
     def _sum_products(self) -> _Sums:
         n_columns, n_terms, n_channels = len(self.X), self.drift.n_terms, len(self.samples.y)
         gram = np.zeros((n_columns, n_columns))
@@ -341,16 +370,33 @@ class _LeastSquares:
 
     def _residuals(self, spans: list[slice], sums: _Sums, mixing: FloatArray) -> FloatArray:
         """Return the residuals in some spans, side by side."""
-        weights = self.coordinates @ mixing
-        drift_weights = sums.with_drift.T - weights @ sums.shared.T
         count = sum(len(self.samples.times[span]) for span in spans)
-        residuals = np.empty((len(weights), count))
-        for span, place in zip(spans, _spans(count), strict=True):
-            y, regressors, present, terms = self._read(span)
-            y -= regressors.T @ weights.T
-            y -= terms.T @ drift_weights[:, present].T
-            residuals[:, place] = y.T
+        residuals = np.empty((len(self.coordinates), count))
+        for place, (left, _) in zip(_spans(count), self._left(spans, sums, mixing), strict=True):
+            residuals[:, place] = left.T
         return residuals
+
+    def _left(
+        self, spans: list[slice], sums: _Sums, mixing: FloatArray
+    ) -> Iterator[tuple[FloatArray, FloatArray]]:
+        """Yield each span's residuals, (samples, channels), and its regressors without drift."""
+        weights = self.coordinates @ mixing
+        for span in spans:
+            y, regressors, present, terms = self._read(span)
+            regressors -= sums.shared[present].T @ terms
+            y -= regressors.T @ weights.T
+            y -= terms.T @ sums.with_drift[present]
+            yield y, regressors
+
+    def _scatter(self, trials: Trials, sums: _Sums, mixing: FloatArray) -> FloatArray:
+        """Return the residuals' coordinates in each stretch: (channels, basis, stretches)."""
+        scatter = np.zeros((len(trials.firsts), len(self.X), len(self.coordinates)))
+        for own, first, stop in zip(
+            scatter, trials.firsts, [*trials.firsts[1:], self.X.shape[1]], strict=True
+        ):
+            for left, regressors in self._left(_spans(stop, first), sums, mixing):
+                own += regressors @ left
+        return (mixing @ scatter).T
 
     def _noise(
         self,
@@ -443,8 +489,9 @@ class _LeastSquares:
     def likelihood(self, channel: int) -> _Likelihood:
         """Whiten one channel's coordinates by their covariance under its noise."""
         factor = np.linalg.cholesky(np.tensordot(self.densities[channel], self.products, 1))
-        whitened = np.linalg.solve(factor, np.c_[self.root, self.coordinates[channel]])
-        return _Likelihood(whitened[:, :-1], whitened[:, -1])
+        parts = np.c_[self.root, self.coordinates[channel], self.scatter[channel]]
+        whitened, size = np.linalg.solve(factor, parts), len(self.X)
+        return _Likelihood(whitened[:, :size], whitened[:, size], whitened[:, size + 1 :])
 
 
 def _condition_scales(stimulus: Stimulus, X: FloatArray) -> FloatArray:
@@ -486,4 +533,29 @@ def _best_prior(
     best = best_of(range(1, len(lengths), 3))
     while (higher := best_of(range(len(lengths))[max(best - 1, 0) : best + 2])) != best:
         best = higher
-    return float(lengths[best]), root(lengths[best]), float(max(evidences(best)))
+    prior = _with_envelope(root(lengths[best]), deciding, scales)
+    return float(lengths[best]), prior, float(max(evidences(best)))
+
+
+def _with_envelope(
+    even: FloatArray, likelihoods: list[_Likelihood], scales: FloatArray
+) -> FloatArray:
+    """Let a prior's size vary slowly along the lags, by EM steps (after Park and Pillow, 2011).
+
+    A size that suits the quiet lags too would shrink a peak by far more than its standard error.
+    """
+    places = np.linspace(0, 1, len(even) // len(scales))
+    blur = np.exp(-0.5 * ((places[:, None] - places) / TUNING.envelope_blur) ** 2)
+    blur /= blur.sum(axis=1, keepdims=True)
+    units = np.where(scales > 0, scales, 1)[:, None]
+    prior = even
+    for _ in range(TUNING.envelope_rounds):
+        # Find each channel's expected square at each lag, as a share of that at all.
+        power = np.zeros(len(places))
+        for likelihood in likelihoods:
+            mean, root, _ = likelihood.posterior(prior)
+            squares = (mean**2 + np.vecdot(root, root)).reshape(len(scales), -1) / units**2
+            power += squares.sum(axis=0) / squares.sum()
+        envelope = np.sqrt(blur @ power / power.mean() + TUNING.least_envelope)
+        prior = np.tile(envelope, len(scales))[:, None] * even
+    return prior

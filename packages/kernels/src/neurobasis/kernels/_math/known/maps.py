@@ -17,6 +17,7 @@ from .family import ReducedFamily
 from .noise import NoiseEstimator, Whitener, doubt_of_noise, leans_on_stop_band, noise_change
 from .samples import KnownSettings, Samples, blocks, members, refuse_no_trace, varying_channels
 from .space import SearchSpace
+from .trials import Trials
 from .tuning import TUNING
 from .voxels import Fits, Projected
 
@@ -195,6 +196,8 @@ class _Part:
             self.of_response[points] = estimator.leverage(absorbed.swapaxes(0, 1), self.n_fitted)
         typical = np.bincount(self.plain_best, self.plain_left**-4).argmax()
         self.typical_signal = columns[typical].sum(axis=0)
+        kernel = self.family.space.kernel(self.family.grid[typical])
+        self.trials = None if order == 0 else Trials.of_response(self.samples, kernel)
 
         # Fit the noise, and find how much of it a fitted signal holds.
         self.partial = np.zeros((len(self.y), estimator.highest))
@@ -352,6 +355,33 @@ class _Part:
 
         return voxels.refine(regress_at(np.arange(len(own)), start), regress_at, self.family)
 
+    def _scatter(self, own: IntArray, fits: Fits, *, whitened: bool) -> voxels.Scatter | None:
+        """Sum the scores of each stretch, in the channels whose single trials can be seen."""
+        n_events = self.samples.stimulus.events.shape[1]
+        if self.trials is None or not n_events:
+            return None
+        ratios = (fits.totals / fits.squares - 1) * self.freedom / n_events
+        chosen = np.flatnonzero(ratios > TUNING.visible_trial**2)
+        k, n_rows = len(self.estimable), fits.jets.shape[1]
+        sums = np.empty((len(chosen), n_rows * k, len(self.trials.firsts)))
+        signals, plain = fits.signals(), self.X.astype(np.float32)
+        stretches = np.eye(len(self.trials.firsts), dtype=np.float32)[self.trials.stretch]
+        for alike in members(self.labels[own[chosen]]):
+            # Express the regressors as weights on the innovations of the group's noise.
+            whiten = self.whiteners[self.labels[own[chosen[alike[0]]]]]
+            drift = Drift(self.samples, self.degrees, whiten) if whitened else self.drift
+            X = drift.remove(whiten(self.X[:, None])) if whitened else whiten.colour(self.X[None])
+            X = np.hstack(X.reshape(k, -1, self.n), dtype=np.float32)
+            for block in blocks(len(alike), k * n_rows * self.n // 4, least=1):
+                some = chosen[alike[block]]
+                residuals = self.y[own[some]] - signals[some] @ plain
+                scores = fits.jets[some].reshape(-1, len(X)) @ X
+                scores = scores.reshape(len(some), -1, self.n)
+                scores *= drift.remove(whiten(residuals[:, None])).astype(np.float32)
+                totals = scores.reshape(-1, self.n) @ stretches
+                sums[alike[block]] = totals.reshape(len(some), n_rows * k, -1)
+        return voxels.Scatter(self.trials, chosen, sums * np.sqrt(self.n / self.freedom))
+
     def _record(
         self,
         found: MapEstimates,
@@ -373,7 +403,8 @@ class _Part:
             coloured = (self.whiteners[label].colour(self.X[None])[0] for label in labels)
             meat = voxels.inner_products(np.array([X @ X.T for X in coloured]), group, fits.jets)
         variance = variance * doubt_of_noise(self.orders[own], self.freedom)
-        covariance = voxels.covariances(fits, family, variance, self.n, meat)
+        scatter = self._scatter(own, fits, whitened=whitened) if responding else None
+        covariance = voxels.covariances(fits, family, variance, self.n, meat, scatter)
 
         # A peak height is an amplitude times the highest response to one event.
         measures = family.measures(fits.theta if responding else fits.theta[:1])
@@ -396,6 +427,7 @@ class _Part:
             return
         values = np.where(space.logged, np.exp(fits.theta * space.logged), fits.theta)
         variances = np.c_[own_variances[:, :p] * values ** (2 * space.logged), variances[:, :2]]
+        variances[:, -1] *= space.logged.any()  # a lag alone leaves the width as it is
 
         # The fitted signal holds noise too, which says nothing about the shape.
         explained = (fits.totals - fits.squares).clip(1e-12)

@@ -15,6 +15,7 @@ import numpy as np
 from neurobasis.core.optimize import Minimum, minimize_newton
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.kernels._families.response import box_width
+from neurobasis.kernels._families.series import TimeSeries
 from neurobasis.kernels._math.coordinates import Coordinates, best_peaks, lag_grid
 
 from .drift import Drift
@@ -97,7 +98,7 @@ class Regression:
             rivals += [draws[i] for i in np.argsort(values)[:2] if np.isfinite(values[i])]
 
         def close(point: Projection, other: Projection) -> bool:
-            unit = np.where(space.logged, 1, box_width(other.kernel))
+            unit = np.where(space.logged, 1, other.width)
             return bool((np.abs(point.theta - other.theta) < TUNING.close * unit).all())
 
         def tolerance(point: Projection) -> float:
@@ -115,7 +116,7 @@ class Regression:
         # best one may have passed over its peaks.
         ends: list[Projection] = []
         best = descend([start, *rivals])
-        if space.lag is not None and box_width(best.kernel) < box_width(space.kernel(start)) / 3:
+        if space.lag is not None and best.width < box_width(space.kernel(start)) / 3:
             best = descend(scan(best.theta))
         distinct = [a for i, a in enumerate(ends) if not any(close(a, b) for b in ends[:i])]
         self.other_peaks = [end.theta for end in distinct[1:]]
@@ -149,11 +150,15 @@ class Regression:
         if len(first) > TUNING.most_kept * len(times) or fewest < 4 * unknowns:
             return None
 
+        # A drive that is denser than the bins is averaged in them too.
         sizes = np.diff(first, append=len(times))
+        origin = times[0] - interval / 2
+        drives = tuple(_in_bins(drive, origin, length) for drive in samples.stimulus.drives)
         averages = replace(
             samples,
             y=np.add.reduceat(samples.y, first, axis=1) / np.maximum(counts, 1),
-            times=times[0] + (length - interval) / 2 + length * bins[first],
+            times=origin + length * (bins[first] + 0.5),
+            stimulus=replace(samples.stimulus, drives=drives),
             seen=counts > 0,
             starts=samples.starts[first],
             run_starts=samples.run_starts[first],
@@ -161,6 +166,19 @@ class Regression:
         )
         coarse = Regression(averages, space, self.degrees)
         return coarse if coarse.total.all() else None
+
+
+def _in_bins(drive: TimeSeries, origin: float, length: float) -> TimeSeries:
+    """Average a drive in bins that start at `origin`, if that leaves far fewer samples."""
+    bins, first = np.unique((drive.times - origin) // length, return_index=True)
+    counts = np.add.reduceat(drive.mask, first, dtype=np.intp)
+    if (
+        len(bins) > TUNING.most_kept * len(drive.times)
+        or np.count_nonzero(counts, axis=0).min() < 2
+    ):
+        return drive
+    sums = np.add.reduceat(np.where(drive.mask, drive.values, 0), first)
+    return TimeSeries(sums / np.maximum(counts, 1), origin + length * (bins + 0.5), counts > 0)
 
 
 class Projection:
@@ -187,6 +205,11 @@ class Projection:
         self.squares = np.vecdot(self.residuals, self.residuals) + 1e-20 * problem.total
         self.penalty = problem.space.penalty(theta)
         self.value = 0.5 * float(problem.counts @ np.log(self.squares)) + self.penalty[0]
+
+    @cached_property
+    def width(self) -> float:
+        """That of a box with the response's height and energy."""
+        return box_width(self.kernel)
 
     @cached_property
     def slopes(self) -> tuple[FloatArray, FloatArray]:

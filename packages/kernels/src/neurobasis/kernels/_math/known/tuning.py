@@ -19,7 +19,7 @@ class Tuning:
     most_kept: float = 0.4
     fewest_averaged: int = 3000
     #: Where there would be more bins than this, they grow, up to a third of a response's width.
-    enough_bins: int = 20_000
+    enough_bins: int = 6000
     #: Keeps the sparse normal equations, scaled to a unit diagonal, from being singular.
     sparse_ridge: float = 1e-11
     #: Events repeat where their regressors correlate this well with themselves, shifted. That is
@@ -74,6 +74,11 @@ class Tuning:
     #: The prior's time scale is the best of so many, on so many of the channels.
     length_scales: int = 12
     deciding_channels: int = 8
+    #: The prior's size follows the responses along the lags: in so many rounds, blurred over this
+    #: share of the lags, and with this share of the mean variance added, for other channels' peaks.
+    envelope_rounds: int = 3
+    envelope_blur: float = 1 / 12
+    least_envelope: float = 0.05
     #: The recording is read in spans of so many samples, which fit the cache and keep BLAS busy.
     span: int = 1024
     #: So many samples, in evenly spread stretches of so many, tell the noise's colour well enough
@@ -131,8 +136,15 @@ class Tuning:
     near_enough: float = 0.1
 
     # The standard errors.
-    #: Serial correlation is measured by moving sums over one in this many of the samples.
-    blocks: int = 20
+    #: Trials are compared in at most so many stretches. More would cut through more responses.
+    most_stretches: int = 32
+    #: The other conditions count as so many further trials of a condition.
+    borrowed_freedom: float = 8.0
+    #: Maps compare the trials of a channel if one event's response reaches this many standard
+    #: errors. Below, sizes that vary by half of their mean add under a quarter to a variance.
+    visible_trial: float = 1.0
+    #: The trials' scatter counts in full once it exceeds the noise's by so many standard errors.
+    clear_excess: float = 2.0
     #: Bounds the memory for the amplitudes' errors.
     values_at_once: int = 2**20
     #: Channels are worked through in blocks of so many values.

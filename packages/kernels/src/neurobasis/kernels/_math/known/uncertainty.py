@@ -4,18 +4,21 @@ In `einsum`, c is a channel, p and q are parameters, i is a condition and n a sa
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import chdtri
 
 from neurobasis.core.optimize import minimize_newton
 from neurobasis.core.typing import BoolArray, FloatArray
 from neurobasis.kernels._families import Kernel
+from neurobasis.kernels._math.profiles import join_walks
 
 from .noise import Whitener, doubt_of_noise
 from .regression import Projection
+from .trials import Trials, effective_count, widening
 from .tuning import TUNING
 
 #: Gives a quantity at some coordinates, with its derivatives by them.
@@ -33,18 +36,21 @@ class Uncertainty(NamedTuple):
     #: coordinates, (channels, conditions, parameters).
     amplitudes: FloatArray
     mixed: FloatArray
+    #: (channels, conditions): the amplitudes' variances under the noise alone.
+    noise_variances: FloatArray
     #: Each channel's innovation variance.
     innovations: FloatArray
     #: The expected squared error of the fitted signal, in units of the mean squared residual.
     signal: float
 
 
-def uncertainty(point: Projection, noise: Whitener) -> Uncertainty:
+def uncertainty(point: Projection, noise: Whitener, trials: Trials | None = None) -> Uncertainty:
     """Propagate the noise to first order, whether or not the fit was whitened by it.
 
     Noise may be correlated between channels, so several channels get the sandwich estimate from
     their scores, summed at each time. So does autoregression over uneven intervals, whose
-    innovations are largest where the whitened regressors are, and may stay correlated.
+    innovations are largest where the whitened regressors are. With `trials`, the errors also allow
+    for what differs between those.
     """
     problem, space, X = point.problem, point.problem.space, point.X
     active = space.active(point.theta)
@@ -74,39 +80,42 @@ def uncertainty(point: Projection, noise: Whitener) -> Uncertainty:
     weights = problem.counts / point.squares
     influence = inverse @ J * weights[:, None, None]  # (channels, parameters, samples)
 
-    # The parameters' covariance comes from the noise, and from the priors.
-    if n_channels > 1 or uneven:
-        scores = np.einsum("cpn,cn->pn", influence, scaled)
-    else:
-        scores = influence[0] * np.sqrt(variance[0])
-    widened = scores * np.sqrt(_inflation(scores))[:, None] if uneven else scores
-    from_noise = widened @ widened.T
-    spread = from_noise + inverse * (point.penalty[2][free] + floor) @ inverse
-    covariance = np.zeros((len(free), len(free)))
-    covariance[np.ix_(free, free)] = spread
+    # A fit shrinks the residuals that weigh most, so restore those (MacKinnon and White, 1985).
+    if uneven:
+        slopes = point.slopes[0][:, free]
+        leverage = np.sum(inverse @ slopes * slopes, axis=1) * weights[:, None]
+        for _, direct, columns in _batches(point):
+            leverage += np.sum(direct * columns, axis=1)
+        typical = leverage.sum(axis=1, keepdims=True) / problem.counts[:, None]
+        scaled *= (1 - typical) / (1 - np.minimum(leverage, 0.75))
+        shares = leverage * scaled**2
+        scaled *= np.sqrt(widening(effective_count(shares)))[:, None]
 
-    # An amplitude varies with the response, and with the noise directly. Under the noise that
-    # whitened the fit, the two parts are independent.
-    mixed = np.zeros((*X.inverse.shape[:2], len(free)))
-    mixed[:, :, free] = -absorbed.mT @ spread
-    amplitudes = absorbed.mT @ spread @ absorbed
+    # The parameters' covariance comes from the noise, and from the priors.
+    scores = np.einsum("cpn,cn->pn", influence, scaled)
+    typical = scores if n_channels > 1 or uneven else influence[0] * np.sqrt(variance[0])
+    from_noise = typical @ typical.T
+    spread = from_noise + inverse * (point.penalty[2][free] + floor) @ inverse
     signal = np.sum(from_noise * information)
-    if not (coloured or uneven):
-        amplitudes += variance[:, None, None] * X.inverse
+
+    # An amplitude also varies with the noise directly. Under the noise that whitened the fit, that
+    # is independent of the response's error.
+    amplitudes = variance[:, None, None] * X.inverse
+    shared = np.zeros(absorbed.mT.shape)
+    n_conditions = amplitudes.shape[1]
+    sums = np.zeros((n_channels, n_conditions, 0 if trials is None else len(trials.firsts)))
+    plain = not (coloured or uneven)
+    if plain:
         signal += weights @ (variance * X.rank)
-        return Uncertainty(covariance, amplitudes, mixed, innovation_variance, float(signal))
 
     # Otherwise write out each amplitude's weights on the innovations, a few conditions at a time.
-    n_conditions = amplitudes.shape[1]
-    batch = max(TUNING.values_at_once // scaled.size, 1)
-    shared = np.empty(absorbed.mT.shape)
-    inflation = np.ones(amplitudes.shape[:2])
-    for first in range(0, n_conditions, batch):
-        part = slice(first, first + batch)
-        rows = X.inverse[:, part]
-        direct = X.combine(rows)  # (channels, conditions, samples)
+    for part, direct, columns in () if plain and trials is None else _batches(point):
         if coloured:
             direct = noise.colour(problem.whiten.transpose(direct))
+        if trials is not None:
+            sums[:, part] = trials.sums(direct * scaled[:, None])
+        if plain:
+            continue
         weighted = direct * (scaled[:, None] ** 2 if uneven else variance[:, None, None])
         shared[:, part] = weighted @ influence.mT
 
@@ -114,32 +123,58 @@ def uncertainty(point: Projection, noise: Whitener) -> Uncertainty:
         if coloured:
             weighted = problem.whiten(noise.restore(weighted).swapaxes(0, 1)).swapaxes(0, 1)
         weighted = problem.drift.remove(weighted.swapaxes(0, 1)).swapaxes(0, 1)
-        amplitudes[:, part] += X.regress(weighted)
-        units = np.broadcast_to(np.eye(rows.shape[1], n_conditions, first), rows.shape)
-        own = np.vecdot(weighted, X.combine(units))
-        if uneven:
-            direct = direct * scaled[:, None]
-            inflation[:, part] = _inflation(direct - absorbed[:, :, part].mT @ scores)
-            own *= _inflation(direct)
-        signal += weights @ own.sum(axis=1)
-    mixed[:, :, free] += shared
+        amplitudes[:, part] = X.regress(weighted)
+        signal += weights @ np.vecdot(weighted, columns).sum(axis=1)
+
+    # The amplitudes move with the response too.
+    direct_part = amplitudes.copy()
     through = shared @ absorbed
-    amplitudes -= through + through.mT
-    amplitudes *= np.sqrt(inflation[:, :, None] * inflation[:, None])
-    return Uncertainty(covariance, amplitudes, mixed, innovation_variance, float(signal))
+    amplitudes += absorbed.mT @ spread @ absorbed - through - through.mT
+    noise_variances = np.einsum("cii->ci", amplitudes).copy()
+
+    # Add what the trials show. The levels of a drive, which follow the conditions, are left out.
+    if trials is not None:
+        own = slice(len(trials.shares))
+        amplitudes[:, own, own] += trials.excess(direct_part[:, own, own], sums[:, own])
+        excess = trials.excess(from_noise, trials.sums(scores), pooled=True)
+        amplitudes += absorbed.mT @ excess @ absorbed
+        spread += excess
+
+    covariance = np.zeros((len(free), len(free)))
+    covariance[np.ix_(free, free)] = spread
+    mixed = np.zeros((*X.inverse.shape[:2], len(free)))
+    mixed[:, :, free] = shared - absorbed.mT @ spread
+    return Uncertainty(
+        covariance, amplitudes, mixed, noise_variances, innovation_variance, float(signal)
+    )
 
 
-def _inflation(scores: FloatArray) -> FloatArray:
-    """Return the factor, at least 1, by which serial correlation raises the variance of a sum.
+def prominence(amplitudes: FloatArray, variances: FloatArray, n_free: int) -> float:
+    """Return how far amplitudes stand out, where noise alone rarely gives more than 1."""
+    known = ~np.isnan(amplitudes)
+    if not known.any():
+        return 0.0
+    scores = amplitudes[known] ** 2 / np.maximum(variances[known], 1e-200)
 
-    Moving sums give the estimate of Newey and West (1987).
+    # The level is strict because the search has picked the shape that suits the noise best.
+    together = chdtri(len(scores) + n_free, 0.005)
+    alone = chdtri(1 + n_free, 0.005 / len(scores))
+    return float(max(scores.sum() / together, scores.max() / alone))
+
+
+def _batches(point: Projection) -> Iterator[tuple[slice, FloatArray, FloatArray]]:
+    """Yield a few conditions, their amplitudes' weights on the samples, and their regressors.
+
+    Both arrays are (channels, conditions, samples), whitened as the fit is.
     """
-    width = max(scores.shape[-1] // TUNING.blocks, 1)
-    sums = np.cumsum(np.pad(scores, [(0, 0)] * (scores.ndim - 1) + [(width, width)]), axis=-1)
-    joint = np.sum((sums[..., width:] - sums[..., :-width]) ** 2, axis=-1) / width
-    apart = np.sum(scores**2, axis=-1)
-    factors: FloatArray = np.divide(joint, apart, np.ones_like(apart), where=joint > apart)
-    return factors
+    X = point.X
+    n_conditions = X.inverse.shape[1]
+    size = max(TUNING.values_at_once // point.residuals.size, 1)
+    for first in range(0, n_conditions, size):
+        part = slice(first, first + size)
+        rows = X.inverse[:, part]
+        units = np.broadcast_to(np.eye(rows.shape[1], n_conditions, first), rows.shape)
+        yield part, X.combine(rows), X.combine(units)
 
 
 def trace_profiles(
@@ -185,8 +220,8 @@ def trace_profiles(
     profiles = {}
     for i, (name, quantity) in enumerate(quantities.items()):
         ends = (space.lower[i], space.upper[i]) if i < len(theta) else (-np.inf, np.inf)
-        points = [p for peak in peaks for p in _walk(peak, quantity, best.value, scales[i], ends)]
-        values, roots = np.array(sorted(points)).T
+        walks = [_walk(peak, quantity, best.value, scales[i], ends) for peak in peaks]
+        values, roots = join_walks(walks)
         values = np.clip(values + quantity(theta)[0] - quantity(best.theta)[0], *ends)
         if i < len(theta):
             values = np.clip(np.exp(values) if space.logged[i] else values, *space.limits[:, i])
@@ -195,15 +230,6 @@ def trace_profiles(
         rise = space.kernel(theta).peak_time - theta[space.lag]
         profiles["peak_time"] = profiles["lag"] + [rise, 0]
     return profiles
-
-
-def interval(profile: FloatArray, z: float) -> tuple[float, float]:
-    """Return the lowest and the highest value whose deviance is at most z²."""
-    values, roots = profile[:, 0], np.sqrt(profile[:, 1])
-    first, last = np.flatnonzero(roots <= max(z, roots.min()))[[0, -1]]
-    pairs = [first, max(first - 1, 0)], [last, min(last + 1, len(roots) - 1)]
-    low, high = (float(np.interp(z, roots[pair], values[pair])) for pair in pairs)
-    return low, high
 
 
 def whole_ranges(

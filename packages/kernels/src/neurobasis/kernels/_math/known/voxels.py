@@ -14,6 +14,7 @@ from neurobasis.core.typing import FloatArray, IntArray
 
 from .family import ReducedFamily
 from .samples import blocks
+from .trials import Trials
 from .tuning import TUNING
 
 
@@ -276,8 +277,22 @@ def _secant(curvature: FloatArray, step: FloatArray, change: FloatArray) -> Floa
     return np.asarray(curvature + new[:, None] * new[:, :, None] - old[:, None] * old[:, :, None])
 
 
+class Scatter(NamedTuple):
+    """What the trials of some channels show."""
+
+    trials: Trials
+    chosen: IntArray
+    #: (chosen, (1 + p) k, stretches): the residuals' products with regressors and derivatives.
+    sums: FloatArray
+
+
 def covariances(
-    fits: Fits, family: ReducedFamily, variance: FloatArray, n_samples: int, meat: FloatArray | None
+    fits: Fits,
+    family: ReducedFamily,
+    variance: FloatArray,
+    n_samples: int,
+    meat: FloatArray | None,
+    scatter: Scatter | None,
 ) -> FloatArray:
     """Return the covariance of each channel's coordinates and amplitudes: (v, p + k, p + k).
 
@@ -298,17 +313,33 @@ def covariances(
         apart[:, :p, :p] = (inverse - from_prior) * weight
         apart[:, p:, p:] = fits.inverse
     else:
-        slopes = np.zeros((len(variance), p, 1 + p, k))
-        slopes[:, :, 0] = -fits.absorbed.mT
-        slopes[:, np.arange(p), 1 + np.arange(p)] = fits.amplitudes[:, None]
-        influence = np.zeros((len(variance), p + k, (1 + p) * k))
-        influence[:, :p] = weight * inverse @ slopes.reshape(len(variance), p, (1 + p) * k)
-        influence[:, p:, :k] = fits.inverse
+        influence = _influence(fits, weight * inverse)
         apart = influence @ meat.reshape(len(variance), (1 + p) * k, -1) @ influence.mT
     apart *= variance[:, None, None]
+    if scatter is not None:
+        trials, chosen, sums = scatter
+        sums = _influence(fits.take(chosen), (weight * inverse)[chosen]) @ sums
+        for part, pooled in ((slice(p), True), (slice(p, None), False)):
+            own = chosen, part, part
+            apart[own] += trials.excess(apart[own], sums[:, part], pooled=pooled)
     apart[:, :p, :p] += from_prior
 
     # The amplitudes also move with the response.
     apart[:, p:] -= fits.absorbed @ apart[:, :p]
     apart[:, :, p:] -= apart[:, :, :p] @ fits.absorbed.mT
     return apart
+
+
+def _influence(fits: Fits, inverse: FloatArray) -> FloatArray:
+    """Return how products with the regressors and their derivatives move the estimates.
+
+    The result is (v, p + k, (1 + p) k). `inverse` is that of the coordinates' inner products.
+    """
+    count, k, p = fits.absorbed.shape
+    slopes = np.zeros((count, p, 1 + p, k))
+    slopes[:, :, 0] = -fits.absorbed.mT
+    slopes[:, np.arange(p), 1 + np.arange(p)] = fits.amplitudes[:, None]
+    influence = np.zeros((count, p + k, (1 + p) * k))
+    influence[:, :p] = inverse @ slopes.reshape(count, p, (1 + p) * k)
+    influence[:, p:, :k] = fits.inverse
+    return influence

@@ -1,9 +1,4 @@
-"""The uncertainty of the responses: profiles of the posterior around each of its peaks.
-
-A *profile* is an array (2, points): values of one parameter in increasing order, and at each the
-root of twice the drop in log posterior, with all other parameters refitted. That root counts
-standard deviations, so an interval spans the values at which it is below a normal quantile.
-"""
+"""The uncertainty of the responses: profiles of the posterior around each of its peaks."""
 
 import math
 from collections.abc import Hashable
@@ -14,6 +9,7 @@ from scipy.special import ndtr, stdtrit
 
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
+from neurobasis.kernels._math.profiles import Point, join_walks
 
 from .data_term import descend
 from .gp import GPFit, Peak
@@ -22,8 +18,6 @@ from .tuning import TUNING
 
 #: The modality, the participant or None for the group, and the parameter.
 Label: TypeAlias = tuple[Hashable, Hashable, str]
-#: A coordinate, and its root.
-Point: TypeAlias = tuple[float, float]
 
 #: The standard deviations at which a parabola is tabulated. No interval reaches the outermost.
 _DEVIATIONS = np.r_[-8.0, np.arange(-4, 4.1, 0.25), 8.0]
@@ -93,19 +87,6 @@ def group_profile(mean: float, error: float, n_participants: int, *, positive: b
     return np.array([values, np.abs(_DEVIATIONS)])
 
 
-def interval(profile: FloatArray, deviations: float) -> tuple[float, float]:
-    """Return the least and the greatest value at which a profile is within some deviations."""
-    values, roots = profile
-    inside = np.flatnonzero(roots <= deviations)
-    if not len(inside) or np.isnan(values).any():
-        return math.nan, math.nan
-    limits = []
-    for last, beyond in ((inside[0], inside[0] - 1), (inside[-1], inside[-1] + 1)):
-        pair = [last, beyond] if 0 <= beyond < len(values) else [last]
-        limits.append(float(np.interp(deviations, roots[pair], values[pair])))
-    return limits[0], limits[1]
-
-
 def _laplace(peak: Peak) -> tuple[FloatArray, FloatArray]:
     """Return how all of x follows each coordinate of θ, and θ's covariance."""
     objective = peak.point.problem
@@ -153,16 +134,17 @@ def _profile(
     best = peaks[0].point
     slots = best.problem.slots
     width = slots.upper[at] - slots.lower[at]
-    points: list[Point] = []
+    walks = []
     for peak in peaks:
         root = math.sqrt(2 * (peak.point.value - best.value))
-        points.append((peak.point.theta[at], root))
+        points: list[Point] = [(peak.point.theta[at], root)]
         for side in (-1, 1):
             if side * (peak.point.theta[at] - best.theta[at]) >= 0:
                 stride = side * np.fmin(2 * error, width / TUNING.profile_points)
                 follow = path if peak.point is best else np.zeros_like(path)
                 points += _walk(peak, best.value, at, stride, follow, error, max_iter)
-    return np.array(sorted(points)).T
+        walks.append(points)
+    return join_walks(walks)
 
 
 def _walk(

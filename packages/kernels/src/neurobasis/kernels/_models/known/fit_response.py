@@ -37,7 +37,6 @@ from .result import (
     doubts,
     event_table,
     of_all_channels,
-    prominence,
     warn_of_missed,
 )
 
@@ -115,7 +114,8 @@ def fit_response(
         `FreeForm`, trials that are under twice as long as its lags get an intercept alone.
     noise : "ar", "white" or int, default "ar"
         Autoregressive over successive samples, of an order up to 30 that BIC chooses for each
-        channel; white; or of the given order. See ``ResponseFit.prewhitened``.
+        channel; or of the given order. See ``ResponseFit.prewhitened``. The errors then also allow
+        for trials that differ. "white" gives plain least squares, with its usual errors.
     edges : {"extend", "drop"}, default "extend"
         Use every sample, or only those that `Response.valid` admits.
     channels : sequence, optional
@@ -232,6 +232,7 @@ def _fit(experiment: Experiment, response: Response, settings: KnownSettings) ->
         events=event_table(samples.stimulus),
         segments=segments,
         n_parameters=fit.n_with_noise,
+        prominence=fit.prominence,
     )
 
 
@@ -290,7 +291,7 @@ def fit_unless_in_milliseconds(
     except ValueError:
         refuse_if_beaten(0)
         raise
-    refuse_if_beaten(prominence(result))
+    refuse_if_beaten(result.prominence)
     return result
 
 
@@ -344,7 +345,7 @@ def _prominence_in(
             confounds=experiment.confounds[rows],
             domains=(np.array(experiment.domains) / divisors.recording).tolist(),
         )
-        return prominence(fit(rival, response, wary))
+        return fit(rival, response, wary).prominence
     except ValueError:
         return 0.0
 

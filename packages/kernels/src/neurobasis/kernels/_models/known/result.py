@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import chdtri, ndtr, ndtri
+from scipy.special import ndtr, ndtri
 
 from neurobasis.core.archive import Saveable, StoredState
 from neurobasis.core.checks import check_number
@@ -23,7 +23,8 @@ from neurobasis.kernels._families.series import TimeSeries, increasing
 from neurobasis.kernels._inputs.known import Inputs, join_clocks
 from neurobasis.kernels._math.known.noise import Whitener
 from neurobasis.kernels._math.known.samples import ChannelFits, Samples, Stimulus, dense, positions
-from neurobasis.kernels._math.known.uncertainty import interval, whole_ranges
+from neurobasis.kernels._math.known.uncertainty import prominence, whole_ranges
+from neurobasis.kernels._math.profiles import interval
 from neurobasis.kernels._math.shapes import kernel_measures
 from neurobasis.kernels._models.summary import parameter_table
 
@@ -272,6 +273,8 @@ def _add_what_version_1_lacks(state: dict[str, Any]) -> None:
     state["events"] = None
     state["segments"] = np.where(state["valid"], 0, -1)
     state["n_parameters"] = float("nan")
+    values, errors = state["amplitudes"][["amplitude", "standard_error"]].to_numpy().T
+    state["prominence"] = prominence(values, errors**2, len(state["bounds"]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -286,7 +289,8 @@ class ResponseFit(KnownInputFit):
         What the fit was allowed to change.
     standard_errors : dict
         For each free parameter, ``"peak_time"`` and ``"fwhm"``. A parameter on a bound has NaN,
-        and counts as known in the errors of the others.
+        and counts as known in the errors of the others. All errors allow for trials that differ in
+        size or timing, unless the noise was declared white.
     covariance : DataFrame
         Of the free parameters.
     amplitudes : DataFrame
@@ -331,6 +335,9 @@ class ResponseFit(KnownInputFit):
         The number of each time's run or window; −1 where it is not valid.
     n_parameters : float
         Of the response, the amplitudes, the drift, the confounds and the noise.
+    prominence : float
+        How far the amplitudes stand out from the noise. Noise alone rarely gives more than 1, and
+        up to that the fit warns.
     """
 
     kernel: Kernel
@@ -353,6 +360,7 @@ class ResponseFit(KnownInputFit):
     events: pd.DataFrame | None = field(default=None, repr=False)
     segments: IntArray = field(default_factory=lambda: np.zeros(0, np.intp), repr=False)
     n_parameters: float = field(default=np.nan, repr=False)
+    prominence: float = field(default=np.nan, repr=False)
 
     _stored_state = StoredState(upgrades=[_add_what_version_1_lacks])
 
@@ -386,7 +394,10 @@ class ResponseFit(KnownInputFit):
         free = self.response.free_parameters
         table = parameter_table(self.kernel, free, self.standard_errors, self.active_bounds, level)
         z = float(ndtri((1 + level) / 2))
-        intervals = {name: interval(profile, z) for name, profile in self.profiles.items()}
+        intervals = {}
+        for name, profile in self.profiles.items():
+            roots = np.sqrt(profile[:, 1])
+            intervals[name] = interval(np.array([profile[:, 0], roots]), max(z, roots.min()))
         if intervals and doubts(self):
             intervals = whole_ranges(self.kernel, self.bounds)
         for name, limits in intervals.items():
@@ -454,19 +465,6 @@ class ResponseFit(KnownInputFit):
         response_report(self).save(path)
 
 
-def prominence(fit: ResponseFit) -> float:
-    """Return how far the amplitudes stand out, where noise alone rarely gives more than 1."""
-    table = fit.amplitudes.dropna(subset="amplitude")
-    if table.empty:
-        return 0.0
-    scores = (table.amplitude / table.standard_error) ** 2
-    free = len(fit.response.free_parameters)
-    # The level is strict because the search has picked the shape that suits the noise best.
-    together = chdtri(len(table) + free, 0.005)
-    alone = chdtri(1 + free, 0.005 / len(table))
-    return float(max(scores.sum() / together, scores.max() / alone))
-
-
 def doubts(fit: ResponseFit) -> list[str]:
     """Say so if a shape was fitted to what may be noise alone."""
     if not fit.response.free_parameters or fit.amplitudes.amplitude.isna().all():
@@ -475,4 +473,4 @@ def doubts(fit: ResponseFit) -> list[str]:
         "No amplitude stands out from the noise, so the response's parameters and their errors "
         "may mean nothing. Check that times and onsets share a clock and the kernel's unit."
     )
-    return [] if prominence(fit) > 1 else [message]
+    return [] if fit.prominence > 1 else [message]
