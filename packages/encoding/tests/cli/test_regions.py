@@ -93,6 +93,7 @@ def test_a_group_of_one_table_and_its_report_where_nothing_is_found(table, monke
     t = found["group_correlation_t"]
     assert_allclose(drawn.call_args.args[1], t.where(t > 0), rtol=1e-4)
     assert drawn.call_args.kwargs["caption"].startswith("Nothing is significant")
+    assert "No p can reach 0.05" in Path("out/report.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -43,9 +43,9 @@ def build_report(
     report = Report("Banded ridge encoding model").section("Summary")
     if result is not None:
         view, delays = plotting.view_of(result), result.delays
+        if scores is None:
+            scores = result.summary().rename(columns=lambda c: c.replace("delta_cv_r2_", "unique_"))
         table = scores
-        if table is None:
-            table = result.summary().rename(columns=lambda c: c.replace("delta_cv_r2_", "unique_"))
         for notice in result.provenance["notices"]:
             report.warning(notice)
     elif ridge is not None:
@@ -77,8 +77,14 @@ def build_report(
         style: dict[str, Any] = {} if mesh is None else {"mesh": mesh}
         draw = partial(plotting.plot_preferred_band, view, **style)
         _add(report, draw, "The band with the largest share.", (10, 5))
-        draw = partial(plotting.plot_band_comparison, view)
-        _add(report, draw, "Each point is a response.", (5, 4.5))
+        strongest = np.sort(np.argsort(-np.nansum(view.by_band, axis=0), kind="stable")[:2])
+        draw = partial(plotting.plot_band_comparison, view, *np.take(view.bands, strongest))
+        _add(
+            report,
+            draw,
+            "The two bands with the largest shares. Each point is a response.",
+            (5, 4.5),
+        )
     if ridge is not None and len(delays) > 1 and np.isfinite(ridge.alpha_).any():
         draw = partial(plotting.plot_delay_weights, ridge, tr=tr)
         caption = "The size of the weights, whatever their sign, in the best 100 responses."
@@ -101,7 +107,7 @@ def _of_estimator(
     """Return what is shown of an estimator: its `scores` on new data, or else its tuning."""
     view = plotting.view_of(ridge)
     if scores is None:
-        table = pd.DataFrame({"tuning_r2": ridge.cv_r2_, "alpha": ridge.alpha_})
+        table = pd.DataFrame({"tuning_r2": ridge.cv_r2_, "alpha": ridge.alpha_}, view.names)
         return view, table.rename_axis("response")
     view = view._replace(
         r2=scores["r2"].to_numpy(),
@@ -117,6 +123,7 @@ def _describe_prediction(
 ) -> None:
     report.section("Prediction")
     shown = table.filter(regex=_SHOWN_COLUMNS)
+    shown = shown.round(dict.fromkeys(shown.columns.difference(["q", "alpha"]), 3))
     if view.space is None:
         draw = partial(plotting.plot_r2_map, view)
         _add(report, draw, "Negative values have the colour of 0.", (8, 4.5))
@@ -174,6 +181,8 @@ def group_report(
         if "q_stimulus" in table:
             facts["Significant over subjects and the stimulus"] = int(table["significant"].count())
         report.section(label).facts(facts)
+        if LEVEL * (1 + len(test.null_maxima)) < 1:
+            report.warning(f"No p can reach {LEVEL} with so few subjects or draws.")
 
         statistic = "F" if "F" in table else "t"
         passed = table["p_corrected"] <= LEVEL

@@ -254,7 +254,8 @@ def plot_delay_weights(
     for k, part in enumerate(np.split(coef, np.cumsum(ridge._widths)[:-1], axis=1)):
         power = np.mean(part.reshape(len(best), len(order), -1) ** 2, axis=(0, 2))
         lines += ax.plot(times, np.sqrt(power[order]), marker="o", color=_color(k))
-    ax.legend(lines, map(_plain, ridge.bands_), frameon=False)
+    labels = map(_plain, ridge.bands_)
+    ax.legend(lines, labels, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     ax.set(xlabel="Delay (s)" if tr else "Delay (samples)", ylabel="RMS weight", ylim=(0, None))
     ax.set_xticks(times[:: math.ceil(len(times) / 10)])
     return ax

@@ -105,7 +105,7 @@ def _condition_weights(
 
     They are what the model predicts for a condition that lasts, which spares it all of `coef_`.
     """
-    weights = {}
+    weights: dict[str, FloatArray] = {}
     for position, (name, band) in enumerate(study.bands.items()):
         columns = [f"weight_{name}_{quote(condition, safe='')}" for condition in band.names]
         if (

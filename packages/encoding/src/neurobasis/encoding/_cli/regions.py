@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from nibabel import cifti2
 
 from neurobasis.core.checks import listing
+from neurobasis.core.extras import import_extra
 from neurobasis.core.images import ImageSpace, expand_paths, natural_key
 from neurobasis.core.tables import label_column, name_key, numeric_columns, read_table
 
@@ -114,10 +114,11 @@ def _in_order_of_time(rows: pd.DataFrame) -> pd.DataFrame:
     return rows
 
 
-def _image(rows: pd.DataFrame, regions: list[str]) -> cifti2.Cifti2Image:
+def _image(rows: pd.DataFrame, regions: list[str]) -> Any:
     """Return a run as parcels without a place. A region may be missing, but not in part."""
     values = numeric_columns(rows, regions, allow_missing=True)
     numeric_columns(rows, np.compress(~np.isnan(values).all(axis=0), regions))
+    cifti2 = import_extra("nibabel.cifti2", "images")
     no_voxels = [np.empty((0, 3), int)] * len(regions)
     parcels = cifti2.ParcelsAxis(regions, no_voxels, [{}] * len(regions))
     volumes = cifti2.ScalarAxis([""] * len(values))  # A SeriesAxis would claim a repetition time.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from neurobasis.core.images import clean_runs, confound_bases, confound_matrix, run_codes
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
@@ -92,7 +92,7 @@ def centre_in_runs(values: FloatArray, columns: BoolArray, runs: ArrayLike | Non
     return np.where(columns, clean_runs(values, runs), values)
 
 
-def columns_of_runs(tables: Sequence[Any], codes: IntArray) -> FloatArray:
+def columns_of_runs(tables: Sequence[Any], codes: NDArray[np.intp]) -> FloatArray:
     """Turn each run's mean and its own table into columns that are 0 in all other runs."""
     matrix = np.column_stack([np.ones(len(codes)), confound_matrix(tables, codes)])
     columns = np.hstack([matrix * (codes == run)[:, None] for run in range(codes.max() + 1)])

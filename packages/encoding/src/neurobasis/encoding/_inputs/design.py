@@ -108,7 +108,7 @@ def feature_sets_design(
         Unpenalised columns. Each training set regresses them out of features and responses, and
         they are centred in each run if the responses are. A list has an array, DataFrame or file
         for each run, such as its confounds and drifts, which that run loses together with its
-        mean by its own coefficients. So it does any column that is 0 in all other runs.
+        mean, by its own coefficients. So does a column that is 0 in all other runs.
     precomputed : bool, default False
         Whether each band is a positive semi-definite (n_samples, n_samples) kernel.
     stimuli : array of shape (n_samples,), optional

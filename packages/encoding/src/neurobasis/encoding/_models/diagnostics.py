@@ -57,25 +57,28 @@ def summarise_selection(
     }
 
 
-def saturation_notice(summaries: Mapping[str, Mapping[str, Any]]) -> str | None:
-    """Name the saturated models, the direction and the remedy."""
+def saturation_notice(summaries: Mapping[str, Mapping[str, Any]], *, automatic: bool) -> str | None:
+    """Name the saturated models, the direction and the remedy. The alphas may be `automatic`."""
     parts = []
     for model, summary in summaries.items():
         if summary["share_at_grid_max"] >= _SATURATED:
-            end = f"the largest, {summary['alpha_grid_max']:.3g} (no signal, or add larger alphas)"
+            end = f"the largest, {summary['alpha_grid_max']:.3g}"
+            remedy = "no signal, or add larger alphas"
         elif summary["share_at_grid_min"] >= _SATURATED:
-            end = f"the smallest, {summary['alpha_grid_min']:.3g} (add smaller alphas)"
+            end, remedy = f"the smallest, {summary['alpha_grid_min']:.3g}", "add smaller alphas"
         else:
-            end = "the two ends (widen the grid, or use alphas='auto')"
+            end, remedy = "the two ends", "widen the grid, or use alphas='auto'"
+        if automatic:  # The command has no other alphas.
+            remedy = "no signal or a very clear one; the adaptive search suits both"
         if summary["saturated"]:
-            parts.append(f"{model}: {end}")
+            parts.append(f"{model}: {end} ({remedy})")
     return f"The selected alphas are saturated at {'; '.join(parts)}." if parts else None
 
 
-def warn_of_selection(summaries: Mapping[str, Mapping[str, Any]]) -> list[str]:
+def warn_of_selection(summaries: Mapping[str, Mapping[str, Any]], *, automatic: bool) -> list[str]:
     """Warn of saturation and of poor predictions, and return what was said."""
     notices = []
-    saturation = saturation_notice(summaries)
+    saturation = saturation_notice(summaries, automatic=automatic)
     if saturation is not None:
         notices.append(saturation)
     median = summaries["full"]["median_r2"]

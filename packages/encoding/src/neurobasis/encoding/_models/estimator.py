@@ -336,9 +336,10 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         (grid,) = settings.tuning.models
         alphas = np.unique([candidate.alpha for candidate in grid])
         selected, _ = candidate_values(grid, fit.chosen)
-        is_wide = settings.tuning.averaged and isinstance(self.alphas, str)
+        automatic = isinstance(self.alphas, str)
+        is_wide = settings.tuning.averaged and automatic
         summary = summarise_selection(alphas, selected, fit.cv_r2, is_wide=is_wide)
-        notice = saturation_notice({"this model": summary})
+        notice = saturation_notice({"this model": summary}, automatic=automatic)
         if notice and len(responses.usable) >= _FEWEST_TO_WARN and not settings.tuning.share_alpha:
             warnings.warn(notice, SelectionWarning, stacklevel=2)
 
@@ -519,7 +520,8 @@ class BandedRidgeCV(Saveable, RegressorMixin, BaseEstimator):  # type: ignore[mi
         -------
         DataFrame
             A row for each response: mse, correlation, r2, and each band's share of r2 as
-            split_r2_<band>.
+            split_r2_<band>. An error in the mean, as in a raw run at a new level, lowers r2 and
+            all shares alike.
         """
         observed, parts, _ = self._held_out(X, y, runs, nuisance)
         return score_table(observed, parts)

@@ -411,7 +411,8 @@ def run_banded_ridge(
         index = index.rename("response")
     scores = dict(zip(model.model_names, found.models, strict=True))
 
-    is_wide = model.tuning.averaged and model.provenance["alpha_origin"] == "auto"
+    automatic = model.provenance["alpha_origin"] == "auto"
+    is_wide = model.tuning.averaged and automatic
 
     # What every model has, by its name.
     metrics, candidates, inner_scores, summaries = {}, {}, {}, {}
@@ -448,7 +449,7 @@ def run_banded_ridge(
         "weight_retention": model.retention.weights,
         "r2_baseline": "training mean" if model.against_intercepts else "mean of all rows",
         **_describe_work(found.work, model),
-        "notices": model.provenance["notices"] + warn_of_selection(summaries),
+        "notices": model.provenance["notices"] + warn_of_selection(summaries, automatic=automatic),
     }
     return BandedRidgeResult(
         metrics=metrics.pop("full"),
