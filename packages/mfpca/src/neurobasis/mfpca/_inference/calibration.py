@@ -1,7 +1,7 @@
 """Whether the model's uncertainty holds on curves that it has not seen."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,12 +17,9 @@ from neurobasis.core.typing import FloatArray, PathLike
 from neurobasis.mfpca._inputs.curves import Curves
 from neurobasis.mfpca._inputs.timeaxis import TimeAxis
 from neurobasis.mfpca._math.conditioning import (
-    Conditioner,
-    Posterior,
-    condition_in_parts,
     is_definite,
+    leave_each_out,
 )
-from neurobasis.mfpca._math.covariance import compact
 from neurobasis.mfpca._math.factors import FactorModel
 from neurobasis.mfpca._math.outliers import screen
 from neurobasis.mfpca._math.sample import Sample
@@ -183,19 +180,11 @@ def _cross_validate(fit: SparseMFPCA, sample: Sample, fold: Fold) -> _HeldOut:
 
 def _evaluate(model: FactorModel, sample: Sample, ids: pd.Index) -> _HeldOut:
     """Predict each observation from the rest of its curve."""
-    screened, alone = screen(model, sample), model.joint()
-    if model.group_loadings is not None:
-        alone = replace(alone, loadings=compact(alone.loadings))
-    residuals, logdets, distances = [], [], []
-    for some, posterior in condition_in_parts(alone, screened.sound, ids):
-        residuals.append(Conditioner(some, model.basis).left_out_residuals(alone, posterior))
-        logdets.append(posterior.logdet)
-        distances.append(posterior.distance)
-    distance, sizes = np.concatenate(distances), screened.sound.sizes
-    whole = Posterior(np.empty(0), np.empty(0), np.concatenate(logdets), distance)
+    screened = screen(model, sample)
+    errors, variances, whole = leave_each_out(model, screened.sound, ids)
+    sizes = screened.sound.sizes
 
     # The measurement error's part of each variance follows the size of the prediction.
-    errors, variances = np.concatenate(residuals, axis=1)
     growth = model.error_factors(sample.values - errors) ** 2
     noise = model.error.diagonal() * model.basis.error_scales(sample.times) ** 2
     errors /= np.sqrt(variances + np.minimum(noise, variances) * (growth - 1))
@@ -204,5 +193,5 @@ def _evaluate(model: FactorModel, sample: Sample, ids: pd.Index) -> _HeldOut:
     row, channel, z, _ = screened.outliers
     errors[row, channel] = np.where(np.isinf(z), np.nan, z.clip(-_LARGEST_ERROR, _LARGEST_ERROR))
     seen = sizes > 0
-    ratios, losses = distance[seen] / sizes[seen], screened.losses(model, whole)[seen]
+    ratios, losses = whole.distance[seen] / sizes[seen], screened.losses(model, whole)[seen]
     return _HeldOut(sample.times, errors, ratios, losses)

@@ -9,6 +9,7 @@ factors that a group's curves share, then each curve's own factors.
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from neurobasis.core.memory import require_memory
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.mfpca._math.basis import Basis
-from neurobasis.mfpca._math.factors import FactorModel
+from neurobasis.mfpca._math.factors import FactorModel, compact
 from neurobasis.mfpca._math.levels import Coordinates, Levels, Residuals
 from neurobasis.mfpca._math.matrices import combine, diagonal, error_precisions, invert, mix
 from neurobasis.mfpca._math.sample import Sample
@@ -483,6 +484,25 @@ def condition(
             "added_noise='auto', or channel_weights='variance' if the units differ widely."
         )
     return found
+
+
+def leave_each_out(
+    model: FactorModel, sample: Sample, ids: Sequence[object]
+) -> tuple[FloatArray, FloatArray, Posterior]:
+    """Predict each value from the rest of its curve, taking each curve by itself.
+
+    Return the errors and their variances, both (rows, channels), and the curves' densities.
+    """
+    alone = model.joint()
+    if model.group_loadings is not None:
+        alone = replace(alone, loadings=compact(alone.loadings))
+    residuals, densities = [], []
+    for some, posterior in condition_in_parts(alone, sample, ids):
+        residuals.append(Conditioner(some, model.basis).left_out_residuals(alone, posterior))
+        densities.append([posterior.logdet, posterior.distance])
+    errors, variances = np.concatenate(residuals, axis=1)
+    logdet, distance = np.concatenate(densities, axis=1)
+    return errors, variances, Posterior(np.empty(0), np.empty(0), logdet, distance)
 
 
 def condition_in_parts(

@@ -192,6 +192,32 @@ def divide_variance(
     return [shared, own]
 
 
+def recorrelate(data: Statistics, error: FloatArray) -> FloatArray:
+    """Return the error covariance with the correlation of what no spline can follow.
+
+    The error's correlation was fitted while it still held the remainder, whose channels may be far
+    more alike. Curves with more times than splines show the error alone, in their residuals.
+    """
+    size, scales = data.basis.size, np.sqrt(error.diagonal())
+    pattern = max(data.patterns, key=lambda each: len(each.seen))
+    longest = np.argsort(-pattern.counts, kind="stable")[: TUNING.correlation_curves]
+    longest = longest[pattern.counts[longest] > size]
+    if len(error) == 1 or len(pattern.seen) < len(error) or not len(longest):
+        return error
+
+    # Least squares for each curve. The ridge serves the splines that lie in a gap.
+    bands = pattern.shares[data.design[pattern.curves][longest]] @ pattern.bands
+    grams = data.basis.unfold(bands) + TUNING.floor * bands.max() * np.eye(size)
+    cross = pattern.cross[longest]
+    scatter = (pattern.squares[longest] - cross @ np.linalg.solve(grams, cross.mT)).sum(axis=0)
+
+    # The fitted error counts as a few further residuals.
+    scatter += TUNING.correlation_prior * len(error) * error
+    ratios = scales / np.sqrt(scatter.diagonal())
+    correlated: FloatArray = (scatter + scatter.T) / 2 * np.outer(ratios, ratios)
+    return correlated
+
+
 def joint_root(
     remainders: FloatArray, doubts: FloatArray, error: FloatArray, loadings: FloatArray
 ) -> FloatArray:
@@ -214,9 +240,3 @@ def joint_root(
     values, vectors = np.linalg.eigh(covariance / np.outer(units, units))
     root: FloatArray = units[:, None] * vectors * np.sqrt(values.clip(0))
     return root[:, ::-1].reshape(n_channels, size, -1)
-
-
-def compact(loadings: FloatArray) -> FloatArray:
-    """Return loadings of the same covariance, with no more columns than coefficients."""
-    root: FloatArray = np.linalg.qr(np.concatenate(loadings).T).R.T
-    return root.reshape(*loadings.shape[:2], -1)

@@ -5,15 +5,13 @@ bands are too narrow where the errors are large. So the logarithm of the error's
 broken line in time. Curves with the same times still share their weights, and so one design.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import fdtrc
 
 from neurobasis.core.typing import FloatArray, IntArray
-from neurobasis.mfpca._math.conditioning import Conditioner, condition_in_parts
-from neurobasis.mfpca._math.covariance import compact
+from neurobasis.mfpca._math.conditioning import leave_each_out
 from neurobasis.mfpca._math.factors import FactorModel
 from neurobasis.mfpca._math.matrices import membership
 from neurobasis.mfpca._math.outliers import LeftOutErrors, without_effects
@@ -41,13 +39,8 @@ def refine_profile(model: FactorModel, sound: Sample, rough: LeftOutErrors) -> F
         return None
 
     # Predict each value from the rest of its curve, under the whole model.
-    sample, alone = without_effects(model, sound.take(curves)), model.joint()
-    alone = replace(alone, loadings=compact(alone.loadings))
-    parts = [
-        Conditioner(some, model.basis).left_out_residuals(alone, posterior)
-        for some, posterior in condition_in_parts(alone, sample, range(len(sample)))
-    ]
-    errors, variances = np.concatenate(parts, axis=1)
+    sample = without_effects(model, sound.take(curves))
+    errors, variances, _ = leave_each_out(model, sample, range(len(sample)))
     spreads = np.sqrt(variances)
     return _refined(model, curve, times, LeftOutErrors(rough.rows, errors / spreads, spreads))
 

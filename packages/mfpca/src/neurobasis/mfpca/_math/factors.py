@@ -170,3 +170,9 @@ def balancing_weights(variances: FloatArray) -> FloatArray:
 def geometric_mean(values: FloatArray) -> float:
     """Return the geometric mean of all entries (``scipy.stats`` is slow to import)."""
     return float(np.exp(np.log(values).mean()))
+
+
+def compact(loadings: FloatArray) -> FloatArray:
+    """Return loadings of the same covariance, with no more columns than coefficients."""
+    root: FloatArray = np.linalg.qr(np.concatenate(loadings).T).R.T
+    return root.reshape(*loadings.shape[:2], -1)

@@ -12,9 +12,14 @@ from neurobasis.core.memory import require_memory
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.mfpca._math.basis import Basis
-from neurobasis.mfpca._math.covariance import compact, divide_variance, fit_remainder, joint_root
+from neurobasis.mfpca._math.covariance import (
+    divide_variance,
+    fit_remainder,
+    joint_root,
+    recorrelate,
+)
 from neurobasis.mfpca._math.error_profile import refine_profile
-from neurobasis.mfpca._math.factors import FactorModel, FitFailure, balancing_weights
+from neurobasis.mfpca._math.factors import FactorModel, FitFailure, balancing_weights, compact
 from neurobasis.mfpca._math.gaps import bridge, find_gaps
 from neurobasis.mfpca._math.outliers import (
     Outliers,
@@ -312,6 +317,9 @@ class _Round:
             doubt = self.modes * state.variance[..., level].sum(axis=2)[:, None] @ self.modes.mT
             root = joint_root(remainder, doubt, error, kept)
             loadings.append(compact(np.dstack([kept, root[..., :width]])) * scale)
+
+        if self.settings.error is None:
+            error = recorrelate(self.data, error)
 
         proven = state.evidence > TUNING.proven_evidence
         known = known * scale @ self.to_effects

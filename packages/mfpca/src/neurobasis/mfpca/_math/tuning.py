@@ -93,6 +93,10 @@ class Tuning:
     #: The most designs times squared factors that it is fitted to, and the least curves or groups.
     remainder_effort: float = 5e5
     least_remainder_units: int = 30
+    #: The error's own correlation comes from the residuals of this many curves, and from the fitted
+    #: error, which counts as so many residuals for each channel.
+    correlation_curves: int = 100
+    correlation_prior: float = 10.0
     #: Of many channels it keeps at least this many functions, and two for each value of a curve.
     least_width: int = 128
 
