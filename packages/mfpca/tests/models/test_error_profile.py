@@ -1,4 +1,4 @@
-"""Errors whose size changes over time."""
+"""The errors' size over time, and their correlation between channels."""
 
 import numpy as np
 import pytest
@@ -94,3 +94,14 @@ def test_loss_and_scores_equal_the_dense_formulas_after_loading(on_grid, tmp_pat
         scores.append(fit.eigenvalues_ * (functions @ np.linalg.solve(sigma, residuals)))
     assert_allclose(fit.transform(new), scores, atol=1e-8)
     assert fit.log_loss(new) == pytest.approx(np.mean(losses) - np.log1p(-model.gross_share))
+
+
+def test_fine_detail_that_the_channels_share_is_not_taken_for_correlated_errors():
+    rng = np.random.default_rng(0)
+    times = np.linspace(0, 1, 200)
+    waves = np.cos(np.pi * np.outer(np.arange(60), times)) / np.arange(1, 61)[:, None]
+    values = (rng.normal(size=(40, 60)) @ waves)[..., None] + rng.normal(0, 0.05, (40, 200, 2))
+    curves = Curves.from_matrix(values, times)
+    fit = SparseMFPCA().fit(curves[:20])
+    assert_allclose(fit.measurement_error_ / 0.05**2, np.eye(2), atol=0.2)
+    assert fit.calibration(curves[20:]).coverage == pytest.approx(0.95, abs=0.02)

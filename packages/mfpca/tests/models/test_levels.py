@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 from mfpca_reference import real
 from numpy.testing import assert_allclose
 
@@ -22,8 +23,26 @@ def test_subjects_of_high_rank_do_not_inflate_the_trials_components():
 
     within = (trials - trials.mean(axis=1, keepdims=True)).reshape(80, -1)[:, :-1]
     expected = np.linalg.svd(within, compute_uv=False)[:2] ** 2 / (70 * 40)
-    # With fewer subjects than directions, maximum likelihood is low by up to one trial in eight.
-    assert_allclose(fit.eigenvalues_[:2], expected, rtol=0.15)
+    assert_allclose(fit.eigenvalues_[:2], expected, rtol=0.04)
+
+
+@pytest.mark.parametrize("n_subjects", [8, 30])
+def test_two_visits_give_the_variance_of_their_differences(n_subjects):
+    """Subjects vary along 12 directions, and their visits along the first two of those."""
+    rng = np.random.default_rng(0)
+    times = np.linspace(0, 1, 41)
+    waves = np.sqrt(2) * np.cos(np.pi * np.outer(np.arange(1, 13), times))
+    subjects = rng.normal(size=(n_subjects, 1, 12)) * 1.5 / np.sqrt(np.arange(1, 13))
+    visits = rng.normal(size=(n_subjects, 2, 2)) * [1, 0.5]
+    values = (subjects @ waves + visits @ waves[:2]).reshape(-1, 41)
+    values += rng.normal(0, 0.2, values.shape)
+    curves = Curves.from_matrix(values, times, groups=np.arange(len(values)) // 2)
+
+    fit = SparseMFPCA(levels=2).fit(curves)
+
+    differences = visits[:, 0] - visits[:, 1]
+    expected = np.linalg.eigvalsh(differences.T @ differences / (2 * n_subjects))[::-1]
+    assert_allclose(fit.eigenvalues_[:2], expected, rtol=0.08)
 
 
 def test_levels_that_vary_along_the_same_functions_are_told_apart():

@@ -290,7 +290,11 @@ def _describe_effect(column: str, term: str, variables: pd.DataFrame) -> str:
     """Say which way a factor's contrast points: 'arm[T.b]' becomes 'arm: b minus a'."""
     if term == INTERCEPT:
         return "mean"
-    if term in variables and column.startswith(f"{term}[T."):
-        level = column.removeprefix(f"{term}[T.").removesuffix("]")
-        return f"{term}: {level} minus {variables[term].cat.categories[0]}"
-    return column
+    name = term[2:-1] if term.startswith("C(") else term
+    if name not in variables or not column.startswith(f"{term}[T."):
+        return column
+    level = column.removeprefix(f"{term}[T.").removesuffix("]")
+    reference = variables[name].astype("category").cat.categories[0]
+    if variables[name].dtype == float:  # C() has made a factor of codes such as 0, 1 and 2.
+        level, reference = f"{float(level):.15g}", f"{reference:.15g}"
+    return f"{name}: {level} minus {reference}"

@@ -173,11 +173,12 @@ def divide_variance(
     both. These and the predictors' `known` functions have the shape (channels, size, terms).
     """
     shared, own = levels
-    if not shared.size + own.size:
+    n_contrasts = len(data) - int(groups.max() + 1)
+    if not shared.size + own.size or not n_contrasts:
         return levels
     kept, lent = np.sqrt([1 - TUNING.first_lent, TUNING.first_lent])
     shared, own = np.dstack([kept * shared, lent * own]), np.dstack([kept * own, lent * shared])
-    last = slice(-own.shape[2], None)
+    last, grouping = slice(-own.shape[2], None), data.grouping(groups)
 
     for _ in range(TUNING.dividing_steps):
         # Condition the factors on the curves.
@@ -186,9 +187,18 @@ def divide_variance(
         between = factors.group_mean.T @ factors.group_mean + factors.group_doubt
         within = second_moments(data, factors, groups).sum(axis=0)[last, last]
 
+        # Only contrasts within a group count for the curves' level. The groups' functions were
+        # fitted to the groups' averages, which would pull it down or leave it their variance.
+        sums = grouping.members @ factors.mean[:, last]
+        gains = combine(grouping.designs, factors.gain)
+        doubts = combine(grouping.designs, factors.covariance)
+        doubts += gains @ factors.group_covariance @ gains.mT
+        within -= (sums.T / grouping.sizes[grouping.kind]) @ sums
+        within -= combine((grouping.counts / grouping.sizes)[None], doubts)[0]
+
         # Move their covariance into the loadings, so that the factors are white again.
         shared = shared @ np.linalg.cholesky(between / len(factors.group_mean))
-        own = own @ np.linalg.cholesky(within / len(data))
+        own = own @ np.linalg.cholesky(within / n_contrasts)
     return [shared, own]
 
 
