@@ -13,7 +13,7 @@ from neurobasis.core.cli import main
 from neurobasis.core.outputs import fit_folder
 from neurobasis.core.plotting import new_figure
 from neurobasis.core.tables import read_table
-from neurobasis.mfpca import Curves, plotting, select_sparse_mfpca_bandwidths
+from neurobasis.mfpca import Curves, SparseMFPCA, plotting, select_sparse_mfpca_bandwidths
 
 
 def axes():
@@ -160,3 +160,36 @@ def test_fit_command_on_real_patients(tmp_path):
 def test_qualify_command(tmp_path):
     assert main(["mfpca", "qualify", "--out", str(tmp_path / "evidence.json")]) == 0
     assert json.loads((tmp_path / "evidence.json").read_text())["passed"] is True
+
+
+def test_fit_command_leaves_out_curves_without_a_covariate_and_names_coded_levels(tmp_path, capsys):
+    table = pd.read_csv(DATA / "scenario_b.csv")
+    number = pd.factorize(table["curve"])[0]
+    table["site"] = np.where(number < 3, np.nan, number % 3)
+    table["x"] += 5 * (table["site"] == 2)
+    table.to_csv(tmp_path / "t.csv", index=False)
+    options = "--curve curve --time t --channels x --formula C(site)"
+    assert run(tmp_path / "t.csv", tmp_path / "out", options) == 0
+    printed = capsys.readouterr().out
+    assert "curves without site: 3" in printed
+    assert "For site: 2 minus 0, the simultaneous 95% band of x leaves zero over 100%" in printed
+    assert len(read_table(tmp_path / "out" / "scores.tsv")) == 45
+    effects = read_table(tmp_path / "out" / "effects.tsv")["effect"].unique().tolist()
+    assert effects == ["mean", "site: 1 minus 0", "site: 2 minus 0"]
+
+    # In Python every curve must get a score, so the error gives the line that leaves them out.
+    read = {"curve": "curve", "time": "t", "channels": "x"}
+    curves = Curves.from_table(table, covariates="site", **read)
+    with pytest.raises(ValueError, match=r"3 of 48 curves have no 'site'.*\['site'\].notna\(\)\]"):
+        SparseMFPCA(formula="site").fit(curves)
+    assert len(curves[curves.covariates["site"].notna()]) == 45
+    assert Curves.from_table(table, covariates=None, log=None, **read).covariates is None
+
+
+def test_the_report_of_a_large_fit_takes_no_refit(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(1000, 1)) + rng.normal(size=(1000, 40))
+    fit = SparseMFPCA().fit(Curves.from_matrix(values, np.arange(40)))
+    monkeypatch.delattr(SparseMFPCA, "_refit")
+    fit.report(tmp_path / "page.html")
+    assert "From 750 of the fitted curves" in (tmp_path / "page.html").read_text(encoding="utf-8")

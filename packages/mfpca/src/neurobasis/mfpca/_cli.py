@@ -44,7 +44,7 @@ def fit(
     ] = None,
     formula: Annotated[
         str | None,
-        typer.Option(metavar="TERMS", help="Effects to estimate and test, as in 'arm + age'."),
+        typer.Option(metavar="TERMS", help="Effects to test, as in 'arm + age + C(site)'."),
     ] = None,
     levels: Annotated[
         int, typer.Option(metavar="1|2", min=1, max=2, help="2 gives the groups components too.")
@@ -96,10 +96,10 @@ def fit(
             since_first=since_first,
         )
 
+        curves, incomplete = _complete(curves)
         grid = None if limits is None else _grid(curves, limits)
-        print_understood(
-            _understood(rows, curves, grid, [*labels, time, *covariates], _split(channels))
-        )
+        keys = [*labels, time, *covariates]
+        print_understood(_understood(rows, curves, grid, keys, _split(channels), incomplete))
         if components is not None and components.is_integer():
             components = int(components)
         model = SparseMFPCA(
@@ -153,12 +153,25 @@ def qualify(
         raise typer.Exit(1)
 
 
+def _complete(curves: Curves) -> tuple[Curves, list[str]]:
+    """Return the curves that have every covariate, and say how many lack each."""
+    if curves.covariates is None:
+        return curves, []
+    missing = curves.covariates.isna()
+    notes = [f"curves without {name}: {n:,}" for name, n in missing.sum().items() if n]
+    is_complete = ~missing.any(axis=1)
+    if not is_complete.any():
+        raise ValueError(f"No curve has all columns of the formula ({'; '.join(notes)}).")
+    return curves[is_complete], notes
+
+
 def _understood(
     rows: pd.DataFrame,
     curves: Curves,
     grid: FloatArray | None,
     keys: list[str],
     channels: list[str],
+    incomplete: list[str],
 ) -> dict[str, str]:
     """Say what the table gave and what is left out. `keys` name the curve, group and time."""
     import numpy as np
@@ -171,14 +184,14 @@ def _understood(
         "Table": describe_table(rows),
         "Curves": f"{len(curves):,}, by {', '.join(map(str, curves.ids.names))}",
         "Groups": "" if curves.groups is None else f"{len(set(curves.groups)):,}",
-        "Covariates": "" if curves.covariates is None else ", ".join(curves.covariates),
+        "Covariates": "" if curves.covariates is None else _covariate_kinds(curves.covariates),
         "Time": curves.axis.label,
         "Channels": ", ".join(f"{name} ({count:,} values)" for name, count in counts),
     }
     if len(curves.times):
         facts["Time"] += f", from {curves.axis.span(curves.times.min(), curves.times.max())}"
 
-    left_out = []
+    left_out = [*incomplete]
     empty = np.isnan(numeric_columns(rows, channels, allow_missing=True)).all(axis=1).sum()
     if empty:
         left_out.append(f"rows without a value: {empty:,}")
@@ -191,6 +204,17 @@ def _understood(
         more = f" and {len(unused) - _MOST_NAMES} more" if len(unused) > _MOST_NAMES else ""
         left_out.append(f"columns: {', '.join(unused[:_MOST_NAMES])}{more}")
     return facts | {"Left out": "; ".join(left_out)}
+
+
+def _covariate_kinds(covariates: pd.DataFrame) -> str:
+    """Name each covariate with its levels or its range, so that codes are not taken for amounts."""
+    kinds = []
+    for name, column in covariates.items():
+        if column.dtype.kind == "f":
+            kinds.append(f"{name} (numbers from {column.min():g} to {column.max():g})")
+        else:
+            kinds.append(f"{name} ({column.nunique():,} levels)")
+    return ", ".join(kinds)
 
 
 def _covariates(formula: str | None) -> list[str]:

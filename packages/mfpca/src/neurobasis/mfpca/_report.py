@@ -14,11 +14,10 @@ from neurobasis.core.typing import FloatArray
 from neurobasis.mfpca import plotting
 from neurobasis.mfpca._datasets import SimulatedCurves
 from neurobasis.mfpca._inference.bands import Bands
-from neurobasis.mfpca._inference.calibration import Calibration, calibrate_folds
+from neurobasis.mfpca._inference.calibration import Calibration
 from neurobasis.mfpca._inference.effects import EffectTest, effect_bands, effect_test
 from neurobasis.mfpca._inference.selection import BandwidthSelection
 from neurobasis.mfpca._inputs.curves import Curves
-from neurobasis.mfpca._inputs.settings import curve_folds
 from neurobasis.mfpca._models.estimator import SparseMFPCA
 
 _WIDTH = 9.0  # inches
@@ -26,7 +25,9 @@ _MOST_CHANNELS = 12  # that are drawn
 _MOST_MODES = 3  # components that are drawn as modes of variation
 _MOST_SHARES = 5  # of variance, that are named
 _MOST_OUTLIERS = 20  # that are listed
-_ENOUGH_HELD_OUT = 10_000  # observations, after which the calibration takes no further fold
+_LEAST_MODE = 0.05  # share of its level's variance, below which a later component is not drawn
+_MOST_REFITTED = 10_000  # observations, up to which the calibration refits in folds
+_MOST_CHECKED = 30_000  # observations, that it otherwise takes
 
 
 class Effects(NamedTuple):
@@ -69,14 +70,21 @@ def findings(fit: SparseMFPCA, effects: Effects | None) -> list[str]:
     shares = _shares(fit.explained_variance_ratio_)
     if hasattr(fit, "group_variance_share_"):
         lines += [
-            f"The {len(fit.group_ids_):,} groups differ by {fit.group_variance_share_:.1%} of "
-            "the variance, and the curves within a group by the rest.",
+            f"Of the curves' variance, {fit.group_variance_share_:.1%} lies between the "
+            f"{len(fit.group_ids_):,} groups, and the rest within them.",
             f"Between groups, components explain {_shares(fit.group_explained_variance_ratio_)}",
             f"Within groups, components explain {shares}",
         ]
     else:
         lines.append(f"Variance explained by {fit.n_components_} component(s): {shares}")
 
+    if fit.model_.basis.error_profile is not None:
+        scales = fit.model_.basis.error_scales(fit.grid_)
+        ratio = np.max(scales.max(axis=0) / scales.min(axis=0))
+        lines.append(
+            f"The error's SD changes {ratio:.1f}-fold over time, and the fit weighs the values "
+            "accordingly."
+        )
     if len(getattr(fit, "outliers_", ())):
         n_codes = fit.outliers_["is_code"].sum()
         lines.append(
@@ -92,19 +100,30 @@ def _shares(shares: FloatArray) -> str:
 
 
 def _effect_finding(test: EffectTest) -> str:
-    """Give a term's p-value, and its estimate where that is clearest."""
+    """Give a term's p-value, and say where its effects' bands leave zero."""
     bands = test.bands
-    ratios = np.abs(bands.estimate) / np.where(
-        bands.standard_error > 0, bands.standard_error, np.inf
-    )
-    at = effect, node, channel = np.unravel_index(ratios.argmax(), ratios.shape)
-    time = bands.axis.text(bands.times[node], float(np.ptp(bands.times)))
-    return (
+    text = (
         f"Effect of {test.term}: p = {test.p:.2g} for the whole curve, from {test.n_units:,} "
-        f"independent units. It is clearest in {bands.channels[channel]} at {bands.axis.name} "
-        f"{time}: {bands.estimate[at]:.3g} ({bands.ids[effect]}; simultaneous 95% band "
-        f"{bands.lower[at]:.3g} to {bands.upper[at]:.3g})."
+        "independent units."
     )
+    is_clear = (bands.lower > 0) | (bands.upper < 0)
+    if not is_clear.any():
+        return f"{text} The simultaneous 95% band holds zero at all times."
+
+    extent = float(np.ptp(bands.times))
+    for effect in np.flatnonzero(is_clear.any(axis=(1, 2))):
+        # The clearest point has the largest t.
+        errors = bands.standard_error[effect]
+        ratios = np.abs(bands.estimate[effect]) / np.where(errors > 0, errors, np.inf)
+        node, channel = np.unravel_index(ratios.argmax(), ratios.shape)
+        at = effect, node, channel
+        text += (
+            f" For {bands.ids[effect]}, the simultaneous 95% band of {bands.channels[channel]} "
+            f"leaves zero over {is_clear[effect, :, channel].mean():.0%} of the range, most "
+            f"clearly at {bands.axis.name} {bands.axis.text(bands.times[node], extent)}: "
+            f"{bands.estimate[at]:.3g} ({bands.lower[at]:.3g} to {bands.upper[at]:.3g})."
+        )
+    return text
 
 
 def effect_report(test: EffectTest) -> Report:
@@ -139,7 +158,7 @@ def fit_report(fit: SparseMFPCA, effects: Effects | None, subtitle: str | None =
     report.section("Fitted curves")
     paths = [partial(plotting.plot_paths, fit, None, a) for a in channels]
     _draw(report, paths, "Observations, and latent curves with 95% pointwise bands.")
-    if len(channels) == 2:
+    if [name[-1:].lower() for name in channels] == ["x", "y"]:  # a position, such as gaze
         caption = "Both channels as a path from the square, with 95% ellipses at six times."
         _draw(report, [partial(plotting.plot_planar_paths, fit)], caption, height=4.5)
 
@@ -150,11 +169,11 @@ def fit_report(fit: SparseMFPCA, effects: Effects | None, subtitle: str | None =
             max_rows=_MOST_OUTLIERS,
         )
 
-    report.section("Held-out calibration")
+    report.section("Calibration")
     try:
         calibration, note = _quick_calibration(fit)
     except ValueError as failure:
-        report.warning(f"The curves could not be cross-validated. {failure}")
+        report.warning(f"The curves could not be checked. {failure}")
     else:
         _add_calibration(report.text(note), calibration)
 
@@ -174,17 +193,27 @@ def _add_components(report: Report, fit: SparseMFPCA, channels: Sequence[str]) -
     if hasattr(fit, "group_eigenvalues_"):
         section, centre = "Components within groups", "their group's mean"
         report.section("Components between groups")
-        for k in range(1, min(len(fit.group_eigenvalues_), _MOST_MODES) + 1):
-            modes = [partial(plotting.plot_modes, fit, k, a, groups=True) for a in channels]
-            _draw(report, modes, f"How the groups differ from the mean: component {k}.")
+        _add_modes(report, fit, channels, "How the groups differ from the mean.", groups=True)
 
     report.section(section)
     overview = [partial(plotting.plot_scree, fit), partial(plotting.plot_scores, fit)]
     _draw(report, overview, f"Shares of the latent variance about {centre}, and the first scores.")
-    for k in range(1, min(fit.n_components_, _MOST_MODES) + 1):
-        modes = [partial(plotting.plot_modes, fit, k, a) for a in channels]
-        _draw(report, modes, f"How the curves differ from {centre}: component {k}.")
+    _add_modes(report, fit, channels, f"How the curves differ from {centre}.", groups=False)
     report.table(fit.variance_table())
+
+
+def _add_modes(
+    report: Report, fit: SparseMFPCA, channels: Sequence[str], caption: str, *, groups: bool
+) -> None:
+    """Draw the leading components of one level side by side, with a row for each channel."""
+    shares = fit.group_explained_variance_ratio_ if groups else fit.explained_variance_ratio_
+    count = max(np.count_nonzero(shares[:_MOST_MODES] >= _LEAST_MODE), 1)
+    modes = [
+        partial(plotting.plot_modes, fit, k + 1, a, groups=groups)
+        for a in channels
+        for k in range(count)
+    ]
+    _draw(report, modes, caption, across=count if count > 1 else None)
 
 
 def _add_covariance(report: Report, fit: SparseMFPCA, channels: Sequence[str]) -> None:
@@ -194,9 +223,11 @@ def _add_covariance(report: Report, fit: SparseMFPCA, channels: Sequence[str]) -
         pairs.append((channels[0], channels[1]))
     surfaces = [partial(plotting.plot_covariance, fit, pair) for pair in pairs]
     within = " within a group" if hasattr(fit, "group_eigenvalues_") else ""
-    design = partial(plotting.plot_design, fit.curves_)
-    caption = f"The covariance of the latent curves{within}, and the pairs of times that inform it."
-    _draw(report, [*surfaces, design], caption)
+    caption = f"The covariance of the latent curves{within}"
+    if fit.curves_.sample.shared_times is None:
+        surfaces.append(partial(plotting.plot_design, fit.curves_))
+        caption += ", and the pairs of times that inform it"
+    _draw(report, surfaces, f"{caption}.")
 
     error = pd.DataFrame(fit.measurement_error_, fit.curves_.channels, fit.curves_.channels)
     report.table(error.rename_axis("channel"), "The covariance of the measurement error.")
@@ -205,16 +236,19 @@ def _add_covariance(report: Report, fit: SparseMFPCA, channels: Sequence[str]) -
 
 
 def _quick_calibration(fit: SparseMFPCA) -> tuple[Calibration, str]:
-    """Cross-validate as many folds as hold enough observations, since each one costs a fit."""
-    folds = curve_folds(fit.curves_, fit.cv, fit.random_state)
-    sizes = fit._domain().training_sample().sizes
-    held_out = np.cumsum([sizes[fold.test].sum() for fold in folds])
-    used = folds[: np.searchsorted(held_out, _ENOUGH_HELD_OUT) + 1]
-    calibration = calibrate_folds(fit, used, 0.95)
-    note = f"From {calibration.n_curves:,} held-out curves, in {len(used)} of {len(folds)} folds."
-    if len(used) < len(folds):
-        note += " The fit's method calibration() takes them all."
-    return calibration, note
+    """Cross-validate a small fit. A large one is hardly changed by any one value, and slow."""
+    n_observations = fit.curves_.sample.sizes.sum()
+    if n_observations <= _MOST_REFITTED:
+        calibration = fit.calibration()
+        return calibration, f"From {calibration.n_curves:,} curves, each held out of the fit."
+
+    n_curves = math.ceil(len(fit.curves_) * min(_MOST_CHECKED / n_observations, 1))
+    chosen = np.linspace(0, len(fit.curves_) - 1, n_curves).round().astype(int)
+    calibration = fit.calibration(fit.curves_[chosen])
+    return calibration, (
+        f"From {calibration.n_curves:,} of the fitted curves, which is somewhat optimistic. In "
+        "Python, the fit's method calibration() holds each curve out of the fit."
+    )
 
 
 def _channel_table(fit: SparseMFPCA) -> pd.DataFrame:
@@ -300,11 +334,11 @@ def _add_calibration(report: Report, calibration: Calibration) -> None:
         {
             "Squared distance per observation (1 if calibrated)": calibration.ratio,
             f"Coverage of {calibration.level:.0%} intervals": f"{calibration.coverage:.1%}",
-            "Held-out loss": calibration.loss,
+            "Loss": calibration.loss,
         }
     )
     caption = (
-        "Each observation of a held-out curve is predicted from the rest of that curve. Bars are "
+        "Each observation is predicted from the rest of its curve. Bars are "
         "one binomial standard error."
     )
     _draw(report, [partial(plotting.plot_calibration, calibration)], caption)
@@ -312,10 +346,15 @@ def _add_calibration(report: Report, calibration: Calibration) -> None:
 
 
 def _draw(
-    report: Report, plots: Sequence[Callable[..., Any]], caption: str, height: float = 3.0
+    report: Report,
+    plots: Sequence[Callable[..., Any]],
+    caption: str,
+    height: float = 3.0,
+    across: int | None = None,
 ) -> None:
     """Add a grid of plots. Panels of one kind share the first one's legend."""
-    across = 2 if len(plots) == 4 else min(3, len(plots))
+    if across is None:
+        across = 2 if len(plots) == 4 else min(3, len(plots))
     down = math.ceil(len(plots) / across)
     figure = new_figure(_WIDTH, height * down)
     for i, plot in enumerate(plots):

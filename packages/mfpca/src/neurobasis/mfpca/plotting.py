@@ -46,6 +46,7 @@ __all__ = [
 
 _MOST_CURVES = 4
 _MOST_LINES = 200
+_MOST_DOTS = 50
 _DESIGN_BINS = 40
 _LEGEND_ROW = 0.12  # of the range of the values
 _STYLES = ("-", "--", ":", "-.")
@@ -576,7 +577,8 @@ def _legend_above(ax: Axes, across: int, title: str | None = None) -> None:
 
 def _observations(ax: Axes, sample: Sample, channel: int) -> None:
     colours = [f"C{i}" for i in sample.curve]
-    ax.scatter(sample.times, sample.values[:, channel], s=14, c=colours, linewidths=0)
+    size = 14 if sample.n_rows.max(initial=0) <= _MOST_DOTS else 2  # or they would hide the fit
+    ax.scatter(sample.times, sample.values[:, channel], s=size, c=colours, linewidths=0)
 
 
 def _channel(names: tuple[str, ...], channel: int | str) -> int:

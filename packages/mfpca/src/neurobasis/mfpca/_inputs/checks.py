@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from neurobasis.core.checks import check_integer
+from neurobasis.core.tables import name_key
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.mfpca._inputs.curves import Curves
 from neurobasis.mfpca._inputs.timeaxis import SINCE_FIRST, TimeAxis
@@ -81,13 +82,15 @@ class Domain:
     def _terms(self, new: Curves | None) -> dict[str, pd.DataFrame]:
         if self.formula is None:
             return {}
-        from neurobasis.core.inference import formula_columns  # Formulaic is slow to import.
+        # Formulaic is slow to import.
+        from neurobasis.core.inference import formula_columns, formula_variables
 
         if self.training.covariates is None or (new is not None and new.covariates is None):
             raise ValueError(
                 f"The formula {self.formula!r} needs covariates, but the curves have none. Name "
                 "them when you build the curves, as in covariates=['condition']."
             )
+        _check_complete(self.training if new is None else new, formula_variables(self.formula))
         return formula_columns(
             self.training.covariates, self.formula, new.covariates if new else None
         )
@@ -155,6 +158,20 @@ class Domain:
         if derivative and logged.any():
             raise ValueError("Derivatives are of the logarithms. Leave out original_units.")
         return lambda values: np.exp(values, out=values, where=logged)
+
+
+def _check_complete(curves: Curves, variables: list[str]) -> None:
+    """Refuse curves that lack a variable of the formula, as every curve must get a score."""
+    assert curves.covariates is not None
+    wanted = set(map(name_key, variables))
+    for name, column in curves.covariates.items():
+        missing = column.isna().to_numpy()
+        if name_key(name) in wanted and missing.any():
+            raise ValueError(
+                f"{missing.sum():,} of {len(curves):,} curves have no {name!r}, the first being "
+                f"{_texts(curves.ids[missing])[0]}. Fill it in, or leave them out with "
+                f"curves[curves.covariates[{name!r}].notna()]."
+            )
 
 
 def _texts(labels: pd.Index) -> list[str]:

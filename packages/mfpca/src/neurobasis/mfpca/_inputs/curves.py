@@ -93,8 +93,8 @@ class Curves(Saveable):
         time: Hashable,
         channels: Hashable | Sequence[Hashable],
         groups: Hashable | None = None,
-        covariates: Hashable | Sequence[Hashable] = (),
-        log: Hashable | Sequence[Hashable] = (),
+        covariates: Hashable | Sequence[Hashable] | None = (),
+        log: Hashable | Sequence[Hashable] | None = (),
         since_first: bool = False,
     ) -> Curves:
         """Read a table with one row per visit or sample. Curves are sorted by their labels.
@@ -470,6 +470,8 @@ def labelled_table(ids: pd.Index, columns: Iterable[tuple[str, Any]]) -> pd.Data
 
 
 def _names(names: Any) -> list[Any]:
+    if names is None:
+        return []
     return list(names) if pd.api.types.is_list_like(names) else [names]
 
 

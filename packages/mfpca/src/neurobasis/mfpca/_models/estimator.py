@@ -129,7 +129,7 @@ class SparseMFPCA(Saveable, FittedComponents):
     explained_variance_ratio_ : array of shape (components,)
         Shares of the weighted variance of the latent curves.
     measurement_error_ : array of shape (channels, channels)
-        The error covariance, as declared or estimated.
+        The error covariance, as declared or estimated. If its size changes over time, the average.
     channel_weights_ : array of shape (channels,)
         The weights in the inner product.
     n_outside_ : int
@@ -610,7 +610,7 @@ class SparseMFPCA(Saveable, FittedComponents):
         return plot_components(self, ax=ax)
 
     def report(self, path: PathLike) -> None:
-        """Write one self-contained HTML page, which includes a cross-validated calibration.
+        """Write one self-contained HTML page, which includes a check of the intervals.
 
         Parameters
         ----------
