@@ -49,9 +49,9 @@ class Basis:
         """The number of functions."""
         return len(self.breaks) + self.degree - 1
 
-    @property
+    @cached_property
     def _knots(self) -> FloatArray:
-        return np.pad(self.breaks, self.degree, mode="edge")
+        return self.breaks.take(range(-self.degree, self.size + 1), mode="clip")
 
     def error_scales(self, times: FloatArray) -> FloatArray:
         """Return the error's SD over its average, of shape (times, channels) or (times, 1)."""

@@ -22,7 +22,13 @@ from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.mfpca._math.basis import Basis
 from neurobasis.mfpca._math.factors import FactorModel, compact
 from neurobasis.mfpca._math.levels import Coordinates, Levels, Residuals
-from neurobasis.mfpca._math.matrices import combine, diagonal, error_precisions, invert, mix
+from neurobasis.mfpca._math.matrices import (
+    combine,
+    diagonal,
+    error_precisions,
+    mix,
+    posterior_covariances,
+)
 from neurobasis.mfpca._math.sample import Sample
 from neurobasis.mfpca._math.statistics import Layout, Statistics
 from neurobasis.mfpca._math.tuning import TUNING
@@ -120,15 +126,13 @@ def solve_factors(
     # Each curve's own factors, if its group's were zero.
     pull = linear - data.apply(quadratic[:, :, known], predictors)
     distance = constant - np.vecdot(predictors, (linear + pull)[:, known])
-    precision = quadratic[:, own, own].copy()
-    diagonal(precision)[...] += 1
-    covariance, logdets = invert(precision)
+    covariance, logdets = posterior_covariances(quadratic[:, own, own])
     mean = data.apply(covariance, pull[:, own])
     logdet = logdet + data.weights * logdets[data.design]
     gain = covariance @ quadratic[:, own, shared]
 
     # The distance is taken at the mean, where its rounding error is of second order.
-    distance += np.vecdot(mean, data.apply(precision, mean) - 2 * pull[:, own])
+    distance += np.vecdot(mean, mean + data.apply(quadratic[:, own, own], mean) - 2 * pull[:, own])
     if groups is None or not n_shared:
         whole, none = np.hstack([predictors, mean]), np.empty((0, 0))
         return Factors(whole, covariance, gain, none, none[None], none, logdet, distance)
@@ -136,7 +140,7 @@ def solve_factors(
     # With the own factors eliminated, a group's curves add their evidence on the shared ones.
     grouping = data.grouping(groups)
     evidence = quadratic[:, shared, shared] - quadratic[:, shared, own] @ gain
-    group_covariance, logdets = invert(combine(grouping.designs, evidence), plus_identity=True)
+    group_covariance, logdets = posterior_covariances(combine(grouping.designs, evidence))
     group_pull = grouping.members @ (pull[:, shared] - data.apply(quadratic[:, shared, own], mean))
     group_mean = np.matvec(group_covariance[grouping.kind], group_pull)
     kind = grouping.kind[groups]

@@ -11,7 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from neurobasis.core.typing import FloatArray, IntArray
-from neurobasis.mfpca._math.matrices import combine, diagonal, error_precisions, invert, mix, stack
+from neurobasis.mfpca._math.matrices import (
+    combine,
+    diagonal,
+    error_precisions,
+    mix,
+    posterior_covariances,
+    stack,
+)
 from neurobasis.mfpca._math.statistics import Statistics
 
 _LEAST_OWN = 1e-9  # share of the variance in any direction; rounding errors grow with its inverse
@@ -98,7 +105,7 @@ class Levels:
         # Each curve's z, if its group's factors were zero.
         pull = residuals.cross @ (root / variance)
         seen = root.T @ residuals.by_design(root / variance)
-        self.covariance, self.logdets = invert(seen, plus_identity=True)  # of each design, given g
+        self.covariance, self.logdets = posterior_covariances(seen)  # by design, given g
         self.own = total = data.apply(self.covariance, pull)
 
         # A group adds up its curves' evidence, and takes its share of their fit.
@@ -108,7 +115,7 @@ class Levels:
             self.told = -combine(grouping.designs, self.covariance)  # by a group of each kind
             diagonal(self.told)[...] += grouping.sizes[:, None]
             self.reach = reach
-            self.group_covariance = invert(reach.T @ self.told @ reach, plus_identity=True)[0]
+            self.group_covariance = posterior_covariances(reach.T @ self.told @ reach)[0]
             drawn = grouping.members @ self.own @ reach
             self.group_mean = np.matvec(self.group_covariance[grouping.kind], drawn)
             shift = (self.group_mean @ reach.T)[groups]

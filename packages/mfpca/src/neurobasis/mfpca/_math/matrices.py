@@ -5,26 +5,27 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg.lapack import dpotrf, dpotri
+from scipy.linalg.lapack import dpotrf, dpotri, dtrtri
 
-from neurobasis.core.linalg import cholesky_inverse
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 
 _SPARSE = 0.1  # the share of filled entries below which a sparse product is faster
 _SMALL = 2**14  # entries, for which a sparse product's overhead is more than the dense product
-_LONG_STACK = 14  # the side up to which many matrices are inverted together, row by row
+_LARGE = 96  # the side from which it pays to work on one triangle alone
 
 
-def invert(matrices: FloatArray, *, plus_identity: bool = False) -> tuple[FloatArray, FloatArray]:
-    """Return the inverses of a stack of positive definite matrices, and their log determinants."""
-    n, side, _ = matrices.shape
-    inverses = matrices.copy()
-    diagonal(inverses)[...] += plus_identity
+def posterior_covariances(information: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Return ``inv(I + information)`` for a stack of matrices, and ``log det(I + information)``."""
+    n, side, _ = information.shape
+    inverses = np.add(information, np.eye(side), order="C")
     if not inverses.size:
         return inverses, np.zeros(n)
-    if side <= _LONG_STACK and 4 * n >= side**2:
-        lower = np.linalg.cholesky(inverses)
-        return cholesky_inverse(lower), 2 * np.log(diagonal(lower)).sum(axis=1)
+    if side < _LARGE:
+        roots = np.linalg.cholesky(inverses)
+        logdets = 2 * np.log(roots.diagonal(axis1=1, axis2=2)).sum(axis=1)
+        for upper in roots.mT:
+            dtrtri(upper, False, False, True)  # In place. Keywords would double the time.
+        return np.matmul(roots.mT.copy(), roots, out=inverses), logdets
 
     # LAPACK works in place, on one triangle, while the matrix is in the cache.
     pivots, below = np.empty((n, side)), np.tri(side, k=-1, dtype=bool)
@@ -39,6 +40,9 @@ def invert(matrices: FloatArray, *, plus_identity: bool = False) -> tuple[FloatA
 
 def error_precisions(error: FloatArray, patterns: BoolArray) -> tuple[FloatArray, FloatArray]:
     """Return each pattern's inverse error covariance, zero where unobserved, and log det."""
+    if np.count_nonzero(error) == len(error):
+        variances = error.diagonal()
+        return np.eye(len(error)) * (patterns / variances)[:, None], patterns @ np.log(variances)
     both = patterns[:, :, None] & patterns[:, None, :]
     covariances = np.where(both, error, np.eye(len(error)))
     return np.linalg.inv(covariances) * both, np.linalg.slogdet(covariances)[1]

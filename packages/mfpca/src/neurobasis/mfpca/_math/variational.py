@@ -258,7 +258,7 @@ class VariationalEM:
         patterns = self.data.patterns
         return _Moments(
             [combine(pattern.shares.T, seconds) for pattern in patterns],
-            [np.tensordot(each.cross, factors.mean[each.curves], (0, 0)) for each in patterns],
+            [each.cross.transpose(1, 2, 0) @ factors.mean[each.curves] for each in patterns],
         )
 
     def _expansion(self, state: State, factors: Factors, total: FloatArray) -> FloatArray:
@@ -296,8 +296,7 @@ class VariationalEM:
         for level, spread in spreads:
             if spread.size:
                 root = np.linalg.cholesky(spread)
-                stiffness = state.prior[:, -1] / state.prior[:, -1].mean()
-                weighted = np.tensordot(stiffness, roughness[:, level, level], 1)
+                weighted = np.einsum("a,akl->kl", state.prior[:, -1], roughness[:, level, level])
                 turn = np.linalg.eigh(root.T @ weighted @ root)[1][:, ::-1]
                 forward[level] = turn.T @ np.linalg.solve(root, forward[level])
         return forward
