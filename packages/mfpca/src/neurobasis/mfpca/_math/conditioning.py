@@ -236,30 +236,28 @@ class Conditioner:
 
     def left_out_residuals(self, model: FactorModel, posterior: Posterior) -> FloatArray:
         """Return each observation's error given the rest of its curve, and its variance."""
-        sample = self.sample
-        patterns, pattern = sample.patterns
-        precisions, _ = error_precisions(model.error, patterns)
-        stacked = np.dstack([model.mean, model.loadings])
-        found = np.empty((2, *sample.values.shape))
-        step = max(1, _BATCH_ENTRIES // (len(stacked) * max(stacked.shape[1:])))
-        for start in range(0, len(sample.times), step):
-            rows = slice(start, start + step)
-            at = (model.basis.matrix(sample.times[rows]) @ stacked).swapaxes(0, 1)
-            scales = model.basis.error_scales(sample.times[rows])
-            curve = sample.curve[rows]
-            precision = precisions[pattern[rows]] / (scales[:, :, None] * scales[:, None, :])
+        found = np.empty((2, *self.sample.values.shape))
+        step = max(1, _PART_ENTRIES // max(model.loadings.size, model.basis.size**2))
+        for start in range(0, len(self.sample), step):
+            curves = np.arange(start, min(start + step, len(self.sample)))
+            sample, part = self.sample.take(curves), slice(start, start + step)
+            if not len(sample.times):
+                continue
+            layout = Layout(sample, model.basis)
+            patterns, pattern = sample.patterns
+            scales = model.basis.error_scales(sample.times)
+            precision = error_precisions(model.error, patterns)[0][pattern]
+            precision /= scales[:, :, None] * scales[:, None, :]
 
             # The error is inv(Σ) r over inv(Σ)'s diagonal, both by Woodbury's identity.
-            fitted = at[..., 0] + np.einsum("rak,rk->ra", at[..., 1:], posterior.mean[curve])
-            pull = np.einsum("rab,rb->ra", precision, np.nan_to_num(sample.values[rows] - fitted))
-            reach = precision @ at[..., 1:]
-            present, firsts = np.unique(curve, return_index=True)
-            pieces = zip(np.split(reach, firsts[1:]), present, strict=True)
-            spread = [piece @ posterior.covariance[each] for piece, each in pieces]
-            explained = np.sum(np.concatenate(spread) * reach, axis=2)
-            own = precision.diagonal(axis1=1, axis2=2) - explained
+            terms = np.column_stack([np.ones(len(sample)), posterior.mean[part]])
+            functions = np.dstack([model.mean, model.loadings])
+            fitted = np.column_stack([layout.values(terms, each).ravel() for each in functions])
+            pull = np.einsum("rab,rb->ra", precision, np.nan_to_num(sample.values - fitted))
+            doubt = _row_covariances(model, layout, posterior.covariance[part])
+            own = diagonal(precision) - np.einsum("rab,rab->ra", precision @ doubt, precision)
             variance = 1 / np.where(own > 0, own, np.nan)
-            found[:, rows] = pull * variance, variance
+            found[:, self.sample.rows_of(curves)] = pull * variance, variance
         return found
 
     def _batches(self, longest: int, rank: int) -> Iterator[_Batch]:
@@ -362,10 +360,30 @@ class Conditioner:
                 extremes[part, 0], extremes[part, 1] = noise[0], latent + noise[-1]
 
 
+def _row_covariances(model: FactorModel, layout: Layout, covariances: FloatArray) -> FloatArray:
+    """Return the covariance of the curves at each row, between the channels with linked errors.
+
+    It needs only the band of their coefficients' covariance, however many rows a curve has.
+    """
+    (n_channels, size, rank), (q, r) = model.loadings.shape, model.basis.band
+    n = len(covariances)
+    found = np.zeros((len(layout.sample.times), n_channels, n_channels))
+    for a, loadings in enumerate(model.loadings):
+        half = (loadings @ covariances).reshape(n * size, rank)
+        for b in [a] if _is_diagonal(model.error) else range(a, n_channels):
+            block = (half @ model.loadings[b].T).reshape(n, size, size)
+            bands = (block[:, q, r] + block[:, r, q]) / 2
+            found[:, a, b] = found[:, b, a] = layout.variances(bands, np.arange(n)).ravel()
+    return found
+
+
+def _is_diagonal(error: FloatArray) -> bool:
+    return np.count_nonzero(error) == len(error)
+
+
 def _residuals(model: FactorModel, sample: Sample) -> Residuals:
-    independent = np.count_nonzero(model.error) == len(model.error)
     layout = Layout(sample, model.basis)
-    data = Statistics.of(layout, model.mean.mean(axis=1), independent=independent)
+    data = Statistics.of(layout, model.mean.mean(axis=1), independent=_is_diagonal(model.error))
     mean = model.mean - data.centre[:, None]
     return Residuals(data, np.ones((len(data), 1)), mean[..., None], model.error)
 

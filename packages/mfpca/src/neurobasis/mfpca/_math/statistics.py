@@ -167,7 +167,13 @@ class Pattern:
     squares: FloatArray  # (those curves, seen, seen)
     shares: Any  # (designs, atoms), dense or sparse
     bands: FloatArray  # (atoms, pairs in the band)
-    atoms: Any  # (atoms × size, size), dense or sparse: the same as whole matrices
+    basis: Basis
+
+    @cached_property
+    def atoms(self) -> Any:
+        """The bands as whole matrices, dense or sparse, of shape (atoms × size, size)."""
+        q, r, pair = self.basis.entries
+        return stack(self.bands[:, pair], q, r, self.basis.size)
 
     @property
     def by_design(self) -> FloatArray:
@@ -259,9 +265,9 @@ class Statistics:
             weighted = [layout.weighted(y, seen[0]) for y in columns]
             cross = as_channels([layout.sums(y)[curves] for y in weighted])
             squares = np.array([[layout.dots(x, y)[curves] for x in columns] for y in weighted])
-            atoms = _atoms(distinct, kind[examples], basis)
+            atoms = _atoms(distinct, kind[examples])
             own_counts = counts[curves].astype(float)
-            patterns.append(Pattern(seen, curves, own_counts, cross, squares.T, *atoms))
+            patterns.append(Pattern(seen, curves, own_counts, cross, squares.T, *atoms, basis))
         data = cls(basis, centre, patterns, design, np.ones(n))
         sample.summaries[independent] = data
         return data
@@ -432,16 +438,13 @@ def _distinct_rows(matrix: FloatArray) -> tuple[FloatArray, IntArray]:
     return matrix[first], kind
 
 
-def _atoms(distinct: FloatArray, kind: IntArray, basis: Basis) -> tuple[Any, FloatArray, Any]:
-    """Return the shares, bands and atoms of a pattern, whose design d has ``distinct[kind[d]]``."""
-    n_pairs = distinct.shape[1]
-    if len(distinct) <= n_pairs:
-        designs, bands = np.arange(len(kind)), distinct
-        shares = from_entries(np.ones(len(kind)), (designs, kind), (len(kind), len(bands)))
-    else:
-        shares, bands = distinct[kind], np.eye(n_pairs)
-    q, r, pair = basis.entries
-    return shares, bands, stack(bands[:, pair], q, r, basis.size)
+def _atoms(distinct: FloatArray, kind: IntArray) -> tuple[Any, FloatArray]:
+    """Return the shares and bands of a pattern whose design d has ``distinct[kind[d]]``."""
+    n_distinct, n_pairs = distinct.shape
+    if n_distinct > n_pairs:
+        return distinct[kind], np.eye(n_pairs)
+    places = np.arange(len(kind)), kind
+    return from_entries(np.ones(len(kind)), places, (len(kind), n_distinct)), distinct
 
 
 def as_channels(parts: list[FloatArray]) -> FloatArray:
