@@ -277,8 +277,8 @@ HIERARCHY += [
     ),
     Case(
         "htfa-null-real",
-        "500 made-up designs on one fit to the halves of Haxby's 12 runs: arms of 4 and 8 runs that "
-        "differ in age, and paired sessions. Target: a family-wise error of 5 %.",
+        "500 made-up designs on one fit to the halves of Haxby's 12 runs: arms of 4 and 8 runs "
+        "that differ in age, and paired sessions. Target: a family-wise error of 5 %.",
         None,
         Call("groups:calibrate_recorded", {"n_studies": 500}),
         quality=STUDY_QUALITY,

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.metadata import distribution
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -42,12 +40,6 @@ _MOST_SURFACE_EDGES = 30  # these run from one view to another, across all betwe
 _MOST_LABELS = 60
 _LONE_NODE = 5.0  # the area, among many factors, of one without edges
 _RGB = ((3,), (4,))
-# nilearn's drawing along each axis, with the scale and origin that put it in MNI millimetres.
-_GLASS_BRAIN = (
-    ("side", (0.38, 0.38), (-108, -70)),
-    ("back", (0.39, 0.39), (-73, -73)),
-    ("top", (0.36, 0.37), (-71, -107)),
-)
 
 
 def plot_network(
@@ -337,24 +329,28 @@ def _legend(ax: Axes, legend: Mapping[str, Any]) -> None:
 
 @functools.cache
 def outlines(view: View) -> list[tuple[Any, Any, float]]:
-    """Return the strokes of nilearn's glass brain as paths, each with its colour and line width.
+    """Return a view's strokes as paths, each with its colour and line width.
 
-    The drawings are read from their files, since importing nilearn's plotting takes longer than
-    all the figures of a report. Joined by style, the strokes are quick to draw.
+    nilearn adds hundreds of patches to axes of their own. Joined by style, they are quick to
+    draw and can be placed anywhere on a sheet.
     """
     from matplotlib.path import Path
+    from nilearn.plotting.glass_brain import plot_brain_schematics
 
-    name, scale, origin = _GLASS_BRAIN[view.depth]
-    file = f"nilearn/plotting/glass_brain_files/brain_schematics_{name}.json"
-    drawing = json.loads(distribution("nilearn").locate_file(file).read_text())
+    from neurobasis.core.plotting import new_figure
+
+    scratch = new_figure().add_subplot()
+    plot_brain_schematics(scratch, "xyz"[view.depth])
+    patches = list(scratch.patches)
+    to_millimetres = patches[0].get_transform() - scratch.transData
     strokes: dict[tuple[Any, float], list[Path]] = {}
-    for path in drawing["paths"]:
-        for item in path["items"]:
-            points = np.multiply(item["pts"], scale) + origin
-            kind = {2: Path.LINETO, 3: Path.CURVE3, 4: Path.CURVE4}[len(points)]
-            stroke = Path(points, [Path.MOVETO] + [kind] * (len(points) - 1))
-            strokes.setdefault((path["edgecolor"], path["linewidth"]), []).append(stroke)
-    return [(Path.make_compound_path(*paths), *style) for style, paths in strokes.items()]
+    for patch in patches:
+        style = patch.get_edgecolor(), patch.get_linewidth()
+        strokes.setdefault(style, []).append(patch.get_path())
+    return [
+        (Path.make_compound_path(*paths).transformed(to_millimetres), *style)
+        for style, paths in strokes.items()
+    ]
 
 
 @dataclass(frozen=True, eq=False)
