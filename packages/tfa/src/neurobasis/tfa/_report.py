@@ -101,7 +101,7 @@ def add_factors(report: Report, model: TFA) -> None:
     marks = "Each disc has the centroid and spread of a factor's map inside the mask."
     view = "its fullest slice"
     if on_cortex(model):
-        marks = "Each patch is where a factor is the largest, and above half of its peak."
+        marks = "Each patch is where a factor is above half of its peak; narrow ones lie on top."
         view = "the view of its peak"
     if len(model.centers_) > 60:
         marks += " The 60 strongest are labelled."

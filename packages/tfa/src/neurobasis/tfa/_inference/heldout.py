@@ -98,7 +98,12 @@ class HeldOutScores(Saveable):
         figure = new_figure(9, 3.2)
         for weights, ax in zip(("ridge", "ols"), figure.subplots(1, 2), strict=True):
             self.plot(weights, ax=ax)
-        page = Report("Held-out reconstruction").text(_PROTOCOL).table(self.summary)
+        page = Report("Held-out reconstruction").text(_PROTOCOL)
+        page.table(
+            self.summary,
+            "R² by kind of maps. frozen is the start of the fit, random has random centres, and "
+            "neighbours predicts a voxel by the mean of those nearby.",
+        )
         page.figure(figure, "A PCA map has a parameter for each voxel, and a factor has a few.")
         page.section("Every fold and subject").table(self.table).save(path)
 

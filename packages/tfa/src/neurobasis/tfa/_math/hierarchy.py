@@ -265,7 +265,8 @@ def _spread(
     default = Spread.default(subjects.coords, settings.subject.n_factors)
     if settings.template_update != "empirical":
         return default
-    # A flat factor is the data's baseline, whose place and width are arbitrary.
+    # A flat factor is the data's baseline, whose place and width are arbitrary. It lies well
+    # beyond the bound on the widths of centred data.
     widths = np.median([fit.mean_widths for fit in free_fits], axis=0)
     regions = widths < 2 * TUNING.widest_factor * squared_scale(subjects.coords)
     return default.estimate([fit[regions] for fit in free_fits], tree.leaves)

@@ -39,12 +39,12 @@ def from_table(table: FloatArray) -> Factors:
 def matching(reference: Factors, factors: Factors) -> tuple[IntArray, IntArray]:
     """Return the order of the factors, (K,), and then of their components, (K, M)."""
     # Factors can be concentric, as components often are. Then only their radii tell them apart.
-    order = match_components(
-        *(np.column_stack([f.mean_centers, np.sqrt(f.mean_widths)]) for f in (reference, factors))
-    )
+    both = reference, factors
+    wanted, found = (np.column_stack([f.mean_centers, np.sqrt(f.mean_widths)]) for f in both)
+    order = match_components(wanted, found)
     within = np.zeros(factors.widths.shape, dtype=np.intp)
     if factors.n_components > 1:
-        wanted, found = (np.dstack([f.centers, np.sqrt(f.widths)]) for f in (reference, factors))
+        wanted, found = (np.dstack([f.centers, np.sqrt(f.widths)]) for f in both)
         within[:] = [match_components(*pair) for pair in zip(wanted, found[order], strict=True)]
     return order, within
 

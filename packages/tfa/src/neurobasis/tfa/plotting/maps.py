@@ -53,8 +53,8 @@ def plot_factors(
 
     A disc has the centroid and spread of the factor's map inside the mask, because the fitted
     centre may lie outside it. Over 24 discs are drawn in axial slabs, each in the one that holds
-    its centroid. Flat data are seen in their own plane. On the cortex, each vertex has the colour
-    of the factor that is largest there, if above half of its peak.
+    its centroid. Flat data are seen in their own plane. On the cortex, a factor is painted where it
+    is above half of its peak, and narrow ones lie on wide ones.
 
     Parameters
     ----------
@@ -408,20 +408,17 @@ def with_surface(model: TFA) -> TFA:
 def paint_factors(
     model: TFA, shown: Mapping[int, int], labels: Mapping[int, FloatArray], ax: Axes | None
 ) -> Axes:
-    """Colour each location by the factor that is largest there, if above half of its peak.
+    """Colour each factor where it is above half of its peak, the later ones on top.
 
     ``shown`` maps the model's factors to the numbers that colour them, and ``labels`` maps such
     numbers to the anatomical points (n, 3) at which they are written.
     """
     from matplotlib.colors import ListedColormap
 
-    highest = np.full(len(model.coords_), 0.5)
     owners = np.full(len(model.coords_), np.nan)
     for factor, number in shown.items():
         field = model._maps(model.coords_, [factor])[0]
-        field = field / max(field.max(), np.finfo(np.float64).tiny)
-        owners[field > highest] = number
-        highest = np.maximum(highest, field)
+        owners[field > field.max() / 2] = number
     # Colours repeat, so leave a seam between neighbours that share one.
     beside = owners[KDTree(model.coords_).query(model.coords_, k=7)[1]]
     alike = (beside > owners[:, None]) & (beside % N_COLORS == owners[:, None] % N_COLORS)
