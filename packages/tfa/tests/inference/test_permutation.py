@@ -101,7 +101,7 @@ def test_a_small_group_that_only_varies_more_is_not_found_to_differ(plain):
         model.subject_ids_ = list(range(16))
         test = permutation_test(model, groups=groups, n_permutations=59, random_state=rng)
         rejected.append("centers" in test.significant()["statistic"].array)
-    assert np.mean(rejected) < 0.15  # 0.3 without studentising
+    assert np.mean(rejected) < 0.15  # 0.23 without studentising
 
 
 def test_refit_compares_the_templates_of_a_fit_to_the_shuffled_labels(study, grouped):
