@@ -102,10 +102,10 @@ def _shares(shares: FloatArray) -> str:
 def _effect_finding(test: EffectTest) -> str:
     """Give a term's p-value, and say where its effects' bands leave zero."""
     bands = test.bands
-    text = (
-        f"Effect of {test.term}: p = {test.p:.2g} for the whole curve, from {test.n_units:,} "
-        "independent units."
-    )
+    source = f"{test.n_units:,} independent units"
+    if test.within_groups:
+        source = f"its changes within {test.n_units:,} groups"
+    text = f"Effect of {test.term}: p = {test.p:.2g} for the whole curve, from {source}."
     is_clear = (bands.lower > 0) | (bands.upper < 0)
     if not is_clear.any():
         return f"{text} The simultaneous 95% band holds zero at all times."
@@ -352,13 +352,21 @@ def _draw(
     height: float = 3.0,
     across: int | None = None,
 ) -> None:
-    """Add a grid of plots. Panels of one kind share the first one's legend."""
+    """Add a grid of plots. Panels of one kind share the first one's legend.
+
+    Given `across`, they form a table whose rows each have one scale.
+    """
+    is_table = across is not None
     if across is None:
         across = 2 if len(plots) == 4 else min(3, len(plots))
     down = math.ceil(len(plots) / across)
     figure = new_figure(_WIDTH, height * down)
     for i, plot in enumerate(plots):
-        legend = plot(ax=figure.add_subplot(down, across, i + 1)).get_legend()
+        shared = figure.axes[-1] if is_table and i % across else None
+        ax = plot(ax=figure.add_subplot(down, across, i + 1, sharey=shared))
+        if is_table:
+            ax.label_outer()
+        legend = ax.get_legend()
         if i and legend:
             legend.remove()
     report.figure(figure, caption)

@@ -282,6 +282,7 @@ def plot_scores(fit: SparseMFPCA, *, ax: Axes | None = None) -> Axes:
     distances = (scores**2 / fit.eigenvalues_[:2]).sum(axis=1)
     for i in np.argsort(distances)[-3:]:
         ax.annotate(_label(fit.curves_.ids[i]), (x[i], y[i]), fontsize="small")
+    ax.margins(0.12)  # room for the names
     return ax
 
 
@@ -569,7 +570,9 @@ def _legend_above(ax: Axes, across: int, title: str | None = None) -> None:
         title=title,
         loc="upper center",
         ncols=across,
-        columnspacing=1,
+        columnspacing=0.8,
+        handlelength=1.3,
+        handletextpad=0.4,
         fontsize="small",
         title_fontsize="small",
     )

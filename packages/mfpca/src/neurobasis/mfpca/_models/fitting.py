@@ -178,7 +178,9 @@ def _cautions(found: LikelihoodFit, curves: Curves, sample: Sample) -> list[str]
     """Say what was left out of the fit, and where it ran into a limit."""
     notes = []
     if not found.solution.converged:
-        notes.append("The likelihood fit stopped before it converged. Try a smaller rank.")
+        notes.append(
+            "The likelihood fit stopped before it converged. In Python, try a smaller rank."
+        )
     for channel, code in found.model.codes:
         a = int(channel)
         count = np.sum(sample.values[:, a] == code)
@@ -195,7 +197,7 @@ def _cautions(found: LikelihoodFit, curves: Curves, sample: Sample) -> list[str]
     if found.independent_errors:
         notes.append(
             f"The channels are observed in more than {TUNING.max_patterns} combinations, so their "
-            "errors were taken to be independent. Declare measurement_error if they are not."
+            "errors were taken to be independent. In Python, measurement_error can say otherwise."
         )
     profile = found.model.basis.error_profile
     if profile is not None and len(profile) > 1 and not found.independent_errors:
