@@ -79,12 +79,8 @@ def build_report(
         _add(report, draw, "The band with the largest share.", (10, 5))
         strongest = np.sort(np.argsort(-np.nansum(view.by_band, axis=0), kind="stable")[:2])
         draw = partial(plotting.plot_band_comparison, view, *np.take(view.bands, strongest))
-        _add(
-            report,
-            draw,
-            "The two bands with the largest shares. Each point is a response.",
-            (5, 4.5),
-        )
+        caption = "The two bands with the largest shares. Each point is a response."
+        _add(report, draw, caption, (5, 4.5))
     if ridge is not None and len(delays) > 1 and np.isfinite(ridge.alpha_).any():
         draw = partial(plotting.plot_delay_weights, ridge, tr=tr)
         caption = "The size of the weights, whatever their sign, in the best 100 responses."

@@ -107,13 +107,12 @@ def _condition_weights(
     """
     weights: dict[str, FloatArray] = {}
     for position, (name, band) in enumerate(study.bands.items()):
-        columns = [f"weight_{name}_{quote(condition, safe='')}" for condition in band.names]
-        if (
-            not are_conditions(band)
-            or len(columns) > _MOST_CONDITIONS
-            or max(map(len, columns)) > _LONGEST_NAME
-        ):
+        if not are_conditions(band) or len(band.names) > _MOST_CONDITIONS:
             continue
+        columns = [f"weight_{name}_{quote(condition, safe='')}" for condition in band.names]
+        if max(map(len, columns)) > _LONGEST_NAME:
+            continue
+
         # A row of zeros, and then each condition at all its delays.
         probe = replace(design, X=np.zeros((1 + len(columns), design.X.shape[1])))
         probe._blocks[position][1:] = np.tile(np.eye(len(columns)), len(design.delays))
