@@ -66,9 +66,18 @@ def from_entries(
 ) -> Any:
     """Return the matrix that sums the entries at their places: dense or sparse, as is faster."""
     size = math.prod(shape)
-    if size > _SMALL and len(entries) < _SPARSE * size:
+    if _is_sparse(len(entries), size):
         return sparse.csr_array((entries, places), shape=shape)
     return np.bincount(places[0] * shape[1] + places[1], entries, size).reshape(shape)
+
+
+def for_products(matrix: FloatArray) -> Any:
+    """Return the matrix as it is, or sparse if that is faster."""
+    return sparse.csr_array(matrix) if _is_sparse(np.count_nonzero(matrix), matrix.size) else matrix
+
+
+def _is_sparse(n_filled: int, size: int) -> bool:
+    return size > _SMALL and n_filled < _SPARSE * size
 
 
 def membership(labels: IntArray, n_labels: int) -> Any:

@@ -15,7 +15,7 @@ from scipy import sparse
 
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.mfpca._math.basis import Basis
-from neurobasis.mfpca._math.matrices import from_entries, membership, stack
+from neurobasis.mfpca._math.matrices import for_products, from_entries, membership, stack
 from neurobasis.mfpca._math.sample import Sample
 
 _FULL = 0.2  # the share of filled cells at which a dense matrix of curves by times is faster
@@ -442,9 +442,8 @@ def _atoms(distinct: FloatArray, kind: IntArray) -> tuple[Any, FloatArray]:
     """Return the shares and bands of a pattern whose design d has ``distinct[kind[d]]``."""
     n_distinct, n_pairs = distinct.shape
     if n_distinct > n_pairs:
-        return distinct[kind], np.eye(n_pairs)
-    places = np.arange(len(kind)), kind
-    return from_entries(np.ones(len(kind)), places, (len(kind), n_distinct)), distinct
+        return for_products(distinct[kind]), np.eye(n_pairs)
+    return for_products(np.eye(n_distinct)[kind]), distinct
 
 
 def as_channels(parts: list[FloatArray]) -> FloatArray:
