@@ -13,11 +13,6 @@ from scipy.linalg import block_diag
 from scipy.linalg.lapack import dtrtri
 
 from neurobasis.core.typing import FloatArray, IntArray
-from neurobasis.mfpca._math.conditioning import (
-    normal_equations,
-    second_moments,
-    solve_factors,
-)
 from neurobasis.mfpca._math.levels import Levels, Residuals
 from neurobasis.mfpca._math.matrices import combine, diagonal
 from neurobasis.mfpca._math.statistics import Statistics
@@ -176,30 +171,25 @@ def divide_variance(
     n_contrasts = len(data) - int(groups.max() + 1)
     if not shared.size + own.size or not n_contrasts:
         return levels
-    kept, lent = np.sqrt([1 - TUNING.first_lent, TUNING.first_lent])
-    shared, own = np.dstack([kept * shared, lent * own]), np.dstack([kept * own, lent * shared])
-    last, grouping = slice(-own.shape[2], None), data.grouping(groups)
+    functions = np.dstack([own, shared])
+    residuals = Residuals(data, predictors, known, error).along(np.concatenate(functions))
+
+    # Each level starts with most of its own variance, and a little of the other's.
+    is_own = np.arange(functions.shape[2]) < own.shape[2]
+    shares = np.where(is_own, 1 - TUNING.first_lent, TUNING.first_lent)
+    root, reach = np.diag(np.sqrt(shares)), np.diag(np.sqrt(1 / shares - 1))
 
     for _ in range(TUNING.dividing_steps):
         # Condition the factors on the curves.
-        equations = normal_equations(data, np.dstack([known, shared, own]), error)
-        factors = solve_factors(data, equations, predictors, groups, shared.shape[2])
-        between = factors.group_mean.T @ factors.group_mean + factors.group_doubt
-        within = second_moments(data, factors, groups).sum(axis=0)[last, last]
-
-        # Only contrasts within a group count for the curves' level. The groups' functions were
-        # fitted to the groups' averages, which would pull it down or leave it their variance.
-        sums = grouping.members @ factors.mean[:, last]
-        gains = combine(grouping.designs, factors.gain)
-        doubts = combine(grouping.designs, factors.covariance)
-        doubts += gains @ factors.group_covariance @ gains.mT
-        within -= (sums.T / grouping.sizes[grouping.kind]) @ sums
-        within -= combine((grouping.counts / grouping.sizes)[None], doubts)[0]
+        found = Levels(residuals, root, reach, groups)
+        doubt = combine(found.grouping.counts[None], found.group_covariance)[0]
+        between = (found.group_mean.T @ found.group_mean + doubt) / len(found.group_mean)
+        within = (found.own.T @ found.own + found.given_groups() + found.moved()) / len(data)
 
         # Move their covariance into the loadings, so that the factors are white again.
-        shared = shared @ np.linalg.cholesky(between / len(factors.group_mean))
-        own = own @ np.linalg.cholesky(within / n_contrasts)
-    return [shared, own]
+        own_root, shared_root = np.linalg.cholesky([within, between])
+        root, reach = root @ own_root, np.linalg.solve(own_root, reach @ shared_root)
+    return [functions @ (root @ reach), functions @ root]
 
 
 def recorrelate(data: Statistics, error: FloatArray) -> FloatArray:

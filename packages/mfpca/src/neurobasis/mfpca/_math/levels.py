@@ -5,6 +5,7 @@ once, in the coordinates in which its own coefficients are white, and its group'
 shift their prior mean. That takes one inverse for each design, and one for each kind of group.
 """
 
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
@@ -61,6 +62,13 @@ class Residuals:
         known, whole = np.concatenate(known), np.hstack(cross)
         self.cross = whole - data.apply(self.by_design(known), predictors)
         self.squares = squares - np.vecdot(predictors, (whole + self.cross) @ known)
+
+    def along(self, functions: FloatArray) -> "Residuals":
+        """Return the sums against some functions, (coefficients, terms), in place of B."""
+        fewer = copy(self)
+        fewer.grams = np.concatenate(functions.T @ self.by_design(functions))
+        fewer.cross = self.cross @ functions
+        return fewer
 
     def by_design(self, coefficients: FloatArray) -> FloatArray:
         """Multiply (coefficients, terms) by each design's ``B' inv(R) B``."""
@@ -131,10 +139,14 @@ class Levels:
         """The covariance of ``reach g``, for each kind of group."""
         return self.reach @ self.group_covariance @ self.reach.T
 
+    def given_groups(self) -> FloatArray:
+        """Return the summed covariance of the curves' z, if their groups' g were known."""
+        total: FloatArray = combine(self.data.multiples[None], self.covariance)[0]
+        return total
+
     def determined(self) -> FloatArray:
-        """Return the sum over the curves of what each determines of its z, given its group's g."""
-        doubt = combine(self.data.multiples[None], self.covariance)[0]
-        return self.data.n_curves * np.eye(len(doubt)) - doubt
+        """Return how far that is below their summed prior covariance."""
+        return self.data.n_curves * np.eye(self.own.shape[1]) - self.given_groups()
 
     def moved(self) -> FloatArray:
         """Return the summed covariance of the curves' z that comes from the doubt about g."""
