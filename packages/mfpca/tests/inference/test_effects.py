@@ -169,3 +169,22 @@ def test_bands_count_the_noise_that_a_fitted_effect_took_up():
         truth = np.exp(-(((bands.times - 0.6) / 0.2) ** 2))
         z.append((bands.estimate[0, :, 0] - truth) / bands.standard_error[0, :, 0])
     assert np.mean(np.square(z)) == pytest.approx(1, abs=0.15)  # 2.5 standard errors
+
+
+def test_bands_hold_where_one_arm_has_left_the_study():
+    covered, widths = [], []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        left = np.arange(100) % 4 == 0
+        t = np.sort(rng.random((100, 6))) * np.where(left, 0.5, 1)[:, None]
+        scores = rng.normal(size=(100, 3)) * [1, 0.6, 0.3]
+        y = np.einsum("itk,ik->it", np.cos(np.pi * np.arange(3) * t[..., None]), scores)
+        y += left[:, None] * t + rng.normal(scale=0.3, size=t.shape)
+        curves = Curves.from_arrays(t, y, covariates={"left": left * 1.0})
+        bands = SparseMFPCA(formula="left").fit(curves).effect_bands()
+        covered.append(bands.lower[0, -1, 0] < bands.times[-1] < bands.upper[0, -1, 0])
+        widths.append(bands.standard_error[0, 10, 0])
+    assert np.mean(covered) >= 0.9
+
+    # While both arms are observed, the error is about that of a difference between two means.
+    assert np.mean(widths) == pytest.approx(np.sqrt(1.25 * (1 / 25 + 1 / 75)), rel=0.15)

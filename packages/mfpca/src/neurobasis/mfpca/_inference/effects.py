@@ -16,11 +16,12 @@ from scipy.special import stdtrit
 from neurobasis.core import Saveable
 from neurobasis.core.checks import check_choice, check_number
 from neurobasis.core.inference import group_test
+from neurobasis.core.memory import require_memory
 from neurobasis.core.threads import single_threaded
 from neurobasis.core.typing import FloatArray, IntArray, PathLike, RandomStateLike
 from neurobasis.mfpca._inference.bands import Bands, make_bands, simultaneous_factor
 from neurobasis.mfpca._math.conditioning import condition_in_parts, solve_groups
-from neurobasis.mfpca._math.factors import FactorModel
+from neurobasis.mfpca._math.factors import FactorModel, compact
 from neurobasis.mfpca._math.matrices import combine, membership
 from neurobasis.mfpca._math.outliers import screen, without_effects
 from neurobasis.mfpca._math.sample import Sample
@@ -107,7 +108,11 @@ def effect_bands(
     # the error, so it is measured on residuals that are smoothed twice.
     once, twice = pseudo_curves(fit.model_, sample, fit.grid_)
     pairs = zip(regress(once, columns, units), regress(twice, columns, units), strict=True)
-    estimates = (error._replace(curve=plain.curve) for plain, error in pairs)
+    factors = _uneven_evidence(fit.model_, sample, columns, fit.grid_)
+    estimates = (
+        error.widened(factor)._replace(curve=plain.curve)
+        for (plain, error), factor in zip(pairs, factors, strict=True)
+    )
 
     def take(names: list[str], covered: str) -> Bands:
         found = [next(estimates) for _ in names]
@@ -212,6 +217,67 @@ class Estimate(NamedTuple):
     step_variance: FloatArray  # of the differences between neighbouring times
     df: float
 
+    def widened(self, factors: FloatArray) -> "Estimate":
+        """Multiply the variances, and keep the correlation of neighbouring times."""
+        sds = np.sqrt(self.variance)
+        wider = sds * np.sqrt(factors)
+        turns = (self.step_variance - np.diff(sds, axis=0) ** 2) * np.sqrt(
+            factors[1:] * factors[:-1]
+        )
+        return self._replace(variance=wider**2, step_variance=turns + np.diff(wider, axis=0) ** 2)
+
+
+@single_threaded()
+def _uneven_evidence(
+    model: FactorModel, sample: Sample, columns: FloatArray, times: FloatArray
+) -> FloatArray:
+    """Return how far each effect's variance exceeds the pseudo-curves', (columns, times, channels).
+
+    Pseudo-curves take every curve to say as much as an average one. But where one arm has left a
+    study, its curves say little. The factor is the ratio of the model's variances in the two cases.
+    """
+    n, p = columns.shape
+    if p == 1 or (sample.shared_times is not None and sample.observed.all()):
+        return np.ones((p, len(times), len(model.error)))
+    alone = model.joint()
+    alone = replace(alone, loadings=compact(alone.loadings)).diagonalised(times)
+    alone = replace(alone, loadings=alone.loadings[..., : TUNING.evidence_components])
+    rank = alone.loadings.shape[2]
+    require_memory(
+        8.0 * p**2 * (n + 6 * rank**2), f"Bands for {p:,} effect curves", "Use a shorter formula."
+    )
+
+    # The information on the effects' factors, from what each curve determines of its own.
+    products = (columns[:, :, None] * columns[:, None, :]).reshape(n, -1)
+    sums, start = np.zeros((p * p, rank, rank)), 0
+    for part, posterior in condition_in_parts(alone, sample, range(n)):
+        sums += combine(products[start : start + len(part)].T, np.eye(rank) - posterior.covariance)
+        start += len(part)
+    actual = sums.reshape(p, p, rank, rank).swapaxes(1, 2).reshape(p * rank, -1)
+    gram = columns.T @ columns
+    average, prior = np.kron(gram, sums[0] / n), np.kron(gram, _penalty(alone, n))
+
+    functions = alone.basis.matrix(times) @ alone.loadings  # (channels, times, rank)
+    variances = []
+    for information in (actual, average):
+        covariance = np.linalg.inv(information + prior).reshape(p, rank, p, rank)
+        blocks = np.einsum("pkpl->pkl", covariance)[:, None]
+        variances.append(np.vecdot(functions @ blocks, functions).mT)
+    factors: FloatArray = np.maximum(variances[0] / variances[1], 1)
+    return factors
+
+
+def _penalty(model: FactorModel, n_curves: int) -> FloatArray:
+    """Return an effect's prior precision for each curve, in the coordinates of the factors.
+
+    An effect is taken to be no rougher than all the fitted functions together. That is generous,
+    so smoothing biases it little, and chance patterns of the effect itself hardly change it.
+    """
+    assert model.roughness is not None
+    scaled = model.loadings / np.sqrt(model.roughness)[:, None, None]
+    penalty: FloatArray = (scaled.mT @ model.basis.penalty @ scaled).sum(axis=0) / n_curves
+    return penalty + TUNING.floor * np.eye(len(penalty))
+
 
 @single_threaded()
 def pseudo_curves(
@@ -222,15 +288,11 @@ def pseudo_curves(
     The first has one pass of the smoother S, and the second a further pass over what that left:
     ``S + S (I - S)``.
     """
-    assert model.roughness is not None
     n, rank = len(sample), model.loadings.shape[2]
     factors, determined, absorbed = _shrinkage(model, without_effects(model, sample))
 
-    # An effect is taken to be no rougher than all the fitted functions together. That is generous,
-    # so smoothing biases it little, and chance patterns of the effect itself hardly change it.
-    scaled = model.loadings / np.sqrt(model.roughness)[:, None, None]
-    penalty = (scaled.mT @ model.basis.penalty @ scaled).sum(axis=0) / n
-    shrinkage = determined + penalty + TUNING.floor * np.eye(rank)
+    penalty = _penalty(model, n)
+    shrinkage = determined + penalty
     own = factors[:, :rank]
     parts = [(own, shrinkage)]
 

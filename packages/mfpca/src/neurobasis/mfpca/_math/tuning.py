@@ -157,6 +157,9 @@ class Tuning:
     #: The least degrees of freedom of simultaneous bands; with fewer, the variance is infinite.
     least_band_df: float = 3.0
 
+    #: The components by which bands of effects judge where a level was seldom observed.
+    evidence_components: int = 40
+
     #: Fewer groups have too few splits for a permutation test to reach its level, and are rotated.
     least_permuted: int = 10
 
