@@ -338,9 +338,7 @@ def _shrinkage(model: FactorModel, sample: Sample) -> tuple[FloatArray, FloatArr
 
         # The curves' own factors move with the group's. Only as far as they move alike does that
         # cancel in a contrast, so the share is the scatter of those moves within the groups.
-        weights = found.grouping.counts / found.grouping.sizes
-        alike = combine(weights[None], found.moved_together())[0]
-        scatter += own.T @ (found.moved() - alike) @ own
+        scatter += own.T @ found.moved_apart() @ own
     return factors, determined / n, scatter / max(n - n_groups, 1)
 
 

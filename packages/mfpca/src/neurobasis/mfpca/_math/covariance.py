@@ -182,9 +182,17 @@ def divide_variance(
     for _ in range(TUNING.dividing_steps):
         # Condition the factors on the curves.
         found = Levels(residuals, root, reach, groups)
-        doubt = combine(found.grouping.counts[None], found.group_covariance)[0]
+        grouping = found.grouping
+        doubt = combine(grouping.counts[None], found.group_covariance)[0]
         between = (found.group_mean.T @ found.group_mean + doubt) / len(found.group_mean)
-        within = (found.own.T @ found.own + found.given_groups() + found.moved()) / len(data)
+
+        # Only contrasts within a group count for the curves' level. The groups' functions were
+        # fitted to the groups' averages, which would pull it down or leave it their variance.
+        averages = grouping.members @ found.own / grouping.sizes[grouping.kind, None]
+        contrasts = found.own - averages[groups]
+        weights = (grouping.counts * (1 - 1 / grouping.sizes)) @ grouping.designs
+        doubt = combine(weights[None], found.covariance)[0] + found.moved_apart()
+        within = (contrasts.T @ contrasts + doubt) / n_contrasts
 
         # Move their covariance into the loadings, so that the factors are white again.
         own_root, shared_root = np.linalg.cholesky([within, between])

@@ -139,14 +139,10 @@ class Levels:
         """The covariance of ``reach g``, for each kind of group."""
         return self.reach @ self.group_covariance @ self.reach.T
 
-    def given_groups(self) -> FloatArray:
-        """Return the summed covariance of the curves' z, if their groups' g were known."""
-        total: FloatArray = combine(self.data.multiples[None], self.covariance)[0]
-        return total
-
     def determined(self) -> FloatArray:
-        """Return how far that is below their summed prior covariance."""
-        return self.data.n_curves * np.eye(self.own.shape[1]) - self.given_groups()
+        """Return the sum over the curves of what each determines of its z, given its group's g."""
+        doubt: FloatArray = combine(self.data.multiples[None], self.covariance)[0]
+        return self.data.n_curves * np.eye(len(doubt)) - doubt
 
     def moved(self) -> FloatArray:
         """Return the summed covariance of the curves' z that comes from the doubt about g."""
@@ -158,3 +154,9 @@ class Levels:
     def moved_together(self) -> FloatArray:
         """Return the same for the sum of a group's z, for each kind of group."""
         return self.told @ self.doubt @ self.told
+
+    def moved_apart(self) -> FloatArray:
+        """Return the part of `moved` that is left in the contrasts between a group's curves."""
+        weights = self.grouping.counts / self.grouping.sizes
+        alike: FloatArray = combine(weights[None], self.moved_together())[0]
+        return self.moved() - alike
