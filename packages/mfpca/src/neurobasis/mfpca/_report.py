@@ -115,7 +115,7 @@ def _effect_finding(test: EffectTest) -> str:
         # The clearest point has the largest t.
         errors = bands.standard_error[effect]
         ratios = np.abs(bands.estimate[effect]) / np.where(errors > 0, errors, np.inf)
-        node, channel = np.unravel_index(ratios.argmax(), ratios.shape)
+        node, channel = divmod(int(ratios.argmax()), len(bands.channels))
         at = effect, node, channel
         text += (
             f" For {bands.ids[effect]}, the simultaneous 95% band of {bands.channels[channel]} "
@@ -207,7 +207,7 @@ def _add_modes(
 ) -> None:
     """Draw the leading components of one level side by side, with a row for each channel."""
     shares = fit.group_explained_variance_ratio_ if groups else fit.explained_variance_ratio_
-    count = max(np.count_nonzero(shares[:_MOST_MODES] >= _LEAST_MODE), 1)
+    count = max(int(np.sum(shares[:_MOST_MODES] >= _LEAST_MODE)), 1)
     modes = [
         partial(plotting.plot_modes, fit, k + 1, a, groups=groups)
         for a in channels

@@ -277,9 +277,9 @@ class Conditioner:
         values = sample.values[rows, channel] / scales
         first, local = self.basis.local(sample.times)
         columns = (channel * self.basis.size + first[rows])[:, None] + np.arange(local.shape[1])
-        entries = local[rows] / scales[:, None]
+        splines = local[rows] / scales[:, None]
         whole = sparse.csr_array(
-            (entries.ravel(), columns.ravel(), np.arange(len(rows) + 1) * local.shape[1]),
+            (splines.ravel(), columns.ravel(), np.arange(len(rows) + 1) * local.shape[1]),
             shape=(len(rows), sample.values.shape[1] * self.basis.size),
         )
 
