@@ -140,6 +140,15 @@ CASES = [
         quality=QUALITY,
         rounds=1,
     ),
+    Case(
+        "trial-coverage",
+        "95% intervals of a lag and a contrast, where the sizes of trials have an SD of half their "
+        "mean: 200 recordings each of slow and fast event-related BOLD, and of skin conductance.",
+        None,
+        Call("known:varying_trials", {"replicates": 200}),
+        quality=QUALITY,
+        rounds=1,
+    ),
     *at_three_sizes(
         "features:bold",
         "Twelve regions of 240, 1,200 and 12,000 scans, with an event of one of three kinds to "

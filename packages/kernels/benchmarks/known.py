@@ -116,6 +116,39 @@ def coverage(stopwatch, replicates):
     return {name: np.mean(found) for name, found in hits.items()}
 
 
+def varying_trials(stopwatch, replicates):
+    """Two conditions that are alike, in trials whose sizes have an SD of half their mean."""
+    from scipy.signal import lfilter
+
+    from neurobasis import kernels
+
+    bold, skin = kernels.DoubleGamma(lag=0.5), kernels.BatemanSCR(0.8, 4, 1.4)
+    designs = {  # the kernel, the mean time between events, the interval, and the noise
+        "slow": (bold, 15, 1, (0.2, 0.4)),
+        "fast": (bold, 5, 1, (0.2, 0.4)),
+        "skin": (skin, 20, 0.5, (0.03, 0.9)),
+    }
+    hits = {}
+    with stopwatch:
+        for name, (truth, gap, interval, (sd, memory)) in designs.items():
+            times = np.arange(0, 600, interval)
+            response = kernels.Response.lag_only(truth.replace(lag=0))
+            for seed in range(replicates):
+                rng = np.random.default_rng([seed, gap])
+                onsets = np.cumsum(rng.uniform(0.6, 1.4, 560 // gap) * gap)
+                values = kernels.regressor(truth, times, onsets, 0, rng.normal(1, 0.5, len(onsets)))
+                values += lfilter([sd], [1, -memory], rng.standard_normal(len(times)))
+                kinds = rng.permutation(len(onsets)) % 2
+                series = kernels.TimeSeries(values, times)
+                fit = kernels.fit_response(series, response, onsets=onsets, conditions=kinds)
+                peak = fit.summary().iloc[-1]
+                hit = peak.lower <= truth.peak_time <= peak.upper
+                hits.setdefault(f"lag, {name}", []).append(hit)
+                hit = fit.contrast({0: 1, 1: -1}).p[0] > 0.05
+                hits.setdefault(f"contrast, {name}", []).append(hit)
+    return {name: np.mean(found) for name, found in hits.items()}
+
+
 def listening(seed):
     """An envelope, and 64 channels that follow it under slow noise: 20 minutes, and 4 held out."""
     from scipy.signal import butter, fftconvolve, lfilter

@@ -67,7 +67,7 @@ def fit_on_a_real_baseline(recordings, seed, amplitude):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("seed", [20, 710, 2100])
+@pytest.mark.parametrize("seed", [20, 710, pytest.param(2100, id="whitening turns the sign")])
 def test_responses_on_a_real_wandering_baseline(recordings, seed):
     fit = fit_on_a_real_baseline(recordings, seed, 0.3)
     assert fit.kernel.peak_time == pytest.approx(2.83, abs=1)  # the wrong peak is at 9
@@ -163,7 +163,8 @@ def test_intervals_stay_in_the_domain_and_admit_a_second_peak():
     onsets = np.arange(-60, 360, 12)
     series = TimeSeries(regressor(Gaussian(1, 3), TIMES, onsets) + noise(8), TIMES)
     response = Response.lag_only(Gaussian(), bounds={"lag": (0, 18)})
-    lag = fit_response(series, response, onsets=onsets).summary().loc[1]
+    with pytest.warns(UserWarning, match="another peak time"):
+        lag = fit_response(series, response, onsets=onsets).summary().loc[1]
     assert lag.standard_error < 0.2
     assert 2.5 < lag.lower < 3 < 15 < lag.upper < 15.5
 

@@ -160,7 +160,7 @@ def maps_report(
         if found.any():
             draw(
                 "z",
-                "The difference over its standard error, in those.",
+                "The difference over its standard error, in those channels.",
                 contrast[["z"]].where(found[:, None]),
             )
 

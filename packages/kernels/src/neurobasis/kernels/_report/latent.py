@@ -45,7 +45,9 @@ def model_report(model: LatentModel) -> Report:
     figure = new_figure(8, 3.2)
     model.plot(figure.add_subplot())
     report.figure(
-        figure, "Bands are pointwise 95%, thin lines participants, and an arrow Identity."
+        figure,
+        "An arrow is a modality without delay or smoothing. Any thin lines are participants, and "
+        "any bands are pointwise 95% intervals.",
     )
     if model.lag_offset_:
         report.text("No lag was fixed, so lags are given relative to their mean.")

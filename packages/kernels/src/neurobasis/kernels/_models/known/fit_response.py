@@ -137,8 +137,8 @@ def fit_response(
     BoundWarning
         If an estimate lies on a bound.
     UserWarning
-        If no amplitude stands out from the noise, if most events miss the recording, or if a
-        channel is constant.
+        If no amplitude stands out from the noise, if another peak time fits nearly as well, if
+        most events miss the recording, or if a channel is constant.
 
     Examples
     --------

@@ -23,6 +23,7 @@ from neurobasis.kernels._families.series import TimeSeries, increasing
 from neurobasis.kernels._inputs.known import Inputs, join_clocks
 from neurobasis.kernels._math.known.noise import Whitener
 from neurobasis.kernels._math.known.samples import ChannelFits, Samples, Stimulus, dense, positions
+from neurobasis.kernels._math.known.tuning import TUNING
 from neurobasis.kernels._math.known.uncertainty import prominence, whole_ranges
 from neurobasis.kernels._math.profiles import interval
 from neurobasis.kernels._math.shapes import kernel_measures
@@ -398,7 +399,7 @@ class ResponseFit(KnownInputFit):
         for name, profile in self.profiles.items():
             roots = np.sqrt(profile[:, 1])
             intervals[name] = interval(np.array([profile[:, 0], roots]), max(z, roots.min()))
-        if intervals and doubts(self):
+        if intervals and self.prominence <= 1:
             intervals = whole_ranges(self.kernel, self.bounds)
         for name, limits in intervals.items():
             table.loc[table["parameter"] == name, ["lower", "upper"]] = limits
@@ -466,11 +467,21 @@ class ResponseFit(KnownInputFit):
 
 
 def doubts(fit: ResponseFit) -> list[str]:
-    """Say so if a shape was fitted to what may be noise alone."""
+    """Say so if a shape was fitted to what may be noise alone, or is one of several."""
     if not fit.response.free_parameters or fit.amplitudes.amplitude.isna().all():
         return []
-    message = (
-        "No amplitude stands out from the noise, so the response's parameters and their errors "
-        "may mean nothing. Check that times and onsets share a clock and the kernel's unit."
-    )
-    return [] if fit.prominence > 1 else [message]
+    if fit.prominence <= 1:
+        return [
+            "No amplitude stands out from the noise, so the response's parameters and their errors "
+            "may mean nothing. Check that times and onsets share a clock and the kernel's unit."
+        ]
+
+    # Look for peak times that fit, on both sides of some that clearly do not.
+    times, deviances = fit.profiles.get("peak_time", np.zeros((1, 2))).T
+    first, last = np.flatnonzero(deviances <= max(1.96**2, deviances.min()))[[0, -1]]
+    if deviances[first : last + 1].max() < TUNING.profile_reach**2:
+        return []
+    return [
+        f"A response with another peak time fits nearly as well, between {times[first]:.3g} and "
+        f"{times[last]:.3g}. Read the intervals, not the standard errors, or try another family."
+    ]
