@@ -101,6 +101,15 @@ def test_whitening_does_not_move_a_real_response_of_another_shape(recordings, fi
     assert 4 < fit.kernel.peak_time < 7.5  # the whole recording's free form is highest at 6
 
 
+def test_a_real_response_of_doubtful_sign_is_called_out(recordings):
+    part = pd.read_csv(recordings / "mt_event_related_bold.csv")[:400]
+    series, onsets = TimeSeries(part.bold, part.time), part.time[part.event > 0].to_numpy()
+    with pytest.warns(UserWarning, match="another peak time"):
+        fit = fit_response(series, Response.lag_only(DoubleGamma()), onsets=onsets)
+    peak = fit.summary().iloc[-1]
+    assert peak.lower < 6 < peak.upper
+
+
 def test_errors_after_first_order_whitening_allow_for_the_rest_of_the_noise(monkeypatch):
     monkeypatch.setattr(known_fit, "TUNING", replace(known_fit.TUNING, same_response=2))
     monkeypatch.setattr(known_fit, "leans_on_stop_band", lambda *_: True)

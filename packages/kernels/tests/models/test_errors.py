@@ -19,6 +19,7 @@ from neurobasis.kernels import (
     fit_response_maps,
     regressor,
 )
+from neurobasis.kernels._math.known.regression import Regression
 from neurobasis.kernels._math.profiles import interval, join_walks
 
 TIMES, TRUTH = np.arange(600.0), Gaussian(1.5, 4)
@@ -90,12 +91,14 @@ def test_a_lesser_peak_does_not_cut_an_interval_short():
     assert_allclose(interval(profile, 2), [-2, 2])
 
     # A Bateman curve has a twin, in which rise and decay trade places.
-    rng, times = np.random.default_rng(5), np.arange(0, 600, 0.5)
-    y = regressor(BatemanSCR(0.8, 4, 1.4), times, ONSETS) + rng.normal(0, 0.05, len(times))
-    peak = fit_response(TimeSeries(y, times), Response(BatemanSCR()), onsets=ONSETS).summary()
-    peak = peak.iloc[-1]
-    halves = [peak.estimate - peak.lower, peak.upper - peak.estimate]
-    assert_allclose(halves, 1.96 * peak.standard_error, rtol=0.25)
+    times = np.arange(0, 600, 0.5)
+    for rng in map(np.random.default_rng, (2, 3)):
+        y = regressor(BatemanSCR(0.8, 4, 1.4), times, ONSETS, 0, rng.normal(1, 0.5, 30))
+        y += rng.normal(0, 0.03, len(times))
+        fit = fit_response(TimeSeries(y, times), Response(BatemanSCR()), onsets=ONSETS)
+        peak = fit.summary().iloc[-1]
+        halves = [peak.estimate - peak.lower, peak.upper - peak.estimate]
+        assert_allclose(halves, 1.96 * peak.standard_error, rtol=0.25)
 
 
 def test_smoothing_does_not_flatten_a_peak():
@@ -108,8 +111,6 @@ def test_smoothing_does_not_flatten_a_peak():
 
 
 def test_a_search_on_an_averaged_drive_finds_the_fit_to_all_samples(monkeypatch):
-    from neurobasis.kernels._math.known.regression import Regression
-
     times = np.arange(8000) / 50
     drive = TimeSeries(Matern32(0.5).sample(times, random_state=0), times)
     y = filter_drive(Gamma(4, 0.8, 0.5), drive, times)[:, 0]

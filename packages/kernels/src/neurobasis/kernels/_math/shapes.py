@@ -14,20 +14,17 @@ def _at(curves: FloatArray, index: IntArray) -> FloatArray:
     return np.take_along_axis(curves, index[..., None], axis=-1)[..., 0]
 
 
-def curve_measures(
-    lags: FloatArray, curves: FloatArray, sign: FloatArray | None = None
-) -> FloatArray:
+def curve_measures(lags: FloatArray, curves: FloatArray) -> FloatArray:
     """Return the peak time, the full width at half maximum and the peak height, on a last axis.
 
-    `curves` are (..., lags), at even lags. The peak is the value furthest from zero, or furthest
-    towards `sign`. A curve that stays above half of it up to an end has its width cut there.
+    `curves` are (..., lags), at even lags. The peak is the value furthest from zero. A curve that
+    stays above half of it up to an end of the lags has its width cut there.
     """
     step = lags[1] - lags[0]
     last = len(lags) - 1
-    if sign is None:
-        sign = np.where(_at(curves, np.abs(curves).argmax(axis=-1)) < 0, -1.0, 1.0)
+    top = np.abs(curves).argmax(axis=-1)
+    sign = np.where(_at(curves, top) < 0, -1.0, 1.0)
     curves = curves * sign[..., None]
-    top = curves.argmax(axis=-1)
 
     # Lay a parabola through the highest value and its neighbours.
     left, middle, right = (_at(curves, np.clip(top + i, 0, last)) for i in (-1, 0, 1))

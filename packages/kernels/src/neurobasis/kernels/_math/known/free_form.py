@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy.linalg.lapack import dtrtri
 
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.kernels._families import Gaussian, SampledKernel
@@ -154,7 +155,7 @@ def fit_free_form(
     ar_coefficients = np.zeros((len(kept), max(part.noise.partial.shape[1] for _, part in kept)))
     n_parameters = 0.0
     for row, (i, part) in enumerate(kept):
-        mean, root, freedom = likelihoods[row].posterior(prior if smooth else None)
+        mean, root, freedom = likelihoods[row].posterior(prior if smooth else None, scales)
         curves[row] = mean.reshape(shape[1:])
         if part.trials is not None:
             root = np.c_[root, likelihoods[row].between_trials(curves[row], part.trials)]
@@ -191,16 +192,12 @@ def _measure(knots: FloatArray, curves: FloatArray, roots: list[FloatArray]) -> 
     """Return the measures of curves, and their spread over draws with these roots of covariance."""
     size = max(root.shape[2] for root in roots)
     normals = np.random.default_rng(0).standard_normal((TUNING.posterior_draws, size))
-    measures = curve_measures(knots, curves)
     errors = []
     for block in blocks(len(curves), normals.size, least=1):
         draws = np.array([normals[:, : root.shape[2]] @ root.mT for root in roots[block]])
         draws += curves[block, :, None]
-
-        # A draw's undershoot may outgrow its peak, which says nothing of the peak's error.
-        signs = np.where(measures[block, :, 2:] < 0, -1.0, 1.0)
-        errors.append(curve_measures(knots, draws, signs).std(axis=2))
-    return np.stack([measures, np.concatenate(errors)], axis=-1)
+        errors.append(curve_measures(knots, draws).std(axis=2))
+    return np.stack([curve_measures(knots, curves), np.concatenate(errors)], axis=-1)
 
 
 def _drift_degrees(
@@ -242,15 +239,30 @@ class _Likelihood(NamedTuple):
         best = gains.argmax()
         return gains[best] / 2, sizes[best, 0], values, vectors
 
-    def posterior(self, prior: FloatArray | None) -> tuple[FloatArray, FloatArray, float]:
-        """Return the mean, a root of the covariance, and the effective number of parameters."""
+    def posterior(
+        self, prior: FloatArray | None, scales: FloatArray
+    ) -> tuple[FloatArray, FloatArray, float]:
+        """Return the mean, a root of the covariance, and the effective number of parameters.
+
+        One size of prior that suits the quiet lags too would shrink a peak by several standard
+        errors. So EM steps let it vary slowly along the lags (after Park and Pillow, 2011).
+        """
         if prior is None:
             inverse = np.linalg.pinv(self.design, rtol=1e-12)
             return inverse @ self.scores, inverse, len(self.scores)
         _, size, values, vectors = self.evidence(prior)
         root = prior @ vectors * np.sqrt(size / (1 + size * values))
-        freedom = float(np.sum(size * values / (1 + size * values)))
-        return root @ (self.scores @ self.design @ root), root, freedom
+        products, information = self.scores @ self.design, self.design.T @ self.design
+        units = scales[scales > 0, None]
+        for _ in range(TUNING.envelope_rounds):
+            # The prior's variance at a lag is the expected square near it, over all conditions.
+            squares = (root @ (products @ root)) ** 2 + np.vecdot(root, root)
+            squares = np.mean(squares.reshape(len(scales), -1)[scales > 0] / units**2, axis=0)
+            variances = _blur(len(squares)) @ squares + TUNING.least_envelope * squares.mean()
+            shaped = np.tile(np.sqrt(variances), len(scales))[:, None] * prior
+            precision = np.eye(len(prior)) + shaped.T @ information @ shaped
+            root = shaped @ dtrtri(np.linalg.cholesky(precision).T)[0]
+        return root @ (products @ root), root, float(np.sum((self.design @ root) ** 2))
 
     def between_trials(self, curves: FloatArray, trials: Trials) -> FloatArray:
         """Return a root of the covariance that trials add, if they differ in size or in timing."""
@@ -264,6 +276,14 @@ class _Likelihood(NamedTuple):
             values, vectors = np.linalg.eigh(excess)
             roots.append(directions @ vectors * np.sqrt(values.clip(0)))
         return np.hstack(roots)
+
+
+@lru_cache(maxsize=1)
+def _blur(n_knots: int) -> FloatArray:
+    """Return the weights of a moving average along the knots."""
+    places = np.linspace(0, 1, n_knots)
+    weights = np.exp(-0.5 * ((places[:, None] - places) / TUNING.envelope_blur) ** 2)
+    return np.asarray(weights / weights.sum(axis=1, keepdims=True))
 
 
 class _Sums(NamedTuple):
@@ -321,7 +341,7 @@ class _LeastSquares:
         self.densities = self.noise.density(self.bands.centres)
 
         self.trials = None
-        self.scatter = np.empty((*self.coordinates.shape, 0))
+        self.scatter: FloatArray = np.empty((*self.coordinates.shape, 0))
         if samples.stimulus.labels and order != 0:
             self.trials = Trials(samples, knots[0])
             self.scatter = self._scatter(self.trials, sums, mixing)
@@ -533,29 +553,4 @@ def _best_prior(
     best = best_of(range(1, len(lengths), 3))
     while (higher := best_of(range(len(lengths))[max(best - 1, 0) : best + 2])) != best:
         best = higher
-    prior = _with_envelope(root(lengths[best]), deciding, scales)
-    return float(lengths[best]), prior, float(max(evidences(best)))
-
-
-def _with_envelope(
-    even: FloatArray, likelihoods: list[_Likelihood], scales: FloatArray
-) -> FloatArray:
-    """Let a prior's size vary slowly along the lags, by EM steps (after Park and Pillow, 2011).
-
-    A size that suits the quiet lags too would shrink a peak by far more than its standard error.
-    """
-    places = np.linspace(0, 1, len(even) // len(scales))
-    blur = np.exp(-0.5 * ((places[:, None] - places) / TUNING.envelope_blur) ** 2)
-    blur /= blur.sum(axis=1, keepdims=True)
-    units = np.where(scales > 0, scales, 1)[:, None]
-    prior = even
-    for _ in range(TUNING.envelope_rounds):
-        # Find each channel's expected square at each lag, as a share of that at all.
-        power = np.zeros(len(places))
-        for likelihood in likelihoods:
-            mean, root, _ = likelihood.posterior(prior)
-            squares = (mean**2 + np.vecdot(root, root)).reshape(len(scales), -1) / units**2
-            power += squares.sum(axis=0) / squares.sum()
-        envelope = np.sqrt(blur @ power / power.mean() + TUNING.least_envelope)
-        prior = np.tile(envelope, len(scales))[:, None] * even
-    return prior
+    return float(lengths[best]), root(lengths[best]), float(max(evidences(best)))

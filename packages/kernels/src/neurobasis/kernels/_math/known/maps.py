@@ -371,7 +371,7 @@ class _Part:
             whiten = self.whiteners[self.labels[own[chosen[alike[0]]]]]
             drift = Drift(self.samples, self.degrees, whiten) if whitened else self.drift
             X = drift.remove(whiten(self.X[:, None])) if whitened else whiten.colour(self.X[None])
-            X = np.hstack(X.reshape(k, -1, self.n), dtype=np.float32)
+            X = np.hstack([*X.reshape(k, -1, self.n)], dtype=np.float32)
             for block in blocks(len(alike), k * n_rows * self.n // 4, least=1):
                 some = chosen[alike[block]]
                 residuals = self.y[own[some]] - signals[some] @ plain

@@ -30,7 +30,7 @@ class Trials:
         within = (starts + durations >= times[0]) & (places < len(times))
 
         # Of each group of successive events, cut before the one that follows the longest pause.
-        marks = np.unique(places[within] if within.any() else np.arange(len(times)))
+        marks = np.unique(places[within]) if within.any() else np.arange(len(times))
         pauses = np.diff(times[marks], prepend=-np.inf)
         groups = np.array_split(np.arange(len(marks)), min(len(marks), TUNING.most_stretches))
         #: The first sample of each stretch.
@@ -45,6 +45,8 @@ class Trials:
         cells = stimulus.codes[within], self.stretch[places[within]]
         np.add.at(self.shares, cells, amplitudes[within] ** 2)
         self.shares[len(stimulus.labels) :] = lengths
+        #: Whether any condition has trials to compare.
+        self.repeated = bool(_freedom(self.shares).any())
 
     @classmethod
     def of_response(cls, samples: Samples, kernel: Kernel) -> Self:
@@ -70,8 +72,7 @@ class Trials:
         trials borrow from other conditions, and an excess that chance explains is left out.
         """
         shares = self.shares.sum(axis=0, keepdims=True) if pooled else self.shares
-        counts = effective_count(shares)
-        spare = np.where(counts > 1.1, counts - 1, 0)
+        spare = _freedom(shares)
         total = spare.sum()
         if not total or not covariance.size:
             return np.zeros(covariance.shape)
@@ -94,6 +95,12 @@ class Trials:
         believed = np.clip((ratio - 1) / np.sqrt(2 / total) / TUNING.clear_excess, 0, 1)
         excess: FloatArray = believed * (robust - covariance)
         return excess
+
+
+def _freedom(shares: FloatArray) -> FloatArray:
+    """Return each condition's degrees of freedom; 0 where one stretch tells nearly all."""
+    counts = effective_count(shares)
+    return np.where(counts > 1.1, counts - 1, 0)
 
 
 def effective_count(shares: FloatArray) -> FloatArray:

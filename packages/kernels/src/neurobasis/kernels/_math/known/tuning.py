@@ -75,7 +75,7 @@ class Tuning:
     length_scales: int = 12
     deciding_channels: int = 8
     #: The prior's size follows the responses along the lags: in so many rounds, blurred over this
-    #: share of the lags, and with this share of the mean variance added, for other channels' peaks.
+    #: share of the lags, and with this share of the mean variance added, for the tails.
     envelope_rounds: int = 3
     envelope_blur: float = 1 / 12
     least_envelope: float = 0.05
@@ -145,6 +145,8 @@ class Tuning:
     visible_trial: float = 1.0
     #: The trials' scatter counts in full once it exceeds the noise's by so many standard errors.
     clear_excess: float = 2.0
+    #: A residual is enlarged for its leverage by at most a factor of four.
+    most_leverage: float = 0.75
     #: Bounds the memory for the amplitudes' errors.
     values_at_once: int = 2**20
     #: Channels are worked through in blocks of so many values.

@@ -80,16 +80,11 @@ def uncertainty(point: Projection, noise: Whitener, trials: Trials | None = None
     weights = problem.counts / point.squares
     influence = inverse @ J * weights[:, None, None]  # (channels, parameters, samples)
 
-    # A fit shrinks the residuals that weigh most, so restore those (MacKinnon and White, 1985).
     if uneven:
         slopes = point.slopes[0][:, free]
-        leverage = np.sum(inverse @ slopes * slopes, axis=1) * weights[:, None]
-        for _, direct, columns in _batches(point):
-            leverage += np.sum(direct * columns, axis=1)
-        typical = leverage.sum(axis=1, keepdims=True) / problem.counts[:, None]
-        scaled *= (1 - typical) / (1 - np.minimum(leverage, 0.75))
-        shares = leverage * scaled**2
-        scaled *= np.sqrt(widening(effective_count(shares)))[:, None]
+        scaled = _restored(
+            point, scaled, np.sum(inverse @ slopes * slopes, axis=1) * weights[:, None]
+        )
 
     # The parameters' covariance comes from the noise, and from the priors.
     scores = np.einsum("cpn,cn->pn", influence, scaled)
@@ -102,14 +97,14 @@ def uncertainty(point: Projection, noise: Whitener, trials: Trials | None = None
     # is independent of the response's error.
     amplitudes = variance[:, None, None] * X.inverse
     shared = np.zeros(absorbed.mT.shape)
-    n_conditions = amplitudes.shape[1]
-    sums = np.zeros((n_channels, n_conditions, 0 if trials is None else len(trials.firsts)))
+    sums = np.zeros((*amplitudes.shape[:2], 0 if trials is None else len(trials.firsts)))
     plain = not (coloured or uneven)
     if plain:
         signal += weights @ (variance * X.rank)
 
-    # Otherwise write out each amplitude's weights on the innovations, a few conditions at a time.
-    for part, direct, columns in () if plain and trials is None else _batches(point):
+    # For other noise, and for trials, write out each amplitude's weights on the innovations.
+    needed = not plain or (trials is not None and trials.repeated)
+    for part, direct, columns in _batches(point) if needed else ():
         if coloured:
             direct = noise.colour(problem.whiten.transpose(direct))
         if trials is not None:
@@ -160,6 +155,19 @@ def prominence(amplitudes: FloatArray, variances: FloatArray, n_free: int) -> fl
     together = chdtri(len(scores) + n_free, 0.005)
     alone = chdtri(1 + n_free, 0.005 / len(scores))
     return float(max(scores.sum() / together, scores.max() / alone))
+
+
+def _restored(point: Projection, innovations: FloatArray, leverage: FloatArray) -> FloatArray:
+    """Undo the fit's shrinking of the innovations that weigh most (MacKinnon and White, 1985).
+
+    `leverage` is each sample's on the response. Where few samples decide, they are widened too.
+    """
+    for _, direct, columns in _batches(point):
+        leverage = leverage + np.sum(direct * columns, axis=1)
+    mean = leverage.sum(axis=1) / point.problem.counts
+    restored = innovations * (1 - mean[:, None]) / (1 - np.minimum(leverage, TUNING.most_leverage))
+    factors = np.sqrt(widening(effective_count(leverage * restored**2)))
+    return np.asarray(restored * factors[:, None])
 
 
 def _batches(point: Projection) -> Iterator[tuple[slice, FloatArray, FloatArray]]:
