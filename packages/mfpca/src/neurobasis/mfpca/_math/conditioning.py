@@ -1,7 +1,7 @@
 """The posterior of each curve's factors, and its density, given the functions.
 
-A short curve is solved through the covariance ``Σ`` of its observations. A long one, a group of
-curves, and every step of the fit are solved through sufficient statistics.
+A short curve is solved through the covariance ``Σ`` of its observations. Every step of the fit is
+solved through sufficient statistics, and so are long curves and groups (see ``levels``).
 
 Coefficients have the shape (channels, size, terms). The terms are the known predictors, then the
 factors that a group's curves share, then each curve's own factors.
@@ -26,6 +26,7 @@ from neurobasis.mfpca._math.matrices import (
     combine,
     diagonal,
     error_precisions,
+    is_diagonal,
     mix,
     posterior_covariances,
 )
@@ -370,20 +371,16 @@ def _row_covariances(model: FactorModel, layout: Layout, covariances: FloatArray
     found = np.zeros((len(layout.sample.times), n_channels, n_channels))
     for a, loadings in enumerate(model.loadings):
         half = (loadings @ covariances).reshape(n * size, rank)
-        for b in [a] if _is_diagonal(model.error) else range(a, n_channels):
+        for b in [a] if is_diagonal(model.error) else range(a, n_channels):
             block = (half @ model.loadings[b].T).reshape(n, size, size)
             bands = (block[:, q, r] + block[:, r, q]) / 2
             found[:, a, b] = found[:, b, a] = layout.variances(bands, np.arange(n)).ravel()
     return found
 
 
-def _is_diagonal(error: FloatArray) -> bool:
-    return np.count_nonzero(error) == len(error)
-
-
 def _residuals(model: FactorModel, sample: Sample) -> Residuals:
     layout = Layout(sample, model.basis)
-    data = Statistics.of(layout, model.mean.mean(axis=1), independent=_is_diagonal(model.error))
+    data = Statistics.of(layout, model.mean.mean(axis=1), independent=is_diagonal(model.error))
     mean = model.mean - data.centre[:, None]
     return Residuals(data, np.ones((len(data), 1)), mean[..., None], model.error)
 
@@ -425,17 +422,14 @@ def solve_groups(model: FactorModel, sample: Sample, n_wanted: int) -> Iterator[
         curves = np.flatnonzero(np.isin(sample.groups, chosen))
         group = np.searchsorted(chosen, sample.groups[curves])
         residuals = _residuals(model, sample.take(curves))
-        yield Groups(
-            curves, coordinates, Levels(residuals, coordinates.root, coordinates.reach, group)
-        )
+        levels = Levels(residuals, coordinates.root, coordinates.reach, group)
+        yield Groups(curves, coordinates, levels)
 
 
 def _condition_groups(model: FactorModel, sample: Sample, n: int) -> Posterior:
     """Return the first n curves' factors, given their groups. They have no density of their own."""
-    factors, distance = (
-        np.empty((len(sample), model.joint().loadings.shape[2])),
-        np.empty(len(sample)),
-    )
+    factors = np.empty((len(sample), model.joint().loadings.shape[2]))
+    distance = np.empty(len(sample))
     for groups in solve_groups(model, sample, n):
         factors[groups.curves], _, _, distance[groups.curves] = groups.posterior()
     return Posterior(factors[:n], np.empty(0), np.full(n, np.nan), distance[:n])

@@ -48,9 +48,8 @@ class Residuals:
             links = np.flatnonzero(precision[a, b])
             bands[:, links] += precision[a, b][links, None] * pattern.by_design[:, None]
             block = precision[pattern.seen][:, pattern.seen]
-            for channel, sums in zip(
-                pattern.seen, mix(block, pattern.cross.swapaxes(0, 1)), strict=True
-            ):
+            weighted = mix(block, pattern.cross.swapaxes(0, 1))
+            for channel, sums in zip(pattern.seen, weighted, strict=True):
                 cross[channel, pattern.curves] += sums
             squares[pattern.curves] += np.einsum("nab,ab->n", pattern.squares, block)
             self.logdet[pattern.curves] += pattern.counts * logdet
@@ -59,7 +58,7 @@ class Residuals:
         self.grams = stack(bands[..., pair], rows, columns, n_channels * size)
 
         # Take the known functions out of B' inv(R) y and y' inv(R) y.
-        known, whole = np.concatenate(known), np.hstack(cross)
+        known, whole = np.concatenate(known), np.hstack(list(cross))
         self.cross = whole - data.apply(self.by_design(known), predictors)
         self.squares = squares - np.vecdot(predictors, (whole + self.cross) @ known)
 

@@ -17,7 +17,7 @@ _LARGE = 96  # the side from which it pays to work on one triangle alone
 def posterior_covariances(information: FloatArray) -> tuple[FloatArray, FloatArray]:
     """Return ``inv(I + information)`` for a stack of matrices, and ``log det(I + information)``."""
     n, side, _ = information.shape
-    inverses = np.add(information, np.eye(side), order="C")
+    inverses: FloatArray = np.add(information, np.eye(side), order="C")
     if not inverses.size:
         return inverses, np.zeros(n)
     if side < _LARGE:
@@ -25,7 +25,8 @@ def posterior_covariances(information: FloatArray) -> tuple[FloatArray, FloatArr
         logdets = 2 * np.log(roots.diagonal(axis1=1, axis2=2)).sum(axis=1)
         for upper in roots.mT:
             dtrtri(upper, False, False, True)  # In place. Keywords would double the time.
-        return np.matmul(roots.mT.copy(), roots, out=inverses), logdets
+        np.matmul(roots.mT.copy(), roots, out=inverses)
+        return inverses, logdets
 
     # LAPACK works in place, on one triangle, while the matrix is in the cache.
     pivots, below = np.empty((n, side)), np.tri(side, k=-1, dtype=bool)
@@ -38,9 +39,14 @@ def posterior_covariances(information: FloatArray) -> tuple[FloatArray, FloatArr
     return inverses, 2 * np.log(pivots).sum(axis=1)
 
 
+def is_diagonal(error: FloatArray) -> bool:
+    """Tell whether a positive definite matrix is diagonal."""
+    return bool(np.count_nonzero(error) == len(error))
+
+
 def error_precisions(error: FloatArray, patterns: BoolArray) -> tuple[FloatArray, FloatArray]:
     """Return each pattern's inverse error covariance, zero where unobserved, and log det."""
-    if np.count_nonzero(error) == len(error):
+    if is_diagonal(error):
         variances = error.diagonal()
         return np.eye(len(error)) * (patterns / variances)[:, None], patterns @ np.log(variances)
     both = patterns[:, :, None] & patterns[:, None, :]
@@ -73,7 +79,8 @@ def from_entries(
 
 def for_products(matrix: FloatArray) -> Any:
     """Return the matrix as it is, or sparse if that is faster."""
-    return sparse.csr_array(matrix) if _is_sparse(np.count_nonzero(matrix), matrix.size) else matrix
+    n_filled = int(np.count_nonzero(matrix))
+    return sparse.csr_array(matrix) if _is_sparse(n_filled, matrix.size) else matrix
 
 
 def _is_sparse(n_filled: int, size: int) -> bool:

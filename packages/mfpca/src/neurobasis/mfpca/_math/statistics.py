@@ -406,9 +406,8 @@ class Statistics:
 
     def apply(self, matrices: FloatArray, vectors: FloatArray) -> FloatArray:
         """Multiply each curve's vector by the matrix of its design."""
-        products: FloatArray
         if self._is_distinct:
-            products = np.matvec(matrices, vectors)
+            products: FloatArray = np.matvec(matrices, vectors)
             return products
         common, rare, _ = self._rare
         products = vectors @ matrices[common].T
@@ -419,13 +418,14 @@ class Statistics:
     def outer_sums(self, vectors: FloatArray) -> FloatArray:
         """Return each design's sum of ``v v'`` over its curves."""
         if self._is_distinct:
-            return vectors[:, :, None] * vectors[:, None, :]
+            sums: FloatArray = np.einsum("nk,nl->nkl", vectors, vectors)
+            return sums
         common, rare, members = self._rare
         k = vectors.shape[1]
         if not len(rare):
             return (vectors.T @ vectors)[None]
         outer = np.einsum("nk,nl->nkl", vectors[rare], vectors[rare])
-        sums: FloatArray = (members @ outer.reshape(-1, k * k)).reshape(-1, k, k)
+        sums = (members @ outer.reshape(-1, k * k)).reshape(-1, k, k)
         own = vectors[self.design == common]
         sums[common] = own.T @ own
         return sums
