@@ -58,7 +58,9 @@ class Basis:
         if self.error_profile is None:
             return np.ones((len(times), 1))
         places, nodes = self.places(times), np.linspace(0, 1, self.error_profile.shape[1])
-        return np.exp(np.column_stack([np.interp(places, nodes, y) for y in self.error_profile]))
+        logarithms = np.column_stack([np.interp(places, nodes, y) for y in self.error_profile])
+        scales: FloatArray = np.exp(logarithms)
+        return scales
 
     def places(self, times: FloatArray) -> FloatArray:
         """Return the times on a scale from 0 to 1 that runs evenly through the breaks."""

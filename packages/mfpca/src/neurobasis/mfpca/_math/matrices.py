@@ -18,8 +18,9 @@ def posterior_covariances(information: FloatArray) -> tuple[FloatArray, FloatArr
     """Return ``inv(I + information)`` for a stack of matrices, and ``log det(I + information)``."""
     n, side, _ = information.shape
     inverses: FloatArray = np.add(information, np.eye(side), order="C")
+    logdets: FloatArray = np.zeros(n)
     if not inverses.size:
-        return inverses, np.zeros(n)
+        return inverses, logdets
     if side < _LARGE:
         roots = np.linalg.cholesky(inverses)
         logdets = 2 * np.log(roots.diagonal(axis1=1, axis2=2)).sum(axis=1)
@@ -29,14 +30,16 @@ def posterior_covariances(information: FloatArray) -> tuple[FloatArray, FloatArr
         return inverses, logdets
 
     # LAPACK works in place, on one triangle, while the matrix is in the cache.
-    pivots, below = np.empty((n, side)), np.tri(side, k=-1, dtype=bool)
+    pivots: FloatArray = np.empty((n, side))
+    below = np.tri(side, k=-1, dtype=bool)
     for each, own in zip(inverses, pivots, strict=True):
         if dpotrf(each.T, lower=True, clean=False, overwrite_a=True)[1]:
             raise np.linalg.LinAlgError("A posterior precision is not positive definite.")
         own[:] = each.diagonal()
         dpotri(each.T, lower=True, overwrite_c=True)
         np.copyto(each, each.T, where=below)
-    return inverses, 2 * np.log(pivots).sum(axis=1)
+    logdets = np.log(np.square(pivots)).sum(axis=1)
+    return inverses, logdets
 
 
 def is_diagonal(error: FloatArray) -> bool:

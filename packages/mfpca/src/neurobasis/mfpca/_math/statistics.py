@@ -407,10 +407,10 @@ class Statistics:
     def apply(self, matrices: FloatArray, vectors: FloatArray) -> FloatArray:
         """Multiply each curve's vector by the matrix of its design."""
         if self._is_distinct:
-            products: FloatArray = np.matvec(matrices, vectors)
-            return products
+            own: FloatArray = np.matvec(matrices, vectors)
+            return own
         common, rare, _ = self._rare
-        products = vectors @ matrices[common].T
+        products: FloatArray = vectors @ matrices[common].T
         if len(rare):
             products[rare] = np.matvec(matrices[self.design[rare]], vectors[rare])
         return products
@@ -418,14 +418,14 @@ class Statistics:
     def outer_sums(self, vectors: FloatArray) -> FloatArray:
         """Return each design's sum of ``v v'`` over its curves."""
         if self._is_distinct:
-            sums: FloatArray = np.einsum("nk,nl->nkl", vectors, vectors)
-            return sums
+            each: FloatArray = np.einsum("nk,nl->nkl", vectors, vectors)
+            return each
         common, rare, members = self._rare
         k = vectors.shape[1]
         if not len(rare):
             return (vectors.T @ vectors)[None]
         outer = np.einsum("nk,nl->nkl", vectors[rare], vectors[rare])
-        sums = (members @ outer.reshape(-1, k * k)).reshape(-1, k, k)
+        sums: FloatArray = (members @ outer.reshape(-1, k * k)).reshape(-1, k, k)
         own = vectors[self.design == common]
         sums[common] = own.T @ own
         return sums
