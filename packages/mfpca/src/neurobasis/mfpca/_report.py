@@ -86,11 +86,9 @@ def findings(fit: SparseMFPCA, effects: Effects | None) -> list[str]:
             "accordingly."
         )
     if len(getattr(fit, "outliers_", ())):
-        n_codes = fit.outliers_["is_code"].sum()
-        lines.append(
-            f"Set aside {len(fit.outliers_) - n_codes:,} gross error(s) and {n_codes:,} code(s) "
-            "for a lost sample."
-        )
+        kinds = {False: "gross error(s)", True: "code(s) for a lost sample"}
+        counts = fit.outliers_.groupby("is_code").size()
+        lines.append(f"Set aside {' and '.join(f'{n:,} {kinds[k]}' for k, n in counts.items())}.")
     return lines
 
 
