@@ -18,9 +18,8 @@ def posterior_covariances(information: FloatArray) -> tuple[FloatArray, FloatArr
     """Return ``inv(I + information)`` for a stack of matrices, and ``log det(I + information)``."""
     n, side, _ = information.shape
     inverses: FloatArray = np.add(information, np.eye(side), order="C")
-    logdets: FloatArray = np.zeros(n)
     if not inverses.size:
-        return inverses, logdets
+        return inverses, np.zeros(n)
     if side < _LARGE:
         roots = np.linalg.cholesky(inverses)
         logdets = 2 * np.log(roots.diagonal(axis1=1, axis2=2)).sum(axis=1)
@@ -30,7 +29,7 @@ def posterior_covariances(information: FloatArray) -> tuple[FloatArray, FloatArr
         return inverses, logdets
 
     # LAPACK works in place, on one triangle, while the matrix is in the cache.
-    pivots: FloatArray = np.empty((n, side))
+    pivots = np.empty((n, side))
     below = np.tri(side, k=-1, dtype=bool)
     for each, own in zip(inverses, pivots, strict=True):
         if dpotrf(each.T, lower=True, clean=False, overwrite_a=True)[1]:
@@ -38,8 +37,7 @@ def posterior_covariances(information: FloatArray) -> tuple[FloatArray, FloatArr
         own[:] = each.diagonal()
         dpotri(each.T, lower=True, overwrite_c=True)
         np.copyto(each, each.T, where=below)
-    logdets = np.log(np.square(pivots)).sum(axis=1)
-    return inverses, logdets
+    return inverses, 2 * np.log(pivots).sum(axis=1)
 
 
 def is_diagonal(error: FloatArray) -> bool:
@@ -51,7 +49,8 @@ def error_precisions(error: FloatArray, patterns: BoolArray) -> tuple[FloatArray
     """Return each pattern's inverse error covariance, zero where unobserved, and log det."""
     if is_diagonal(error):
         variances = error.diagonal()
-        return np.eye(len(error)) * (patterns / variances)[:, None], patterns @ np.log(variances)
+        logdets = np.log(variances) @ patterns.T
+        return np.eye(len(error)) * (patterns / variances)[:, None], logdets
     both = patterns[:, :, None] & patterns[:, None, :]
     covariances = np.where(both, error, np.eye(len(error)))
     return np.linalg.inv(covariances) * both, np.linalg.slogdet(covariances)[1]
