@@ -1,6 +1,6 @@
 """Simulated studies that calibrate the tests and bands of effects.
 
-Run ``python studies.py 500`` for the figures of the manual.
+Run ``python studies.py 300`` for the figures of the manual.
 """
 
 import sys
