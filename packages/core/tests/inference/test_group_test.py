@@ -290,3 +290,26 @@ def test_patients_who_only_vary_more_give_no_findings(formula, n_patients):
     # Permutations find something in over a third of these studies.
     assert np.mean([test.table["p_corrected"].min() <= 0.05 for test in tests]) < 0.09
     assert not any(test.permuted for test in tests)
+
+
+def test_two_noisy_patients_give_no_findings():
+    rng = np.random.default_rng(5)
+    table = pd.DataFrame({"patient": np.arange(10) < 2})
+    spread = np.where(table, 2, 1)
+    tests = [
+        group_test(spread * rng.normal(size=(10, 100)), table, "patient", None, None, 99, rng)
+        for _ in range(300)
+    ]
+    # Flipping the residuals of an unweighted fit finds something in 14% of these studies.
+    assert np.mean([test.table["p_corrected"].min() <= 0.05 for test in tests]) < 0.085
+
+
+def test_too_few_subjects_for_sign_flips_are_rotated():
+    values = noise(4, 1) + np.c_[[0, 0, 30, 30]]
+    test = group_test(values, pd.DataFrame({"arm": list("aabb")}), "arm", rotate=True)
+    assert test.table["p"][0] < 0.01
+
+
+def test_the_rounding_of_a_perfect_fit_is_no_unequal_spread():
+    table = pd.DataFrame({"patient": np.arange(14) < 6})
+    assert group_test(table * [1.0], table, "patient", n_permutations=99).permuted

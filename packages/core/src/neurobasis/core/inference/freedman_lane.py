@@ -19,6 +19,8 @@ _TIE = 2e-6
 _NO_VARIATION = 1e-12
 # Subjects are not permuted if a test of their equal spread gives a p-value below this.
 _UNEQUAL_SPREAD = 0.1
+# The signs of fewer subjects have too few patterns to reach p < 0.05.
+_LEAST_FLIPPED = 6
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,13 @@ def freedman_lane(
     thresholds = (correlation * np.abs(correlation)).astype(np.float32)
 
     # Permutations would mix noisy subjects with quiet ones. Sign flips leave each in its place.
-    if hypothesis.permute and _spread_follows_term(squared_errors, hypothesis):
+    may_flip = hypothesis.permute and len(residuals) >= _LEAST_FLIPPED
+    if may_flip and (spread := _unequal_spread(squared_errors, hypothesis)) is not None:
         hypothesis = replace(hypothesis, permute=False)
+        # So that noisy subjects do not spill into the quiet ones' residuals, they weigh less.
+        weighted_fit = np.linalg.pinv(hypothesis.nuisance / spread[:, None]) / spread
+        residuals -= hypothesis.nuisance @ (weighted_fit @ residuals)
+        residuals /= np.linalg.norm(residuals, axis=0)
 
     # Count the draws that reach it, for each measure alone and for the largest of all.
     counts, maxima = _null_distribution(
@@ -118,8 +125,8 @@ def freedman_lane(
     )
 
 
-def _spread_follows_term(squared_errors: FloatArray, hypothesis: Hypothesis) -> bool:
-    """Tell whether subjects' errors differ in size with the tested term, as patients' often do.
+def _unequal_spread(squared_errors: FloatArray, hypothesis: Hypothesis) -> FloatArray | None:
+    """Return the size of each subject's errors, if it changes with the tested term.
 
     This is Levene's (1960) F test, on each subject's root mean square over the measures. The
     predictors are the term's columns, and the weight that a subject has in its estimate.
@@ -129,18 +136,21 @@ def _spread_follows_term(squared_errors: FloatArray, hypothesis: Hypothesis) -> 
     model = np.hstack([hypothesis.tested, hypothesis.nuisance, hypothesis.interactions])
     freedom = 1 - np.sum(model**2, axis=1)
     usable = freedom > _TIE
-    shares = squared_errors[usable] / np.maximum(squared_errors.sum(axis=0), _TIE**2)
-    spread = np.sqrt(shares.sum(axis=1) / freedom[usable])
+    totals = squared_errors.sum(axis=0)
+    shares = squared_errors @ (1 / np.where(totals > _TIE**2, totals, np.inf))  # No perfect fits.
+    spread = np.sqrt(shares[usable] / freedom[usable])
 
-    tested = hypothesis.tested[usable]
+    tested = hypothesis.tested
     predictors = np.column_stack([np.ones(len(tested)), tested, np.sum(tested**2, axis=1)])
-    coefficients, _, rank, _ = np.linalg.lstsq(predictors, spread, rcond=_TIE)
+    coefficients, _, rank, _ = np.linalg.lstsq(predictors[usable], spread, rcond=_TIE)
     fitted = predictors @ coefficients
-    explained = np.sum((fitted - spread.mean()) ** 2)
-    unexplained = np.sum((spread - fitted) ** 2)
+    explained = np.sum((fitted[usable] - spread.mean()) ** 2)
+    unexplained = np.sum((spread - fitted[usable]) ** 2)
     with np.errstate(divide="ignore", invalid="ignore"):
         f = (explained / (rank - 1)) / (unexplained / (len(spread) - rank))
-    return bool(fdtrc(rank - 1, len(spread) - rank, f) < _UNEQUAL_SPREAD)
+    if fdtrc(rank - 1, len(spread) - rank, f) < _UNEQUAL_SPREAD:
+        return np.asarray(np.maximum(fitted, max(spread.min(), _TIE * spread.max())))
+    return None
 
 
 def _null_distribution(
