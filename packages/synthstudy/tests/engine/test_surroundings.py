@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import runpy
 import sys
 import time
 import types
@@ -13,8 +14,10 @@ import pandas as pd
 import pytest
 from toy_study import assert_same, mean, toy
 
-from neurobasis.synthstudy import Study, read_store
+from neurobasis.synthstudy import Study, batched, read_store
 from neurobasis.synthstudy._engine import audit
+from neurobasis.synthstudy._engine.store import Store
+from neurobasis.synthstudy._engine.surroundings import _masked
 
 
 @pytest.fixture(params=["file", "pieces", "array", "table", "dict", "environ", "library"])
@@ -125,3 +128,43 @@ def test_a_slow_audit_stops_at_a_share_of_the_rows(tmp_path, monkeypatch):
     calls.clear()
     study.run(100, store=tmp_path)
     assert len(calls) == 1 + 11  # The sample, and just over 5% of 200 rows.
+
+
+def test_rounding_that_depends_on_the_batch_is_no_change(tmp_path, monkeypatch):
+    @batched
+    def solve(x):
+        rounding = 1e-16 * len(x)
+        return {"b": x.mean(axis=1) + rounding, "residual": np.full(len(x), rounding)}
+
+    study = toy({"m": solve}, [5])
+    study.run(30, 0, store=tmp_path / "run")
+    (tmp_path / "library-1.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert len(study.run(40, store=tmp_path / "run").table) == 40
+
+
+def test_rounding_of_a_value_near_zero_is_no_change(tmp_path):
+    rounding = [0.0]
+    study = toy({"m": lambda x, replicate: {"b": (replicate != 7) + rounding[0]}}, [5])
+    study.run(30, 0, store=tmp_path)
+    rounding[0] = 1e-9
+    assert len(study.run(30, store=tmp_path).table) == 30
+
+
+def test_a_store_cannot_confirm_a_guess_at_a_password(tmp_path, monkeypatch):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import os\n"
+        "PASSWORD = os.environ['DATABASE']\n"
+        "login = {'password': PASSWORD}\n"
+        "def method(x): return {'b': x.mean() * bool(PASSWORD and login and os.getenv('DATABASE'))}"
+    )
+    twins = (f"guess{n}" for n in itertools.count() if _masked(f"guess{n}") == _masked("right"))
+    records = []
+    for password in ("right", next(twins)):
+        monkeypatch.setenv("DATABASE", password)
+        method = runpy.run_path(str(script))["method"]
+        toy({"m": method}).run(2, 0, store=tmp_path / password)
+        records.append(Store(tmp_path / password).record.as_json())
+    assert records[0] == records[1]
+    assert len({_masked(f"guess{n}") for n in range(5000)}) == 256

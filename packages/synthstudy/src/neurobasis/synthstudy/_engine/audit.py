@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain, islice, zip_longest
+from itertools import chain, cycle, islice, zip_longest
 from time import monotonic
 
 import numpy as np
@@ -27,27 +27,44 @@ def audit(
         by_cell[entry.cell].append(entry)
     n_stored = sum(entry.stop - entry.start for entry in entries)
 
-    # Find the rows in which each output differs.
+    # Hold each output of each row against the stored one.
     run = partial(_run, recipe, workers)
+    sizes = defaultdict(list)
     suspects = defaultdict(list)
     for fresh, task in zip(workers.map(run, _affordable(tasks, n_stored)), tasks, strict=False):
         for block in read_blocks(by_cell[cell_key(task.cell)], range(task.start, task.stop)):
             if block.method in fresh:
                 row = task._replace(methods=(block.method,))
-                for output in differing(_values(block), fresh[block.method]):
-                    suspects[block.method, output].append((row, fresh[block.method]))
+                stored, new = _values(block), fresh[block.method]
+                for output, summary in stored.items():
+                    sizes[block.method, output].append(summary.size)
+                for output in differing(stored, new):
+                    suspects[block.method, output].append((row, stored, new))
 
-    # An output that differs from call to call, such as a timing, tells nothing.
-    for (method, output), rows in sorted(suspects.items()):
-        repeats = (rows * TUNING.audit_repeats)[: TUNING.audit_repeats]
-        for row, before in repeats:
-            (again,) = workers.map(run, [row])
-            if output in differing(before, again[method]):
-                break
-        else:
-            where = describe(row.cell | {"replicate": row.start})
+    for (method, output), found in sorted(suspects.items()):
+        # A value that happens to lie near zero is rounded as coarsely as the output's usual ones.
+        usual = float(np.median(sizes[method, output] or 0))
+        rows = [(row, new) for row, stored, new in found if output in differing(stored, new, usual)]
+        if rows and _is_repeatable(recipe, workers, output, rows):
+            first, _ = rows[0]
+            where = describe(first.cell | {"replicate": first.start})
             return method, f"another {output} than it did, or fails ({where})"
     return None
+
+
+def _is_repeatable(
+    recipe: Recipe, workers: Workers, output: str, rows: list[tuple[Task, Sketch]]
+) -> bool:
+    """Tell whether further calls, now in whole batches, give these rows' values of an output.
+
+    A timing does not repeat, nor does rounding that depends on the batch. Neither shows a change.
+    """
+    for row, before in islice(cycle(rows), TUNING.audit_repeats):
+        batch = row._replace(stop=row.start + recipe.batch_size)
+        (again,) = workers.map(partial(_run, recipe, workers), [batch])
+        if output in differing(before, again[row.methods[0]]):
+            return False
+    return True
 
 
 def _stored_replicates(cells: Sequence[Cell], entries: list[Entry]) -> list[Task]:
@@ -85,6 +102,7 @@ def _run(recipe: Recipe, workers: Workers, task: Task) -> dict[str, Sketch]:
 
 
 def _values(block: Block) -> Sketch:
-    """Sum up a row by its sorted values: a stored one is padded to the labels of its neighbours."""
-    row = {name: np.sort(values[~np.isnan(values)]) for name, values in block.columns.items()}
+    """Sum up the first row, sorted: a stored one is padded to the labels of its neighbours."""
+    first = {name: values[:1] for name, values in block.columns.items()}
+    row = {name: np.sort(values[~np.isnan(values)]) for name, values in first.items()}
     return sketch({name: values for name, values in row.items() if values.size})

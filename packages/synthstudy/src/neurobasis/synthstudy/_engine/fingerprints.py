@@ -55,9 +55,9 @@ def source_hash(function: Any) -> str:
     """Hash the source of a function and of the user's own helpers, with the settings they name.
 
     A number or text counts by its value. Anything else, such as a dict, counts by the statements
-    that assign it, since a cache or a counter changes its value in every run. Comments, layout,
-    docstrings, the function's name, its module and the version of Python do not count. A function
-    of an installed library counts by its name.
+    that assign it, since a cache or a counter changes its value in every run. So does text that
+    the script fetches. Comments, layout, docstrings, the function's name, its module and the
+    version of Python do not count. A function of an installed library counts by its name.
     """
     core = _unwrapped(function)
     if isinstance(core, FunctionType) and _is_own(core):
@@ -232,7 +232,20 @@ def literals(function: FunctionType) -> list[Any]:
 
 def _description(function: FunctionType) -> str:
     """Hash one function's syntax and constants, without its helpers."""
-    return digest([_syntax(function), _constants(_inputs(function))])
+    inputs = _inputs(function).items()
+    shown = {name: value for name, value in inputs if not _is_fetched(function, name, value)}
+    return digest([_syntax(function), _constants(shown)])
+
+
+def _is_fetched(function: FunctionType, name: str, value: Any) -> bool:
+    """Tell a global's text that the script gets elsewhere, as from ``os.environ``.
+
+    It may be a password, which anyone with the script could find from a hash by guessing.
+    """
+    if not isinstance(value, str) or function.__globals__.get(name) is not value:
+        return False
+    nodes = (node for each in _assignments(function.__code__, {name}) for node in ast.walk(each))
+    return any(isinstance(node, ast.Call | ast.Subscript) for node in nodes)
 
 
 def _settings_of(function: FunctionType) -> list[ast.stmt]:
@@ -376,13 +389,18 @@ class Summary(NamedTuple):
         """Whether the part holds one whole number, as a flag or a count does."""
         return self.sd == 0 and self.mean.is_integer()
 
+    @property
+    def size(self) -> float:
+        """How large the part's numbers are."""
+        return abs(self.mean) + self.sd
+
     def distance(self, other: "Summary") -> float:
         """Return the largest difference between the numbers of two summaries."""
         return max(abs(a - b) for a, b in zip(self[1:], other[1:], strict=True))
 
-    def agrees(self, other: "Summary") -> bool:
+    def agrees(self, other: "Summary", least_size: float) -> bool:
         """Tell whether two summaries differ by no more than rounding."""
-        scale = abs(self.mean) + self.sd
+        scale = max(self.size, least_size)
         return self.exact == other.exact and self.distance(other) <= _TOLERANCE * scale
 
 
@@ -398,10 +416,10 @@ def sketch(named: Mapping[str, Any]) -> Sketch:
     return {path: _summary(leaves) for path, leaves in parts.items()}
 
 
-def differing(first: Sketch, second: Sketch) -> set[str]:
+def differing(first: Sketch, second: Sketch, least_size: float = 0) -> set[str]:
     """Name the parts that one sketch lacks, or in which the two disagree."""
     shared = first.keys() & second.keys()
-    agreeing = {name for name in shared if first[name].agrees(second[name])}
+    agreeing = {name for name in shared if first[name].agrees(second[name], least_size)}
     return (first.keys() | second.keys()) - agreeing
 
 

@@ -64,6 +64,8 @@ class Job:
     lost_race: bool = False
     #: What each probe has given so far.
     calls: dict[Probe, list[Sketch]] = field(default_factory=lambda: defaultdict(list))
+    #: The methods, each with an edition, whose stored rows this job has reproduced.
+    audited: set[tuple[str, int]] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.software = software_of(self.recipe.functions)
@@ -232,8 +234,10 @@ def _with_methods_checked(job: Job, record: Record, entries: list[Entry]) -> Rec
 def _unreproduced(job: Job, editions: dict[str, Edition], entries: list[Entry]) -> list[str]:
     """Audit the methods whose surroundings have changed, and name those that must run anew."""
     doubted = {name: each.number for name, each in editions.items() if _changes(job, name, each)}
-    rows = [entry for entry in entries if doubted.get(entry.method) == entry.edition]
+    due = doubted.items() - job.audited  # A job that lost a race has been here before.
+    rows = [entry for entry in entries if (entry.method, entry.edition) in due]
     if not rows or not (found := audit(job.recipe, job.workers, job.plan.cells, rows)):
+        job.audited.update((entry.method, entry.edition) for entry in rows)
         return []
     changed, difference = found
     if not job.rerun_changed:
@@ -244,7 +248,7 @@ def _unreproduced(job: Job, editions: dict[str, Edition], entries: list[Entry]) 
 def _changes(job: Job, method: str, edition: Edition) -> list[str]:
     """Name what has changed around a method since its edition was last checked."""
     now = job.surroundings(method)
-    return [kind for kind, checksum in edition.surroundings.items() if now[kind] != checksum]
+    return [kind for kind, checksum in edition.surroundings.items() if now.get(kind) != checksum]
 
 
 def _unexplained(job: Job, method: str, edition: Edition, difference: str) -> ValueError:

@@ -9,6 +9,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -44,21 +45,29 @@ class Surroundings:
         values = []
         names = set(self._levels)
         for item in reachable(functions, library_objects=True):
-            before = self._before.get(id(item))
-            if before and (isinstance(item, _DATA) or before == _checksum(item)):
-                values.append(before)
+            if checksum := self._unchanged.get(id(item)):
+                values.append(checksum)
             if len(names) < _MOST_NAMES or isinstance(item, FunctionType):
-                texts = (str(each) for each in _plain_members(item) if isinstance(each, str | Path))
-                names.update(islice(texts, _MOST_NAMES))
+                members = _plain_members(item, _MOST_NAMES)
+                names.update(str(each) for each in members if isinstance(each, str | Path))
 
         variables = {name: value for name, value in os.environ.items() if name in names}
         found = {
             "arrays, tables or settings": sorted(values),
             "files": sorted(_files([*names, *variables.values()])),
-            "environment variables": sorted(variables.items()),
+            "environment variables": {name: _masked(value) for name, value in variables.items()},
             "installed libraries": [sys.version, sorted(_distributions())],
         }
         return {kind: digest(content)[:8] for kind, content in found.items()}
+
+    @cached_property
+    def _unchanged(self) -> dict[int, str]:
+        """The first checksums, less those of containers that the calls have changed."""
+        return {
+            id(item): self._before[id(item)]
+            for item in self._held
+            if isinstance(item, _DATA) or self._before[id(item)] == _checksum(item)
+        }
 
 
 def software_of(functions: object) -> dict[str, str]:
@@ -74,7 +83,7 @@ def software_of(functions: object) -> dict[str, str]:
     return found
 
 
-def _plain_members(item: Any) -> list[Any]:
+def _plain_members(item: Any, most: int | None = None) -> list[Any]:
     """List the numbers, text and paths that a function, a container or another object holds."""
     members: Any
     if isinstance(item, FunctionType):
@@ -87,14 +96,15 @@ def _plain_members(item: Any) -> list[Any]:
         members = ()
     else:
         members = [item, *getattr(item, "__dict__", {}).values()]
-    return [each for each in members if type(each) in PLAIN or isinstance(each, Path | np.number)]
+    first = islice(members, most)
+    return [each for each in first if type(each) in PLAIN or isinstance(each, Path | np.number)]
 
 
 def _checksum(item: Any) -> str:
-    """Hash what an item holds itself, exactly: one corrected value among millions counts."""
+    """Hash what an item holds itself, in full: one corrected value among millions counts."""
     if not isinstance(item, _DATA):
-        members = _plain_members(item)
-        return digest(repr(members)) if members else ""
+        members = list(map(_masked, _plain_members(item)))
+        return str(zlib.crc32(repr(members).encode())) if members else ""
     if not isinstance(item, np.ndarray):
         return str([_checksum(column.to_numpy()) for _, column in pd.DataFrame(item).items()])
     if isinstance(item, np.memmap) and item.filename:  # It may be far too large to read.
@@ -103,6 +113,11 @@ def _checksum(item: Any) -> str:
     if flat.dtype.hasobject:
         return _checksum(flat.tolist())
     return str(zlib.crc32(flat.view(np.uint8).data))
+
+
+def _masked(value: Any) -> Any:
+    """Reduce text to one byte: that shows 255 changes of 256, and confirms no guessed password."""
+    return zlib.crc32(repr(value).encode()) % 256 if isinstance(value, str | bytes) else value
 
 
 def _files(names: list[str]) -> Iterator[tuple[str, int, int]]:

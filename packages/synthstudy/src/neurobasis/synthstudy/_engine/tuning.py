@@ -42,7 +42,7 @@ class Tuning:
     audit_seconds: float = 10.0
     audit_share: float = 0.05
     #: An output that differs has changed if so many further calls repeat their new values.
-    audit_repeats: int = 8
+    audit_repeats: int = 30
 
 
 TUNING = Tuning()
