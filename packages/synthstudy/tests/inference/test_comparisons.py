@@ -7,7 +7,13 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from neurobasis.core import load
-from neurobasis.synthstudy import bias_variance, bootstrap_minimum, compare, mean_interval
+from neurobasis.synthstudy import (
+    bias_variance,
+    bootstrap_minimum,
+    compare,
+    mean_interval,
+    performance,
+)
 
 X, Y = np.random.default_rng(0).normal([[3.0], [3.4]], size=(2, 40))
 
@@ -160,3 +166,23 @@ def test_the_interval_of_a_minimum_covers_with_few_replicates():
     found = [bootstrap_minimum(each, grid, random_state=rng, n_resamples=1000) for each in losses]
     covered = [each.location.lower <= 0 <= each.location.upper for each in found]
     assert 0.925 < np.mean(covered) < 0.975  # Plain percentiles cover 90%.
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_interval_of_a_mean_squared_error_covers(sign):
+    squares = sign * np.random.default_rng(0).standard_t(5, size=(100, 3000)) ** 2
+    found = mean_interval(squares)
+    covered = (found.lower < sign * 5 / 3) & (sign * 5 / 3 < found.upper)
+    assert 0.925 < covered.mean() < 0.965  # Student's limits cover 88%.
+    assert found.rule == "skewed t"
+    table = pd.DataFrame({"estimate": np.sqrt(sign * squares[:, 0]), "replicate": range(100)})
+    row = performance(table.assign(method="m"), truth=0).set_index("measure").loc["mse"]
+    limits = sorted([sign * found.lower[0], sign * found.upper[0]])
+    assert_allclose([row["lower"], row["upper"]], limits)
+
+
+def test_the_interval_of_a_minimum_covers_with_heavy_tails():
+    rng, factors = np.random.default_rng(0), np.linspace(0.075, 0.675, 121)  # 0.375 is best.
+    errors = (factors * (1 + each) - 1 for each in rng.standard_t(5, size=(500, 50, 1)))
+    found = [bootstrap_minimum(each**2, factors, random_state=rng).location for each in errors]
+    assert np.mean([each.lower <= factors[60] <= each.upper for each in found]) > 0.91

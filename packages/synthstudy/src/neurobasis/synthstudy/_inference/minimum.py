@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.special import ndtr, stdtrit
+from scipy.special import ndtr
 
 from neurobasis.core.seeds import spawn_seeds
 from neurobasis.core.typing import FloatArray, IntArray, RandomStateLike
@@ -20,6 +20,8 @@ from .._math.intervals import (
     complete_rows,
     mean_interval,
     resampled_means,
+    strong_skewness,
+    t_reach,
 )
 from .._models.reportable import Reportable
 
@@ -99,7 +101,7 @@ def bootstrap_minimum(
         The settings. Ties go to the first.
     interval : {"t", "bootstrap", "bootstrap_from_30"}, default "t"
         The rule for the curve's means. The location is always bootstrapped. Under t, its
-        percentiles are widened as t limits are wider than normal ones.
+        percentiles are widened as t limits are, for few replicates and for skewness.
     level : float, default 0.95
         The confidence level.
     random_state : int, Generator or RandomState, optional
@@ -135,11 +137,10 @@ def bootstrap_minimum(
     mcse = lower = upper = np.nan
     if n > 1:
         mcse = float(np.std(draws - draws[0], ddof=1))
-        tail = (1 - level) / 2
-        if curve.rule == "t":
-            # Percentiles are as narrow as normal limits with the divisor n. Widen them to t limits.
-            tail = ndtr(np.sqrt(n / (n - 1)) * stdtrit(n - 1, tail))
-        lower, upper = np.quantile(draws, [tail, 1 - tail], method="inverted_cdf").tolist()
+        shares = [(1 - level) / 2, (1 + level) / 2]
+        if interval == "t":
+            shares = _widened_shares(data, points, best, level)
+        lower, upper = np.quantile(draws, shares, method="inverted_cdf").tolist()
     location = Interval(best, mcse, lower, upper, n, level, "bootstrap", degenerate=not mcse > 0)
 
     notes = {
@@ -154,6 +155,20 @@ def bootstrap_minimum(
     table["count"] = np.bincount(winners, minlength=len(points))
     table["share"] = table["count"] / n_resamples
     return Minimum(location, table, tuple(note for note, applies in notes.items() if applies))
+
+
+def _widened_shares(data: FloatArray, points: FloatArray, best: float, level: float) -> list[float]:
+    """Return the quantiles of the resampled minima that match t limits.
+
+    Plain percentiles match normal limits with the divisor n. A replicate pulls the minimum down
+    its own slope, so the slopes there give the skewness.
+    """
+    n = len(data)
+    order = np.argsort(points)
+    place = np.searchsorted(points[order], best)
+    left, right = order.take([place - 1, place + 1], mode="clip")
+    below, above = t_reach(n, level, strong_skewness(data[:, left] - data[:, right]))
+    return list(ndtr(np.sqrt(n / (n - 1)) * np.array([-below, above])))
 
 
 def _lowest_in_resamples(data: FloatArray, n_resamples: int, seed: RandomStateLike) -> IntArray:

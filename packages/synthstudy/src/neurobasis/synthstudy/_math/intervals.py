@@ -21,6 +21,8 @@ N_RESAMPLES = 2000
 #: Rows are drawn about this many at a time, to bound the memory.
 _BLOCK = 2**15
 _FEW_DRAWS = 1000
+#: Beyond this skewness, t limits are adjusted. Squared errors have 2.8 or more.
+_SKEWED = 1
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Interval(Saveable):
         The replicates used.
     level : float
         The confidence level.
-    rule : {"t", "welch", "bootstrap", "wilson", "probit"}
+    rule : {"t", "skewed t", "welch", "bootstrap", "wilson", "probit"}
         What made the limits.
     degenerate : bool or ndarray
         Whether the data show no spread. Constant data give the point itself as both limits; fewer
@@ -86,7 +88,8 @@ def mean_interval(
     values : array of shape (replicates,) or (replicates, columns)
         Replicates with a missing value are left out.
     interval : {"t", "bootstrap", "bootstrap_from_30"}, default "t"
-        Student's t; the percentile bootstrap; or the bootstrap from 30 replicates up and t below.
+        Student's t, which reaches further into the long tail of skewed values (Hall, 1992); the
+        percentile bootstrap; or the bootstrap from 30 replicates up, and plain t limits below.
     level : float, default 0.95
         The confidence level.
     random_state : int, Generator or RandomState, optional
@@ -118,9 +121,11 @@ def mean_interval(
     if n > 1:
         mcse = np.sqrt(np.sum((data - mean) ** 2, axis=0) / (n * (n - 1)))
         if rule == "t":
-            half_width = stdtrit(n - 1, 1 - tail) * mcse
-            lower = mean - half_width
-            upper = mean + half_width
+            skews = [strong_skewness(column) if interval == "t" else 0.0 for column in data.T]
+            below, above = np.transpose([t_reach(n, level, skew) for skew in skews])
+            lower = mean - below * mcse
+            upper = mean + above * mcse
+            rule = "skewed t" if any(skews) else "t"
         else:
             means = np.sort(resampled_means(data, n_resamples, random_state))
             lower = sorted_quantile(means, tail)
@@ -132,6 +137,33 @@ def mean_interval(
             mean.item(), mcse.item(), lower.item(), upper.item(), n, level, rule, degenerate.item()
         )
     return Interval(mean, mcse, lower, upper, n, level, rule, degenerate)
+
+
+def strong_skewness(values: FloatArray) -> float:
+    """Return the skewness of a vector, or 0 if Student's t can bear it."""
+    centred = values - values[0]  # The shift keeps a constant exact.
+    centred -= np.add.reduce(centred) / len(values)
+    if not (largest := np.maximum.reduce(np.abs(centred))):
+        return 0.0
+    centred /= largest
+    squares = centred * centred
+    skewness = math.sqrt(len(values)) * (squares @ centred) / np.add.reduce(squares) ** 1.5
+    return float(skewness) if abs(skewness) > _SKEWED else 0.0
+
+
+def t_reach(n: int, level: float, skewness: float) -> tuple[float, float]:
+    """Return by how many standard errors the limits lie below and above a mean.
+
+    A sample that lacks its long tail has both a low mean and a low standard error. On that side,
+    Hall's (1992) cubic transformation moves the limit out. The other stays Student's: Hall's would
+    move in, and then misses where one outlier has made symmetric values look skewed.
+    """
+    t = float(stdtrit(n - 1, (1 + level) / 2))
+    if not skewness:
+        return t, t
+    g = abs(skewness) / math.sqrt(n)
+    far = max(t, 3 / g * (1 - math.cbrt(1 - g * (t + g / 6))))
+    return (t, far) if skewness > 0 else (far, t)
 
 
 def welch_interval(first: FloatArray, second: FloatArray, level: float) -> Interval:

@@ -13,7 +13,6 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 
@@ -24,6 +23,8 @@ from .intervals import (
     resampled_quantiles,
     resampled_rows,
     sorted_quantile,
+    strong_skewness,
+    t_reach,
     wilson_interval,
 )
 
@@ -317,7 +318,7 @@ class MeasureFormulas:
             return _unbounded(x)
         if len(x) < 2:
             return _too_few(x)
-        return self._t(_mean(x), _sd(x) / math.sqrt(len(x)), len(x))
+        return self._t(_mean(x), _sd(x) / math.sqrt(len(x)), len(x), strong_skewness(x))
 
     def root_mean_square(self, values: FloatArray, *, jackknife: bool = False) -> Measure:
         """Estimate the root of a mean square, with an error by the delta method or jackknife."""
@@ -332,8 +333,8 @@ class MeasureFormulas:
         spread = _sd(squares)
         mcse = spread / math.sqrt(n) / (2 * root) if spread else 0.0
         if jackknife and spread:
-            mcse = float(jackknife_error(np.sqrt((squares.sum() - squares) / (n - 1))))
-        return self._t(root, mcse, n)
+            return self._jackknife(root, np.sqrt((squares.sum() - squares) / (n - 1)))
+        return self._t(root, mcse, n, strong_skewness(squares))
 
     def empirical_se(self, values: FloatArray) -> Measure:
         """Estimate the standard deviation of the estimates."""
@@ -343,10 +344,9 @@ class MeasureFormulas:
         if n < least:
             return Measure(n=n, note=_needs(n, least))
         sd = _sd(x)
-        mcse = sd / math.sqrt(2 * (n - 1))
         if sd and self._takes_jackknife(x):
-            mcse = float(jackknife_error(np.sqrt(_variances_without_each(x))))
-        return self._t(sd, mcse, n)
+            return self._jackknife(sd, np.sqrt(_variances_without_each(x)))
+        return self._t(sd, sd / math.sqrt(2 * (n - 1)), n)
 
     def model_se_error(self, values: FloatArray, errors: FloatArray) -> Measure:
         """Estimate by how many per cent the method's standard errors exceed the empirical one."""
@@ -366,7 +366,8 @@ class MeasureFormulas:
         of_model = (_sd(s**2) / variance) ** 2 / (4 * n) if variance else 0.0
         mcse = ratio * math.sqrt(of_model + 1 / (2 * (n - 1)))
         if self._takes_jackknife(x) and (rest := _variances_without_each(x)).all():
-            mcse = float(jackknife_error(np.sqrt((np.sum(s**2) - s**2) / (n - 1) / rest)))
+            ratios = np.sqrt((np.sum(s**2) - s**2) / (n - 1) / rest)
+            return self._jackknife(100 * (ratio - 1), 100 * ratios)
         return self._t(100 * (ratio - 1), 100 * mcse, n)
 
     def precision_gain(self, values: FloatArray, reference: FloatArray) -> Measure:
@@ -384,7 +385,7 @@ class MeasureFormulas:
         correlation = float(((x - _mean(x)) / sd_x * (y - _mean(y)) / sd_y).sum()) / (n - 1)
         mcse = 2 * gain * math.sqrt(max(1 - correlation * correlation, 0) / (n - 1))
         if self._takes_jackknife(x, y) and (rest := _variances_without_each(x)).all():
-            mcse = float(jackknife_error(_variances_without_each(y) / rest))
+            return self._jackknife(100 * (gain - 1), 100 * _variances_without_each(y) / rest)
         return self._t(100 * (gain - 1), 100 * mcse, n)
 
     def share(self, hits: BoolArray) -> Measure:
@@ -433,9 +434,15 @@ class MeasureFormulas:
             return any(map(_has_heavy_tails, estimates))
         return self.mcse == "jackknife"
 
-    def _t(self, value: float, mcse: float, n: int) -> Measure:
-        half = float(stdtrit(n - 1, (1 + self.level) / 2)) * mcse
-        return Measure(value, mcse, n, value - half, value + half, "t", "" if mcse else _NO_SPREAD)
+    def _jackknife(self, value: float, left_out: FloatArray) -> Measure:
+        mcse = float(jackknife_error(left_out))
+        return self._t(value, mcse, len(left_out), -strong_skewness(left_out))
+
+    def _t(self, value: float, mcse: float, n: int, skewness: float = 0.0) -> Measure:
+        below, above = t_reach(n, self.level, skewness)
+        limits = value - below * mcse, value + above * mcse
+        rule = "skewed t" if skewness else "t"
+        return Measure(value, mcse, n, *limits, rule, "" if mcse else _NO_SPREAD)
 
     def _percentile(self, value: float, draws: FloatArray, n: int) -> Measure:
         ordered = np.sort(draws)

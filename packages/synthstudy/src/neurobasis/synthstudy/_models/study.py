@@ -455,7 +455,7 @@ def _with_warning(results: Results) -> Results:
     errors = results.table["error"]
     if failed := np.flatnonzero(errors != "").tolist():
         _log.warning(
-            "%d of %d rows failed (see results.failures), first with %s",
+            "%d of %d rows failed, and the report lists them. The first: %s",
             len(failed),
             len(errors),
             errors.iloc[failed[0]],

@@ -171,7 +171,8 @@ def comparison_report(comparison: Comparison) -> Report:
 def minimum_report(minimum: Minimum) -> Report:
     """Give a tuning curve in words, as a figure and as a table."""
     report = Report("Tuning curve").text(str(minimum)).drawing(minimum.plot)
-    add_table(report, minimum.table)
+    caption = "The mean at each point, and the count and share of resamples that are lowest there."
+    add_table(report, minimum.table, caption)
     return report
 
 
@@ -187,5 +188,7 @@ def search_report(search: PowerSearch) -> Report:
 def bias_variance_report(parts: BiasVariance) -> Report:
     """Give the parts of an error as a table and as a figure."""
     report = Report("Bias² and variance")
-    add_table(report, parts.table)
+    names = ["Squared error", "Bias²", "Bias², less its Monte-Carlo noise", "Variance"]
+    table = parts.table.assign(measure=names)
+    add_table(report, table if any(table["note"]) else table.drop(columns="note"))
     return report.drawing(parts.plot, height=2.0)

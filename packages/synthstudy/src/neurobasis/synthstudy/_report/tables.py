@@ -64,7 +64,7 @@ def add_table(report: Report, table: pd.DataFrame, caption: str = "") -> None:
 
 
 def add_comparisons(report: Report, table: pd.DataFrame, caption: str = "") -> None:
-    """Add the rows of comparisons, with related columns joined."""
+    """Add the rows of comparisons as two tables: of mean differences, and of wins."""
     # Factors, whose names may be anything, stand before the difference; mcse and n follow it.
     first = list(table.columns).index("difference")
     shown = table.iloc[:, : first + 3].copy()
@@ -75,6 +75,9 @@ def add_comparisons(report: Report, table: pd.DataFrame, caption: str = "") -> N
         for row in rows
     ]
     shown["d_z"] = [f"{row.d_z:.2f}" for row in rows]
+    add_table(report, shown, caption)
+
+    shown = table.iloc[:, :first].copy()
     shown["wins"] = [
         f"{row.wins} of {row.wins + row.losses} ({row.win_lower:.2f} to {row.win_upper:.2f})"
         for row in rows
@@ -83,7 +86,7 @@ def add_comparisons(report: Report, table: pd.DataFrame, caption: str = "") -> N
     shown["sign test p"] = [f"{row.p_value:.2g}" for row in rows]
     if any(table["note"]):
         shown["note"] = table["note"]
-    add_table(report, shown, caption)
+    add_table(report, shown, "The data sets won among those not tied, with Wilson's interval.")
 
 
 def readable(table: pd.DataFrame) -> pd.DataFrame:
