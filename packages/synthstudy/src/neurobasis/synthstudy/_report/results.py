@@ -109,10 +109,7 @@ def _add_estimand(report: Report, results: Results, name: str) -> None:
         return
     table = results.compare(name, loss="squared_error" if has_truth else None)
     compared = "squared error" if has_truth else name
-    caption = (
-        f"Paired differences in {compared} from {plan.comparator}. A win is a lower value; wins "
-        "have Wilson intervals."
-    )
+    caption = f"Paired differences in {compared} from {plan.comparator}. A win is a lower value."
     add_comparisons(report, table.drop(columns="comparator"), caption)
 
 
