@@ -123,3 +123,15 @@ def test_help_loads_no_numerical_library():
         "sys.exit(main(['tfa', 'fit', '--help']) or 'numpy' in sys.modules)"
     )
     assert b"--confounds" in subprocess.check_output([sys.executable, "-c", code])
+
+
+@pytest.mark.parametrize(
+    ("name", "limit"), [("fit", "max_iter"), ("fit-group", "max_iter"), ("fit-group", "max_rounds")]
+)
+def test_a_limit_that_a_warning_names_is_an_option(study, capsys, name, limit):
+    for i, image in enumerate(study.images):
+        image.to_filename(f"run{i}.nii.gz")
+    option = "--" + limit.replace("_", "-")
+    weak = ["--prior-strength", 0.001] if name == "fit-group" else []
+    assert run(name, "run?.nii.gz", "-k", 5, "-o", "out", "--no-report", *weak, option, 1) == 0
+    assert f"{limit}=1" in capsys.readouterr().err

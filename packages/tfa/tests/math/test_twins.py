@@ -105,6 +105,10 @@ def test_true_sources_are_not_parted_in_smooth_noise(seed):
     assert_allclose(model.centers_[order], truth.mean_centers, atol=0.15)  # parted: 0.4 or more
 
 
-def test_least_squares_loses_no_factor_to_the_outside_of_a_ragged_mask():
-    model = TFA(40, weight_method="ols", init="kmeans").fit(real("localizer/bold.nii.gz"))
+@pytest.mark.parametrize(("method", "units"), [("ols", 1), ("ridge", 1e-6)])
+def test_no_factor_is_lost_to_the_outside_of_a_ragged_mask(method, units):
+    start = TFA(1, max_iter=0).fit(real("localizer/bold.nii.gz"))
+    X = units * start.standardized(real("localizer/bold.nii.gz"))
+    model = TFA(40, standardize=False, weight_method=method, init="kmeans")
+    model.fit(X, coords=start.coords_)
     assert model.factors_.max(axis=1).min() > 1e-3

@@ -69,6 +69,7 @@ Loss = Annotated[
     Literal["linear", "soft_l1", "huber", "cauchy", "arctan", "linear+soft_l1"],
     typer.Option(case_sensitive=False, help="All but linear resist outlying values."),
 ]
+MaxIter = Annotated[int, typer.Option(metavar="N", min=1, help="Most steps on all the data.")]
 Seed = Annotated[int, typer.Option(metavar="N", min=0, help="Equal seeds give equal results.")]
 Device = Annotated[
     str | None, typer.Option(metavar="NAME", help="A PyTorch device such as cuda (gpu extra).")
@@ -154,6 +155,7 @@ def fit(
     kernel: Kernel = "rbf",
     components: Components = 1,
     loss: Loss = "linear",
+    max_iter: MaxIter = 200,
     seed: Seed = 0,
     device: Device = None,
     report: WithReport = True,
@@ -186,6 +188,7 @@ def fit(
             standardize="auto" if standardize else False,
             mask=found.mask,
             mesh=mesh_argument(mesh),
+            max_iter=max_iter,
             device=device,
             random_state=seed,
         )
@@ -399,6 +402,10 @@ def fit_group(
     kernel: Kernel = "rbf",
     components: Components = 1,
     loss: Loss = "linear",
+    max_iter: MaxIter = 200,
+    max_rounds: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Most updates of the template.")
+    ] = 20,
     seed: Seed = 0,
     device: Device = None,
     report: WithReport = True,
@@ -443,6 +450,8 @@ def fit_group(
             kernel=kernel,
             components_per_factor=components,
             loss=loss,
+            max_iter=max_iter,
+            max_rounds=max_rounds,
             device=device,
             random_state=seed,
         )

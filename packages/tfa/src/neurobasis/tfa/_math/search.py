@@ -54,7 +54,7 @@ class Search:
     def __init__(
         self, full: Descent, n_factors: int, n_components: int, limit: float | None
     ) -> None:
-        ridge = full.objective.ridge or TUNING.search_ridge
+        ridge = max(full.objective.ridge, TUNING.search_ridge)
         self.full = replace(full, objective=replace(full.objective, ridge=ridge))
         self.n_factors, self.n_components = n_factors, n_components
         self.limit = limit

@@ -35,8 +35,8 @@ def view_network(
 ) -> Any:
     """Show :func:`plot_network` inside a cortical surface that can be turned.
 
-    The surface is in MNI space, so voxels that do not cover that brain are refused unless `mni` is
-    True.
+    The surface is in MNI space, so voxels that do not cover that brain, and meshes of your own, are
+    refused unless `mni` is True.
 
     Parameters
     ----------
@@ -74,8 +74,8 @@ def view_network(
     shown = level(model, subject, group)
     if not glass_scene(shown, mni).in_mni:
         raise ValueError(
-            "The voxels do not cover the MNI152 brain, whose surface this view shows. Pass "
-            "mni=True if their coordinates are in MNI space, or use plot_network."
+            "The data are not known to lie in the MNI152 brain, whose surface this view shows. "
+            "Pass mni=True if their coordinates are in MNI space, or use plot_network."
         )
     matrix = static_matrix(members(model, subject, group), connectivity)
     graph = Graph.of(shown, matrix, threshold, nodes)
