@@ -196,6 +196,24 @@ ANALYSES += [
     )
     for name, (what, folder) in RECORDINGS.items()
 ]
+ANALYSES += [
+    Case(
+        f"zscore-{name}",
+        f"{what}. The noise at the factors' peaks, and a fit to voxels scaled by residuals.",
+        Call("shapes:recording", {"name": name}),
+        Call("scaling:recorded"),
+        quality=FIGURES,
+        rounds=1,
+        needs=folder,
+    )
+    for name, (what, folder) in RECORDINGS.items()
+] + [
+    Case(f"zscore-{name}", what, None, Call(f"scaling:{name}"), quality=FIGURES, rounds=1)
+    for name, what in {
+        "widths": "Eight sources in a brain at 4 mm, in white noise; five simulations a level.",
+        "pair": "Two sources 3 voxels apart, in smooth noise; six simulations a level.",
+    }.items()
+]
 
 STUDY_QUALITY = Call("studies:quality")
 TWELVE = Call("studies:simulated", {"brain": True, "n_subjects": 12, "n_factors": 50})
