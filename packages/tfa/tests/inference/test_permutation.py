@@ -32,8 +32,9 @@ def grouped(study):
 
 
 def by_definition(model, labels, parents, units):
-    """Each statistic, (4, K), and its standard error over all factors, (4, 1)."""
-    fits, rows, variances = model.subjects_, [], np.zeros((4, 1))
+    """Each statistic, (4, K), the factors' scales, (4, K), and the standard error, (4, 1)."""
+    fits, rows = model.subjects_, []
+    variances, spreads = np.zeros((2, 4, 3))
     for k in range(3):
         row = []
         measures = (
@@ -44,7 +45,7 @@ def by_definition(model, labels, parents, units):
                 [fit.time_courses()[:, k].mean() / np.linalg.norm(fit.factors_[k]) for fit in fits]
             ),
         )
-        for y, variance in zip(measures, variances, strict=True):
+        for i, y in enumerate(measures):
             pairs = list(zip(labels, parents, strict=True))
             gaps = [y[labels == g].mean(axis=0) - y[parents == p].mean(axis=0) for g, p in pairs]
             row.append(np.sqrt(np.sum(np.square(gaps)) / len(fits)))
@@ -52,9 +53,14 @@ def by_definition(model, labels, parents, units):
             for (g, p), unit in product(pairs, set(units)):
                 share = (labels == g) / sum(labels == g) - (parents == p) / sum(parents == p)
                 part = (share * (units == unit)) @ (y - y[parents == p].mean(axis=0))
-                variance += np.sum(part**2)
+                variances[i, k] += np.sum(part**2)
+            for unit, p in set(zip(units, parents, strict=True)):
+                total = (y - y[parents == p].mean(axis=0))[units == unit].sum(axis=0)
+                spreads[i, k] += np.sum(total**2) / len(fits)
         rows.append(row)
-    return np.transpose(rows), np.sqrt(variances)
+    squares = (3 * spreads + np.median(spreads, axis=1, keepdims=True)) / 4
+    errors = np.sqrt(np.sum(variances / squares, axis=1, keepdims=True))
+    return np.transpose(rows), np.sqrt(squares), errors
 
 
 @pytest.mark.parametrize("level", [0, 1])
@@ -63,12 +69,14 @@ def test_statistics_and_p_values_follow_their_definitions(plain, level):
     test = permutation_test(plain, groups=nested, level=level, n_permutations=19, random_state=0)
     parents = nested[:, 0] if level else np.zeros(10)
     units = np.arange(10) if level else nested[:, 1]
-    observed, error = by_definition(plain, nested[:, level], parents, units)
+    observed, scales, error = by_definition(plain, nested[:, level], parents, units)
     shuffles = (by_definition(plain, labels, parents, units) for labels in test.labels)
-    null = np.array([values * error / own for values, own in shuffles])
+    null = np.array([values * error / own for values, _, own in shuffles])
     assert_allclose(test.table["value"], observed.ravel())
     assert_allclose(np.stack(list(test.null.values()), axis=1), null)
-    for column, draws in ("p", null), ("p_corrected", null.max(axis=2, keepdims=True)):
+    assert_allclose(list(test.scales.values()), scales)
+    maxima = scales * (null / scales).max(axis=2, keepdims=True)
+    for column, draws in ("p", null), ("p_corrected", maxima):
         expected = (1 + (draws >= observed - 1e-12).sum(axis=0)) / 20
         assert_allclose(test.table[column], expected.ravel())
 
@@ -102,6 +110,21 @@ def test_a_small_group_that_only_varies_more_is_not_found_to_differ(plain):
         test = permutation_test(model, groups=groups, n_permutations=59, random_state=rng)
         rejected.append("centers" in test.significant()["statistic"].array)
     assert np.mean(rejected) < 0.15  # 0.23 without studentising
+
+
+def test_a_factor_that_varies_much_hides_no_other(study, plain):
+    moved = match_components(study.centers, plain.centers_)[0]
+    model = copy(plain)
+    model._unlabelled = model.subjects_ = list(map(copy, plain.subjects_))
+    for fit, move in zip(model.subjects_, [-4, -2, 0, 2, 4] * 2, strict=True):
+        fit.component_centers_ = fit.component_centers_.copy()
+        fit.component_centers_[moved - 1] += move
+    test = permutation_test(model, groups=GROUPS)
+    assert test.significant().query("statistic == 'centers'")["factor"].tolist() == [moved]
+
+    # The figure's thresholds part the factors as the table does.
+    thresholds = [line[0, 1] for line in test.plot().collections[-1].get_segments()]
+    assert_array_equal(test.table["value"][:3] > thresholds, np.arange(3) == moved)
 
 
 def test_refit_compares_the_templates_of_a_fit_to_the_shuffled_labels(study, grouped):

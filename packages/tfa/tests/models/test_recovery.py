@@ -317,3 +317,14 @@ def test_maps_with_baselines_of_their_own_give_the_template_and_its_spread():
     model = HTFA(7).fit(list(map(np.add, study.data, baselines)), coords=study.coords)
     assert cdist(study.centers, model.centers_).min(axis=1).max() < 3  # mm
     assert np.sqrt(model.width_variance_) < 100  # the flat factor's width is about a million
+
+
+def test_new_subjects_are_shrunk_as_those_of_a_stored_model_were():
+    study = make_htfa_data((12, 12), n_subjects=3, n_factors=2, n_samples=20, random_state=0)
+    data = [50 * X for X in study.data]
+    model = HTFA(2, standardize=False).fit(data, coords=study.coords)
+    assert model.fit_subjects(data[:1])[0].ridge_ == 1
+    for subject, X in zip(model.subjects_, data, strict=True):
+        subject.ridge_ = X.var()  # as version 1 stored it
+    assert model.fit_subjects(data[:1])[0].ridge_ == pytest.approx(data[0].var())
+    assert model.fit(data, coords=study.coords).subjects_[0].ridge_ == 1

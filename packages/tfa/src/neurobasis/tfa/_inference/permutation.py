@@ -11,7 +11,7 @@ import pandas as pd
 from scipy.spatial.distance import cdist, squareform
 from sklearn.utils.validation import check_is_fitted
 
-from neurobasis.core.archive import Saveable
+from neurobasis.core.archive import Saveable, StoredState
 from neurobasis.core.checks import check_choice, check_integer
 from neurobasis.core.inference import (
     GroupTestResult,
@@ -19,7 +19,6 @@ from neurobasis.core.inference import (
     max_statistic_p_values,
     permutation_p_values,
 )
-from neurobasis.core.linalg import match_components
 from neurobasis.core.memory import require_memory
 from neurobasis.core.parallel import progress_bar
 from neurobasis.core.plotting import get_axes
@@ -29,7 +28,7 @@ from neurobasis.tfa._inference.connectivity import fisher_z, static_connectivity
 from neurobasis.tfa._inputs.participants import Design, check_design, is_measure
 from neurobasis.tfa._inputs.study import labels_in_order
 from neurobasis.tfa._math.hierarchy import alternate
-from neurobasis.tfa._math.template import Tree, from_table
+from neurobasis.tfa._math.template import Tree, from_table, matching
 from neurobasis.tfa._math.weights import gram_matrix, orthogonalizer
 from neurobasis.tfa._models.htfa import HTFA
 from neurobasis.tfa._models.tfa import TFA
@@ -274,6 +273,11 @@ def effect_test(
     return EffectTest(replace(result, table=labels.join(result.table)))
 
 
+def _add_scales(state: dict[str, Any]) -> None:
+    """Version 1 compared the factors in their own units."""
+    state["scales"] = {name: np.ones(draws.shape[1]) for name, draws in state["null"].items()}
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class GroupTest(Saveable):
     """The result of :func:`permutation_test` for nested groups.
@@ -298,6 +302,9 @@ class GroupTest(Saveable):
         How the null was drawn.
     seed : int
         Seeds the generator that shuffled the labels.
+    scales : dict
+        From each statistic's name to how much each factor varies between subjects, of shape (K,).
+        The correction takes the maximum over factors of the statistic over its scale.
     """
 
     table: pd.DataFrame
@@ -308,6 +315,9 @@ class GroupTest(Saveable):
     level: int
     method: str
     seed: int
+    scales: dict[str, FloatArray]
+
+    _stored_state = StoredState(upgrades=[_add_scales])
 
     def __repr__(self) -> str:
         return (
@@ -357,11 +367,13 @@ class GroupTest(Saveable):
         ):
             if len(part):
                 ax.scatter(part["factor"], part["value"], 18, color, label=label, zorder=3)
-        # The corrected threshold is the 95th percentile of each draw's maximum.
+        # The corrected threshold is the 95th percentile of each draw's maximum, over the scales.
         rank = (len(null) + 1) // 20
         if rank:
-            threshold = np.sort(np.fmax.reduce(null, axis=1))[-rank]
-            ax.axhline(threshold, color="C3", linestyle="--", linewidth=1, label="Corrected 5 %")
+            scales = self.scales[statistic]
+            thresholds = scales * np.sort(np.fmax.reduce(null / scales, axis=1))[-rank]
+            ends = rows["factor"] - 0.4, rows["factor"] + 0.4
+            ax.hlines(thresholds, *ends, color="C3", linewidth=1, label="Corrected 5 %")
         ax.locator_params(axis="x", integer=True)
         ax.set(xlabel="Factor", ylabel="Spread of groups", title=_NAMES[statistic], ylim=(0, None))
         ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
@@ -407,7 +419,8 @@ def permutation_test(
     √(Σ n_g ‖y_g − ȳ‖² / Σ n_g) over the groups g, where ȳ is the size-weighted mean of a group and
     its siblings. For connectivity, y is the factor's row of Fisher z without the diagonal; mean
     weights are in SDs over subjects. Labels are shuffled within each parent, and deeper groups move
-    whole. The test is studentised, so a group that only varies more is not found to differ.
+    whole. The test is studentised, so a group that only varies more is not found to differ, and
+    a factor that varies much does not hide the others.
 
     Mean weights are left out if z-scoring or confounds have removed the means, and connectivity if
     a subject has under three samples. People must be independent, and exchangeable under the null.
@@ -514,10 +527,12 @@ def permutation_test(
     else:
         statistics = _statistics(trees, level, measures)
     # Shuffles mix noisy subjects with quiet ones, so each is put on the observed labels' scale.
-    for name, errors in _standard_errors(trees, level, measures).items():
+    scales = {}
+    for name, values in _features(measures).items():
+        scales[name], errors = _chance(trees, level, values)
         statistics[name] *= (errors[0] / errors)[:, None]
     return GroupTest(
-        table=_table(statistics),
+        table=_table(statistics, scales),
         null={name: values[1:] for name, values in statistics.items()},
         groups=tuple(tree.keys[node] for node in nodes),
         labels=np.searchsorted(nodes, [each.paths[:, level + 1] for each in trees[1:]]),
@@ -525,6 +540,7 @@ def permutation_test(
         level=level,
         method=method,
         seed=seed,
+        scales=scales,
     )
 
 
@@ -579,7 +595,7 @@ def _refits(
     """Fit the hierarchy under each tree, and yield its statistics."""
     if model.template_update == "brainiak":
         raise ValueError("template_update='brainiak' cannot refit groups; use method='fast'.")
-    settings, study = model._check(X, mask=model.mask, **reading)
+    settings, study = model._check(X, like=model.subjects_, mask=model.mask, **reading)
     start = model._start
     with study.sketched():
         known = model._fingerprints
@@ -602,7 +618,7 @@ def _refits(
                 log_widths=np.log([template.mean_widths for template in templates]),
             )
             # Number the factors as the start does, which has seen no labels.
-            order = match_components(start.template.mean_centers, hierarchy.template.mean_centers)
+            order, _ = matching(start.template, hierarchy.template)
             statistics = _statistics([tree], level, measures)
             yield {name: values[:, order] for name, values in statistics.items()}
 
@@ -615,30 +631,32 @@ def _features(measures: Measures) -> dict[str, FloatArray]:
         matrices = np.stack([squareform(row, checks=False) for row in measures.edges])
         features["connectivity"] = matrices[:, ~np.eye(k, dtype=bool)].reshape(n, k, k - 1)
     if measures.mean_weights is not None:
-        # Factors' weights differ in scale, and the largest would set the threshold for all.
+        # Weights have the data's units, and differ in size by orders of magnitude.
         spread = measures.mean_weights.std(axis=0)
         features["weights"] = (measures.mean_weights / np.where(spread > 0, spread, 1))[..., None]
     return features
 
 
-def _standard_errors(
-    trees: Sequence[Tree], level: int, measures: Measures
-) -> dict[str, FloatArray]:
-    """Return the size, (n_trees,), that chance gives each statistic over all factors together.
+def _chance(trees: Sequence[Tree], level: int, values: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Return how much chance moves the statistic of ``values`` (subjects, K, entries).
 
-    It is the sandwich estimate, in which each subject keeps its own variance. Dividing by it
-    studentises the test. For two groups of one size it is the same under every shuffle.
+    The first array, (K,), is each factor's scale, which no shuffle changes. The second,
+    (n_trees,), is the standard error of all factors together, in those scales. It is the sandwich
+    estimate, in which each subject keeps its own variance.
     """
+    table = pd.DataFrame((values - values[0]).reshape(len(values), -1))
+    residuals = table - table.groupby(trees[0].paths[:, level]).transform("mean")
+    # Subjects who move together in a shuffle have their errors in common.
+    totals = residuals.groupby(trees[0].units(level)).transform("sum")
+    variances = (residuals * totals).to_numpy().reshape(values.shape).sum(axis=2)  # (subjects, K)
+
+    # A few subjects give a rough variance, so a quarter of it is the typical factor's.
+    own = np.maximum(variances.mean(axis=0), 0)
+    squares = 0.75 * own + 0.25 * np.median(own)
+    squares[squares == 0] = 1
     shares = np.stack([(tree.contrasts(level) ** 2).sum(axis=0) for tree in trees])
-    errors = {}
-    for name, values in _features(measures).items():
-        table = pd.DataFrame(values.reshape(len(values), -1))
-        residuals = table - table.groupby(trees[0].paths[:, level]).transform("mean")
-        # Subjects who move together in a shuffle have their errors in common.
-        totals = residuals.groupby(trees[0].units(level)).transform("sum")
-        variances = (residuals * totals).sum(axis=1).to_numpy()
-        errors[name] = np.sqrt(np.maximum(shares @ variances, np.finfo(float).tiny))
-    return errors
+    errors = np.sqrt(np.maximum(shares @ variances @ (1 / squares), np.finfo(float).tiny))
+    return np.sqrt(squares), errors
 
 
 def _statistics(trees: Sequence[Tree], level: int, measures: Measures) -> dict[str, FloatArray]:
@@ -657,14 +675,16 @@ def _statistics(trees: Sequence[Tree], level: int, measures: Measures) -> dict[s
     return statistics
 
 
-def _table(statistics: dict[str, FloatArray]) -> pd.DataFrame:
+def _table(statistics: dict[str, FloatArray], scales: dict[str, FloatArray]) -> pd.DataFrame:
     parts = [
         {
             "statistic": name,
             "factor": np.arange(values.shape[1]),
             "value": values[0],
             "p": permutation_p_values(values[0], values[1:]),
-            "p_corrected": max_statistic_p_values(values[0], values[1:]),
+            "p_corrected": max_statistic_p_values(
+                values[0] / scales[name], values[1:] / scales[name]
+            ),
         }
         for name, values in statistics.items()
     ]

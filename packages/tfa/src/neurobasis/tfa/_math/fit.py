@@ -125,7 +125,7 @@ def ridge_penalty(data: Standardized, settings: Settings) -> float:
     if len(data.data) == 1 and settings.standardize == "auto":
         squared_peak = float(np.abs(data.data).max()) ** 2
         return data.summary.variance / (squared_peak or 1.0)
-    return data.ridge
+    return data.ridge if settings.capped else data.summary.variance
 
 
 @dataclass(frozen=True, eq=False)

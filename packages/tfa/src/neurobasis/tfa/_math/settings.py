@@ -24,6 +24,7 @@ class Settings:
     max_iter: int
     tol: float
     device: str | None
+    capped: bool = True  # whether the ridge penalty stops at 1
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,8 @@ class Tuning:
     #: A sketch keeps twice the temporal components that the factors can span, within these limits.
     fewest_temporal: int = 128
     most_spare_temporal: int = 110
-    #: Least squares is searched under this ridge penalty. Without any, a factor can leave the mask
-    #: at no cost, as its weights grow, until it vanishes.
+    #: The least ridge penalty of a search. Under least squares, or for data in small units, a
+    #: factor could leave the mask at no cost, as its weights grow, until it vanishes.
     search_ridge: float = 0.01
     #: Sketches only have to rank basins, so their descents stop early.
     coarse_tol: float = 2e-4

@@ -340,8 +340,14 @@ class HTFA(Saveable, FactorModel):
         self._warn()
         return self
 
-    def _check(self, X: Any, **reading: Any) -> tuple[GroupSettings, Study]:
-        """Check the settings, and the subjects as far as their headers allow."""
+    def _check(
+        self, X: Any, *, like: Sequence[TFA] = (), **reading: Any
+    ) -> tuple[GroupSettings, Study]:
+        """Check the settings, and the subjects as far as their headers allow.
+
+        Weights must be comparable with those of the fitted subjects ``like``, whose ridge penalty
+        may exceed 1 if they were stored in version 1.
+        """
         update = check_choice("template_update", self.template_update, UPDATES)
         if isinstance(self.prior_strength, str):
             check_choice("prior_strength", self.prior_strength, ["auto"])
@@ -351,7 +357,7 @@ class HTFA(Saveable, FactorModel):
         if isinstance(self.init, str):
             check_choice("init", self.init, ["pooled", "subject"])
         settings = GroupSettings(
-            subject=self._settings(),
+            subject=replace(self._settings(), capped=all(fit.ridge_ <= 1 for fit in like)),
             template_update=update,
             prior_strength=strength,
             max_rounds=check_integer("max_rounds", self.max_rounds, minimum=1),
@@ -496,7 +502,8 @@ class HTFA(Saveable, FactorModel):
                 if not all(np.array_equal(s.coords_, self.coords_) for s in self.subjects_):
                     raise ValueError("The fitted subjects differ in their voxels; give coords.")
                 coords, mask = self.coords_, None
-        settings, study = self._check(X, coords=coords, mask=mask, runs=runs, confounds=confounds)
+        reading = {"coords": coords, "mask": mask, "runs": runs, "confounds": confounds}
+        settings, study = self._check(X, like=self.subjects_, **reading)
         n = len(study.subjects)
         keys: list[Hashable] = [None] * n
         if groups is not None:
