@@ -181,6 +181,19 @@ def test_a_repeated_story_is_not_predicted_by_unrelated_features(tasks):
     assert (voxels["q"] > 0.05).all()
 
 
+def test_a_clip_that_ends_every_run_is_not_trained_on_when_it_is_scored():
+    write_study(FOUR, n_vertices=2)
+    for task in FOUR:
+        sound = np.random.default_rng(ord(task)).random((100, 40))
+        sound[85:] = np.random.default_rng(0).random((15, 40))
+        np.save(f"task-{task}_sound.npy", sound)
+    run("fit", *ALL, *SOUND)
+    assert all((fold.train % 100 < 85).all() for fold in load("out/result.zip").outer_folds)
+    with pytest.raises(ValueError, match="Cut those clips off with --trim"):
+        run("fit", *ALL, *SOUND, "--test", "task-d")
+    run("fit", *ALL, *SOUND, "--test", "task-d", "--trim", "0,15")
+
+
 def test_confounds_do_not_carry_a_runs_held_out_volumes_into_its_training():
     write_study(["a"], n_vertices=200)
     np.save("noise.npy", np.random.default_rng(0).standard_normal((100, 300)))

@@ -20,7 +20,7 @@ from neurobasis.encoding._inference.significance import (
     surrogates_of,
 )
 from neurobasis.encoding._inputs.design import FeatureSetsDesign
-from neurobasis.encoding._inputs.folds import stretch_folds
+from neurobasis.encoding._inputs.folds import stretch_folds, without_held_out_clips
 from neurobasis.encoding._models.estimator import BandedRidgeCV
 from neurobasis.encoding._models.nested import (
     BandedRidgeModel,
@@ -159,6 +159,7 @@ def evaluate(
         inner = options.inner_folds
     else:
         outer = stretch_folds(design, options.outer_folds or _FOLDS, study.purge)
+        outer = [without_held_out_clips(design, fold) for fold in outer]
         count = options.inner_folds or _FOLDS
         inner = [stretch_folds(design, count, study.purge, fold.train) for fold in outer]
         design = replace(design, runs=None, time_series=False)  # The folds are purged already.

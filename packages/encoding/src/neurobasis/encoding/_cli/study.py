@@ -16,6 +16,7 @@ from neurobasis.core.checks import check_number, listing
 from neurobasis.core.images import ImageSpace, confound_matrix, run_codes
 from neurobasis.core.typing import BoolArray, IntArray
 from neurobasis.encoding._inputs.cleaning import RunCleaning, slow_cosines
+from neurobasis.encoding._inputs.clips import recurring_rows
 from neurobasis.encoding._inputs.design import (
     FeatureSetsDesign,
     check_delays,
@@ -92,7 +93,10 @@ class Study:
         study = cls(runs, bands, options, lags, is_test, kept, np.arange(len(runs)))
         if study.has_test and options.outer_folds:
             raise ValueError("--test replaces the outer folds. Leave out --outer-folds.")
-        return replace(study, stimuli=study._find_stimuli())
+        study = replace(study, stimuli=study._find_stimuli())
+        if study.has_test and not study._is_task:
+            study._check_test_clips()
+        return study
 
     @property
     def inputs(self) -> list[Any]:
@@ -161,7 +165,13 @@ class Study:
         stimuli = repeated_stimuli([], cleaning.codes, self.stimuli[codes[rows]])
         features = {name: table.iloc[rows] for name, table in features.items()}
         return replace(
-            design, X=X, features=features, runs=cleaning.codes, cleaning=cleaning, stimuli=stimuli
+            design,
+            X=X,
+            features=features,
+            runs=cleaning.codes,
+            cleaning=cleaning,
+            stimuli=stimuli,
+            finds_clips=not self._is_task,
         )
 
     def cleaning(self, *, test: bool, drifts_only: bool = False) -> RunCleaning:
@@ -248,6 +258,15 @@ class Study:
         options = self.options
         return bool(options.detrend or options.zscore or options.high_pass or self.runs.confounds)
 
+    @property
+    def _widest(self) -> str:
+        return max(self.bands, key=lambda name: len(self.bands[name].names))
+
+    @property
+    def _is_task(self) -> bool:
+        """Whether the stimulus is a task's conditions, which repeat on purpose."""
+        return are_conditions(self.bands[self._widest])
+
     def _numbers(self, test: bool) -> list[int]:
         return [number for number, is_test in enumerate(self.is_test) if is_test == test]
 
@@ -265,9 +284,8 @@ class Study:
         trained = stimuli[~self.is_test]
         seen = np.flatnonzero(self.is_test & np.isin(stimuli, trained))
 
-        # A task repeats its conditions on purpose, and is to be predicted in new runs.
-        widest = max(self.bands.values(), key=lambda band: len(band.names))
-        if are_conditions(widest) and (len(seen) or len(set(trained)) < _FEWEST_STIMULI):
+        # A task is to be predicted in new runs, even if they have the same timing.
+        if self._is_task and (len(seen) or len(set(trained)) < _FEWEST_STIMULI):
             return distinct
         if len(seen):
             twins = np.flatnonzero(~self.is_test & (stimuli == stimuli[seen[0]]))
@@ -276,6 +294,18 @@ class Study:
                 "so any rich features would predict it. Add those runs to --test."
             )
         return stimuli
+
+    def _check_test_clips(self) -> None:
+        """Refuse test runs that present a clip of the training runs."""
+        features = self.features()[self._widest].to_numpy()
+        train = self.rows(test=False)
+        seen = train[recurring_rows(features, train, self.rows(test=True), reach=0)]
+        if len(seen):
+            raise ValueError(
+                f"The test runs present {len(seen):,} volumes of "
+                f"{self._names(np.unique(self.codes[seen]))} again, so any rich features would "
+                "predict them. Cut those clips off with --trim, or leave out --test."
+            )
 
 
 def known_tr(runs: Runs) -> float | None:

@@ -48,6 +48,8 @@ class FeatureSetsDesign:
         What has removed each run's own confounds from `X`, and from the responses.
     stimuli : ndarray of shape (n_samples,) or None
         The number of each row's stimulus, if some runs are repeats.
+    finds_clips : bool
+        Whether folds are searched for clips that recur, as they are unless `stimuli` was given.
     """
 
     X: FloatArray
@@ -60,6 +62,7 @@ class FeatureSetsDesign:
     features: Mapping[str, Any]
     cleaning: RunCleaning | None = None
     stimuli: IntArray | None = None
+    finds_clips: bool = True
 
     def __repr__(self) -> str:
         return f"FeatureSetsDesign({len(self.X):,} samples, bands={self.bands})"
@@ -114,7 +117,7 @@ def feature_sets_design(
     stimuli : array of shape (n_samples,), optional
         What each row's run presents. Repeats of a stimulus share a fold. By default, runs are
         repeats if a band's features are nearly the same in them, perhaps after a shift in time;
-        ``stimuli=runs`` says none is.
+        and no fold trains on a clip that it holds out. ``stimuli=runs`` says that nothing repeats.
 
     Returns
     -------
@@ -186,6 +189,7 @@ def build_design(
         precomputed=precomputed,
         features=bands,
         stimuli=repeated_stimuli(list(bands.values()), codes, stimuli),
+        finds_clips=stimuli is None,
     )
 
 

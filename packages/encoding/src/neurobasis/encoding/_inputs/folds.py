@@ -14,11 +14,14 @@ from neurobasis.core.images import run_codes
 from neurobasis.core.typing import IntArray
 from neurobasis.encoding._math.settings import OuterFold
 
+from .clips import recurring_rows
 from .design import FeatureSetsDesign, check_delays
 from .repeats import Timeline
 
 #: The default number of inner folds, where there are that many runs.
 _MOST_BY_DEFAULT = 5
+#: Samples by which a clip may begin before, or its response outlast, the part that was recognised.
+_CLIP_MARGIN = 3
 
 
 def tuning_folds(design: FeatureSetsDesign, cv: FoldsLike, purge: int) -> list[Fold]:
@@ -84,6 +87,8 @@ def nested_folds(
             "stimuli=runs.",
             stacklevel=3,
         )
+    elif (runs is not None or design.time_series) and not isinstance(outer_crossval, Iterable):
+        outer = [without_held_out_clips(design, fold) for fold in outer]
 
     # Inner folds divide each outer training set's runs or, without runs, its rows.
     units = np.arange(n_samples) if runs is None else codes
@@ -91,7 +96,8 @@ def nested_folds(
     if tuned and fewest < 2:
         raise ValueError(
             "An outer training set holds one run, but tuning needs two. Give three or more "
-            "runs and outer folds, or leave out the runs and set purge and outer_crossval."
+            "runs and outer folds, or leave out the runs and set purge and outer_crossval. "
+            "Repeats of a stimulus are held out together."
         )
     inner_cvs = _for_each_outer_fold(tune_crossval, len(outer), min(_MOST_BY_DEFAULT, fewest))
     if not tuned:
@@ -109,6 +115,24 @@ def nested_folds(
         inner = split(cv, groups=groups, rows=fold.train, random_state=seed + k, name=name)
         folds.append(OuterFold(fold.train, fold.test, inner))
     return folds
+
+
+def without_held_out_clips(design: FeatureSetsDesign, fold: Fold) -> Fold:
+    """Drop the training rows of any clip that is held out too, as the widest band shows."""
+    if not design.finds_clips:
+        return fold
+    widest = max(design._blocks, key=lambda block: block.shape[1])
+    features = widest[:, : widest.shape[1] // len(design.delays)]
+    codes = run_codes(design.runs, len(design.X))
+    train, test = (rows[np.argsort(codes[rows], kind="stable")] for rows in fold)
+    recurs = recurring_rows(features, train, test, _CLIP_MARGIN + np.ptp(design.delays))
+    if recurs.mean() > 0.5:
+        raise ValueError(
+            "Most training samples present clips that are held out too, in another order, so any "
+            "rich features would predict them. Make each clip a run. For a task that is meant to "
+            "repeat, use Python and give feature_sets_design stimuli=runs."
+        )
+    return Fold(np.setdiff1d(fold.train, train[recurs]), fold.test) if recurs.any() else fold
 
 
 def _parts_repeats(folds: Iterable[Fold], stimuli: IntArray | None) -> bool:

@@ -196,7 +196,10 @@ def _shifted_pairs(changes: list[FloatArray]) -> Iterator[tuple[int, int, int]]:
         is_clear = products.max(axis=1) > _CLEAR_PEAK * np.sqrt(np.mean(products**2, axis=1))
         for first in np.flatnonzero(is_clear):
             shift = (int(products[first].argmax()) + size // 2) % size - size // 2
-            if _match(changes[first][max(shift, 0) :], changes[second][max(-shift, 0) :]):
+            # Runs that overlap by less than half only share a clip.
+            one, other = changes[first][max(shift, 0) :], changes[second][max(-shift, 0) :]
+            shorter = min(len(changes[first]), len(changes[second]))
+            if 2 * min(len(one), len(other)) >= shorter and _match(one, other):
                 yield int(first), second, shift
 
 
