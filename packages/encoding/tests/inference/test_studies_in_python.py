@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 from scipy.linalg import block_diag
 from scipy.ndimage import gaussian_filter1d
 from scipy.signal import lfilter
@@ -30,6 +31,7 @@ from neurobasis.encoding import (
     score_repeats,
     zscore_runs,
 )
+from neurobasis.encoding._inference.significance import out_of_fold_p_values
 from neurobasis.encoding._inference.surrogates import Gains, Surrogates
 from neurobasis.encoding._inputs.cleaning import RunCleaning
 from neurobasis.encoding._inputs.repeats import Timeline
@@ -99,6 +101,49 @@ def test_spikes_blocks_and_slow_features_are_no_shifted_repeats():
     blocks = np.repeat(rng.integers(2, size=600), 5)
     for band in (spikes, blocks, gaussian_filter1d(rng.standard_normal(3000), 1.5)):
         assert feature_sets_design({"a": band}, runs=runs).stimuli is None
+
+
+def runs_of_clips(n_shared, shift=0.0):
+    """Five runs of ten clips. The responses follow the clips, but not their features."""
+    rng = np.random.default_rng(0)
+    own = [np.r_[:n_shared, 10 * run + n_shared : 10 * run + 10] for run in range(5)]
+    rows = (12 * rng.permuted(own, axis=1)[..., None] + np.arange(12)).ravel()
+    runs = np.arange(600) // 120
+    onsets, values = np.arange(1800) / 3, rng.standard_normal((1800, 100))
+    at_start, later = (resample_features(onsets, values, np.arange(600) + s) for s in (0, shift))
+    X = np.where(runs[:, None] % 2, later[rows], at_start[rows])
+    return X, smooth(rng, 600, 200)[rows] + smooth(rng, 600, 200), runs
+
+
+@pytest.mark.parametrize("shift", [0, 0.5])
+def test_no_fold_trains_on_a_clip_that_it_holds_out(shift):
+    X, Y, runs = runs_of_clips(2, shift)
+    found, leaky = (
+        banded_ridge_model(Y, feature_sets_design({"a": X}, runs=runs, stimuli=told), alphas=[100])
+        for told in (None, runs)
+    )
+    assert run_banded_ridge(leaky).metrics["correlation"].mean() > 0.05
+    assert abs(run_banded_ridge(found).metrics["correlation"].mean()) < 0.015
+    assert all(250 < len(fold.train) <= 384 for fold in found.outer_folds)
+
+
+def test_the_same_clips_in_another_order_are_refused():
+    X, Y, runs = runs_of_clips(10)
+    with pytest.raises(ValueError, match="in another order"):
+        banded_ridge_model(Y, feature_sets_design({"a": X}, runs=runs))
+
+
+def test_new_clips_conditions_cuts_and_slow_features_keep_their_training_rows():
+    X, Y, runs = runs_of_clips(0)
+    rng = np.random.default_rng(0)
+    order = rng.permuted(np.tile(np.arange(12), (5, 1)), axis=1).ravel()
+    trials = resample_features(
+        20 * np.arange(60), np.eye(12)[order], 2 * np.arange(600), method="hrf"
+    )
+    cuts = X + 30 * (rng.random((600, 1)) < 0.02)
+    for band in (X, trials, cuts, gaussian_filter1d(X, 4, axis=0), X[:, :2] @ X[:2]):
+        model = banded_ridge_model(Y, feature_sets_design({"a": band}, runs=runs))
+        assert [len(fold.train) for fold in model.outer_folds] == [480] * 5
 
 
 def test_shifted_repeats_are_lined_up_before_they_are_averaged():
@@ -222,6 +267,30 @@ def test_each_band_is_tested_out_of_fold(overlapping):
         _ = plain.variance_partition
     with pytest.raises(ValueError, match="return_predictions"):
         band_test(model, plain)
+
+
+@pytest.mark.parametrize(("n_columns", "n_folds"), [(1, 5), (5, 2), (5, 5), (60, 3)])
+def test_out_of_fold_p_values_are_those_of_least_squares(n_columns, n_folds):
+    weights = np.random.default_rng(0).standard_normal((n_folds, n_columns, 40000))
+    trained = (weights.sum(axis=0) - weights) / (n_folds - 1)
+    gains = np.sum(weights * trained, axis=(0, 1)) / np.linalg.norm(trained, axis=(0, 1))
+    p = out_of_fold_p_values(gains, n_columns, n_folds)
+    for level in (0.05, 0.01):  # One column is held to the normal tail, which is the larger.
+        assert (0.7 if n_columns == 1 else 0.85) < np.mean(p <= level) / level < 1.15
+
+
+def test_a_bands_test_finds_most_of_what_an_f_test_does_in_one_short_run():
+    rng = np.random.default_rng(0)
+    a, b = smooth(rng, 150, 2), smooth(rng, 150, 2)
+    Y = a @ rng.normal(0, 0.5, (2, 2400)) + rng.standard_normal((150, 2400))
+    Y[:, :400] += 0.4 * b[:, :1]
+    design = feature_sets_design({"a": a, "b": b})
+    model = banded_ridge_model(Y, design, 5, purge=1, delta_sets="b", return_predictions=True)
+    p = band_test(model, run_banded_ridge(model)).table["p_unique_b"]
+    full, reduced = (np.linalg.lstsq(np.c_[X, np.ones(150)], Y)[1] for X in (design.X, a))
+    p_of_f = stats.f.sf((reduced - full) / 2 / (full / 145), 2, 145)
+    assert np.sum(p[:400] < 0.001) > 0.7 * np.sum(p_of_f[:400] < 0.001) > 200
+    assert np.mean(p[400:] <= 0.05) <= 0.05
 
 
 def test_each_band_is_tested_on_new_runs(overlapping):

@@ -21,7 +21,7 @@ from neurobasis.encoding._models.results import BandedRidgeResult, MeshLike, Per
 
 _SETTINGS = ("search", "metric", "alpha_scope", "theta_scope", "scale", "purge", "seed", "dtype")
 #: The columns that the table of the best responses has room for.
-_SHOWN_COLUMNS = r"^(r2|tuning_r2|correlation|noise_ceiling|q|alpha|shared)$|^(split_r2|unique)_"
+_SHOWN_COLUMNS = r"^(r2|tuning_r2|correlation|noise_ceiling|q)$|^(split_r2|unique)_"
 _N_BEST = 10
 
 
@@ -119,7 +119,7 @@ def _describe_prediction(
 ) -> None:
     report.section("Prediction")
     shown = table.filter(regex=_SHOWN_COLUMNS)
-    shown = shown.round(dict.fromkeys(shown.columns.difference(["q", "alpha"]), 3))
+    shown = shown.round(dict.fromkeys(shown.columns.difference(["q"]), 3))
     if view.space is None:
         draw = partial(plotting.plot_r2_map, view)
         _add(report, draw, "Negative values have the colour of 0.", (8, 4.5))
@@ -136,7 +136,7 @@ def _describe_prediction(
         report.section("Noise ceiling")
         caption = "The R² that a perfect model would have on the mean of the repeats."
         _add_map(report, table["noise_ceiling"], view.space, mesh, "Noise ceiling", caption)
-        caption = "R² as a share of the ceiling, which counts as at least 0.1."
+        caption = "R² as a share of the ceiling, taken as at least 0.1. Its noise can give over 1."
         _add_map(report, table["normalised_r2"], view.space, mesh, "Normalised R²", caption)
 
 
@@ -158,7 +158,7 @@ def _describe_evaluation(report: Report, result: BandedRidgeResult) -> None:
 
 def permutation_report(test: PermutationResult, mesh: MeshLike) -> Report:
     """Describe a test on its own."""
-    return _describe_test(Report("Encoding model: permutation test"), test, mesh)
+    return _describe_test(Report("Encoding model: tests"), test, mesh)
 
 
 def group_report(
@@ -233,7 +233,7 @@ def _describe_test(report: Report, test: PermutationResult, mesh: MeshLike) -> R
         passed = table[f"q_{column}"] <= 0.05
         report.section(label).facts({"Responses with q ≤ 0.05": int(passed.sum())})
         if not passed.any():
-            report.text("A band's test is conservative, and can miss effects in short runs.")
+            report.text("That does not rule an effect out: short runs show only large ones.")
         _add_tested_map(report, table[column], passed, test.space, mesh, label, "q ≤ 0.05")
     return report
 

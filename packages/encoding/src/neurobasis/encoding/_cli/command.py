@@ -94,7 +94,7 @@ def fit(
         print(f"{(found.table['q'] <= 0.05).sum():,} are predicted better than chance (q <= 0.05).")
     for column, q in found.table.filter(regex="^q_unique_").items():
         band = str(column).removeprefix("q_unique_")
-        print(f"{(q <= 0.05).sum():,} are predicted better with {band} than without it.")
+        print(f"{(q <= 0.05).sum():,} need {band}: it predicts what the other bands do not.")
     print(f"Open {out / 'report.html'}; the results and the model are beside it.")
 
 

@@ -6,13 +6,12 @@ either the test allows for the most that this can do, or the evaluation is repea
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.special import ndtr
+from scipy.special import chdtrc, chdtri, ndtr, ndtri, roots_hermitenorm
 
 from neurobasis.core.checks import check_integer
 from neurobasis.core.images import clean_runs, run_codes
@@ -34,6 +33,10 @@ from .surrogates import Gains, Surrogates
 
 #: The most values in one stack of surrogates.
 _STACK_VALUES = 2**24
+#: The gains, in standard deviations, between which p-values are interpolated; and the nodes of
+#: the integral that gives each.
+_GAIN_GRID = np.linspace(0, 30, 121)
+_N_NODES = 48
 
 
 def permutation_test(
@@ -122,12 +125,12 @@ def held_out_tests(
 
 
 def band_test(model: BandedRidgeModel, result: BandedRidgeResult) -> PermutationResult:
-    """Test that the out-of-fold predictions beat chance, and that each band improves them.
+    """Test that the out-of-fold predictions beat chance, and that each band adds to them.
 
-    A band's test is that the full model's squared error is below that of the model without it. The
-    gain is compared with its variance over surrogates that keep the autocorrelation. Every pair of
-    folds enters the gain twice, once in each direction, which can at most double that variance. The
-    test doubles it, and so is conservative. It fits nothing, and its p-values have no lower limit.
+    A band's test is that the full model predicts something that the model without it does not. The
+    gain is compared with its variance over surrogates that keep the autocorrelation. Folds train on
+    each other's responses, and the test allows for that as if no weight were shrunk, which makes it
+    a little conservative. It fits nothing, and its p-values have no lower limit.
 
     Parameters
     ----------
@@ -145,19 +148,49 @@ def band_test(model: BandedRidgeModel, result: BandedRidgeResult) -> Permutation
 
     References
     ----------
-    Diebold and Mariano (1995), Journal of Business and Economic Statistics 13, 253.
+    Fair and Shiller (1990), American Economic Review 80(3).
     """
     check_evaluation(model, result)
-    gains = partial(out_of_fold_gains, model, result, surrogates_of(model.design), slice(None))
+    surrogates = surrogates_of(model.design)
+
+    def p_values(band: str | None) -> FloatArray:
+        gains = out_of_fold_gains(model, result, surrogates, slice(None), band)
+        widths = np.array(model.design.widths)
+        if band is not None:  # The label may stand for several bands.
+            thetas = result.candidates[f"without_{band}"].drop(columns="alpha")
+            widths = widths[~thetas.any().to_numpy()]
+        return out_of_fold_p_values(np.sqrt(2) * gains.total, widths.sum(), len(model.outer_folds))
+
     table = result.metrics[["correlation"]].copy()
-    table["p"] = ndtr(-gains(None).total)
+    table["p"] = p_values(None)
     table["q"] = fdr_p_values(table["p"])
     for name in result.reduced_metrics:
         band = name.removeprefix("without_")
         table[f"unique_{band}"] = out_of_fold_measure(result, band)
-        table[f"p_unique_{band}"] = ndtr(-gains(band).total)
+        table[f"p_unique_{band}"] = p_values(band)
         table[f"q_unique_{band}"] = fdr_p_values(table[f"p_unique_{band}"])
     return PermutationResult(table, 0, result.space)
+
+
+def out_of_fold_p_values(gains: FloatArray, n_columns: int, n_folds: int) -> FloatArray:
+    """Return how often least squares on noise would have such gains, in standard deviations.
+
+    With k columns and m + 1 folds, the folds' own weights have a mean, whose square is A ~ χ²(k),
+    and a spread around it, B ~ χ²(k m). The gain is ``(A - B / m) / sqrt(A + B / m²)``. With many
+    columns that is normal with the variance 2; with few it is far less often large.
+    """
+    m = n_folds - 1
+    nodes, weights = roots_hermitenorm(_N_NODES)
+    spread = chdtri(n_columns * m, ndtr(nodes))
+
+    # For each B, solve for the A that reaches the gain.
+    z = _GAIN_GRID[:, None]
+    root = (z + np.sqrt(z**2 + 4 * spread * (m + 1) / m**2)) / 2
+    p = chdtrc(n_columns, root**2 - spread / m**2) @ weights / weights.sum()
+
+    # No gain counts for more than it would on new data.
+    scores = np.interp(gains, _GAIN_GRID, -ndtri(p))
+    return np.asarray(ndtr(-np.minimum(scores, gains)))
 
 
 def out_of_fold_measure(result: BandedRidgeResult, band: str | None) -> pd.Series:
@@ -174,21 +207,15 @@ def out_of_fold_gains(
     columns: slice,
     band: str | None,
 ) -> Gains:
-    """Return some responses' gains over chance, or over the model without `band`."""
+    """Return some responses' gains over chance, or over the model without `band`, over √2."""
     observed = model.responses.read(np.arange(model.responses.n_responses)[columns])
     if model.design.nuisance is not None:
         observed = clean_runs(observed, confounds=model.design.nuisance)
-    predicted = np.asarray(result.predictions)[:, columns].copy()
-    reduced = None
-    if band is None:  # The folds' intercepts would count against the model.
-        for fold in model.outer_folds:
-            if len(fold.test) > 1:
-                predicted[fold.test] -= predicted[fold.test].mean(axis=0, dtype=np.float64)
-    else:
-        reduced = result.reduced_predictions[f"without_{band}"][:, columns]
+    predicted = np.asarray(result.predictions)[:, columns]
+    reduced = None if band is None else result.reduced_predictions[f"without_{band}"][:, columns]
 
     # Each pair of folds enters a gain twice, which can at most double its variance.
-    gains = surrogates.gains(observed, predicted, reduced)
+    gains = surrogates.gains(observed, predicted, reduced, [f.test for f in model.outer_folds])
     return gains._replace(total=gains.total / np.sqrt(2))
 
 

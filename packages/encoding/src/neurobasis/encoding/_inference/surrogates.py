@@ -8,6 +8,7 @@ twice, and vary too little. So each frequency first gets back the share that cle
 residuals do in a variance estimate that allows for leverage.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -133,31 +134,69 @@ class Surrogates:
         return surrogate
 
     def gains(
-        self, observed: FloatArray, predicted: FloatArray, reduced: FloatArray | None = None
+        self,
+        observed: FloatArray,
+        predicted: FloatArray,
+        reduced: FloatArray | None = None,
+        folds: Sequence[IntArray] = (),
     ) -> Gains:
         """Return each response's gain, in standard deviations. One without variance gets NaN.
 
         Over chance, the gain is the sum of y u, for responses y and predictions u. Over the
         predictions v of a smaller model, it is the fall in squared error (Diebold and Mariano,
         1995). That is a sum of products too: ``(y - v)² - (y - u)² = 2 (y - (u + v) / 2) (u - v)``.
+
+        Predictions for `folds`, the rows that were held out together, gain as in `_out_of_fold`.
         """
         tiles = []
         for tile in _tiles(observed.shape[1], len(observed)):
             target = observed[:, tile].astype(np.float64)
             step = predicted[:, tile].astype(np.float64)
+            known = None if reduced is None else reduced[:, tile].astype(np.float64)
             agree = np.zeros(step.shape[1], dtype=bool)
-            if reduced is not None:
-                step -= reduced[:, tile]
-                target -= reduced[:, tile] + step / 2
+            if known is not None:
+                step -= known
+                target -= known if folds else known + step / 2
                 agree = np.ptp(step, axis=0) < _SAME * np.ptp(target, axis=0)
                 step[:, agree] = 0
-            gains = self._products(self.cleaning(target), self.cleaning(step))
+            if folds:
+                gains = self._out_of_fold(target, step, known, folds)
+            else:
+                gains = self._products(self.cleaning(target), self.cleaning(step))
             gains.total[agree] = 0  # Where two models agree, nothing is gained in any surrogate.
             tiles.append(gains)
 
         total, own, terms, apart = zip(*tiles, strict=True)
         joined = {place: np.hstack([each[place] for each in terms]) for place in self._stretches}
         return Gains(np.hstack(total), np.hstack(own), joined, np.hstack(apart))
+
+    def _out_of_fold(
+        self,
+        errors: FloatArray,
+        step: FloatArray,
+        known: FloatArray | None,
+        folds: Sequence[IntArray],
+    ) -> Gains:
+        """Return how far the `step` from a smaller model's `known` predictions fits its errors.
+
+        Unlike the fall in squared error, that does not charge a band for the noise in its weights
+        (Fair and Shiller, 1990). It would not suit a test set, which can be so much more precise
+        than the training data that a lucky step would count.
+        """
+        # A fold's intercept is no gain, and neither is shrinking the known predictions less.
+        if known is not None:
+            step, known = self.cleaning(step), self.cleaning(known)
+        for rows in folds:
+            if len(rows) > 2:
+                step[rows] -= step[rows].mean(axis=0)
+                if known is not None:
+                    step[rows] -= _fit(step[rows], known[rows] - known[rows].mean(axis=0))
+        errors, step = self.cleaning(errors), self.cleaning(step)
+
+        # With the effect in it, the variance would cap the gain, as in a score test. Without it,
+        # as in Wald's, it can be near 0. Midway, gains are about normal even at few frequencies.
+        halved = self._products(errors - _fit(errors, step) / 2, step)
+        return halved._replace(total=2 * halved.total)
 
     def _products(self, Y: FloatArray, P: FloatArray) -> Gains:
         """Return the sums of ``Y * P`` as gains of variance 1."""
@@ -214,6 +253,13 @@ class Surrogates:
         p, p_corrected = (1 + np.stack([n_beaten, n_beaten_anywhere])) / (1 + len(draws))
         untested = np.isnan(bar)
         return np.where(untested, np.nan, p), np.where(untested, np.nan, p_corrected)
+
+
+def _fit(values: FloatArray, predictors: FloatArray) -> FloatArray:
+    """Return the least-squares fit of each column of `values` to that column of `predictors`."""
+    squares = np.sum(predictors**2, axis=0)
+    slopes = np.sum(predictors * values, axis=0) / np.where(squares > 0, squares, 1)
+    return np.asarray(slopes * predictors)
 
 
 def _power_left(basis: FloatArray, start: int, stop: int, rho: float) -> FloatArray:
