@@ -194,6 +194,18 @@ def test_a_clip_that_ends_every_run_is_not_trained_on_when_it_is_scored():
     run("fit", *ALL, *SOUND, "--test", "task-d", "--trim", "0,15")
 
 
+def test_reordered_items_are_scored_only_if_they_are_declared_known():
+    write_study(FOUR, n_vertices=2)
+    rng = np.random.default_rng(0)
+    items = rng.random((10, 10, 40))
+    for task in FOUR:
+        np.save(f"task-{task}_sound.npy", rng.permutation(items).reshape(100, 40))
+    with pytest.raises(ValueError, match="--known-items"):
+        run("fit", *ALL, *SOUND)
+    run("fit", *ALL, *SOUND, "--known-items")
+    assert [len(fold.train) for fold in load("out/result.zip").outer_folds] == [300] * 4
+
+
 def test_confounds_do_not_carry_a_runs_held_out_volumes_into_its_training():
     write_study(["a"], n_vertices=200)
     np.save("noise.npy", np.random.default_rng(0).standard_normal((100, 300)))

@@ -146,6 +146,14 @@ Purge = Annotated[
         "span of the delays if that is longer.",
     ),
 ]
+KnownItems = Annotated[
+    bool,
+    typer.Option(
+        "--known-items",
+        help="The runs repeat their items on purpose, as a task does. Scores are then for new "
+        "presentations of known items, which any rich features can predict.",
+    ),
+]
 LeaveOneBandOut = Annotated[
     bool,
     typer.Option("--leave-one-band-out", help="Also map and test each band's unique variance."),
@@ -193,6 +201,7 @@ class Options:
     outer_folds: OuterFolds = None
     inner_folds: InnerFolds = None
     purge: Purge = None
+    known_items: KnownItems = False
     search: SearchOption = Search.adaptive
     memory_limit_mb: MemoryLimit = 1024
     seed: Seed = 0

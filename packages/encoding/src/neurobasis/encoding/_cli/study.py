@@ -264,8 +264,8 @@ class Study:
 
     @property
     def _is_task(self) -> bool:
-        """Whether the stimulus is a task's conditions, which repeat on purpose."""
-        return are_conditions(self.bands[self._widest])
+        """Whether the stimulus repeats on purpose, as a task's conditions do."""
+        return self.options.known_items or are_conditions(self.bands[self._widest])
 
     def _numbers(self, test: bool) -> list[int]:
         return [number for number, is_test in enumerate(self.is_test) if is_test == test]

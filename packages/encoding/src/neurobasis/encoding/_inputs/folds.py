@@ -130,7 +130,7 @@ def without_held_out_clips(design: FeatureSetsDesign, fold: Fold) -> Fold:
         raise ValueError(
             "Most training samples present clips that are held out too, in another order, so any "
             "rich features would predict them. Make each clip a run. For a task that is meant to "
-            "repeat, use Python and give feature_sets_design stimuli=runs."
+            "repeat, give feature_sets_design stimuli=runs, or the command --known-items."
         )
     return Fold(np.setdiff1d(fold.train, train[recurs]), fold.test) if recurs.any() else fold
 
