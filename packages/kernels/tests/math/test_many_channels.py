@@ -43,6 +43,17 @@ def test_the_scan_finds_the_best_regression():
     assert_allclose(1 - taken / totals, shares)
 
 
+@pytest.mark.parametrize("stride", [1, 3])
+def test_products_of_shifted_copies_equal_the_plain_ones_across_gaps(stride):
+    rng = np.random.default_rng(3)
+    cells = np.flatnonzero(rng.random(300) > 0.2)
+    X = np.array(
+        [own[cells - stride * lag] for own in rng.normal(size=(2, 320)) for lag in range(5)]
+    )
+    found = free_form._shifted_gram(X[::5] @ X.T, X, free_form._Clock(cells, 1.0, stride))
+    assert_allclose(found, X @ X.T, atol=1e-10)
+
+
 def test_inner_products_in_blocks_equal_those_of_each_channel():
     rng = np.random.default_rng(2)
     X, jets = rng.normal(size=(2, 3, 40, 10)), rng.normal(size=(500, 2, 40))

@@ -77,6 +77,26 @@ def test_equal_trials_keep_the_errors_of_the_noise():
     assert np.median(default / white) == pytest.approx(1, abs=0.05)
 
 
+def test_two_trials_that_agree_do_not_beat_the_noise():
+    rng, onsets = np.random.default_rng(8), np.array([100, 300])
+    columns = [regressor(TRUTH, TIMES, rng.normal(onsets, 1), 0, 4) for _ in range(100)]
+    series = TimeSeries(np.transpose(columns) + rng.normal(0, 0.05, (600, 100)), TIMES)
+    default, white = (
+        fit_response_maps(series, Response(TRUTH), onsets=onsets, noise=noise).table.width_se
+        for noise in ("ar", "white")
+    )
+    assert (default / white).min() > 0.8
+
+
+@pytest.mark.parametrize("step", [0.5, 1, 2])
+def test_a_free_form_fits_data_without_noise(step):
+    times = TIMES[::2]
+    onsets = np.random.default_rng(9).choice(times[:-20], 40, replace=False)
+    series = TimeSeries(regressor(Gaussian(2, 8), times, onsets), times)
+    fit = fit_response(series, FreeForm(0, 20, step), onsets=onsets)
+    assert_allclose(fit.curves[0, 0], Gaussian(2, 8).evaluate(fit.lags), atol=0.01)
+
+
 def test_smooth_noise_over_uneven_intervals():
     rng = np.random.default_rng(4)
     times = TIMES[rng.random(600) > 0.15]

@@ -52,6 +52,24 @@ class FreeFormEstimate(ChannelFits):
     log_evidence: float
 
 
+class _Clock(NamedTuple):
+    """The tick of each sample, the time between ticks, and the ticks between knots."""
+
+    cells: IntArray
+    interval: float
+    stride: int
+
+
+def _even_clock(times: FloatArray, knots: FloatArray) -> _Clock | None:
+    """Return the clock of the samples, if they have one and the knots are whole ticks apart."""
+    if (lattice := lattice_of(times)) is None:
+        return None
+    ticks = (knots[-1] - knots[0]) / (len(knots) - 1) / lattice.step
+    if round(ticks) < 1 or abs(ticks - round(ticks)) >= 1e-6:
+        return None
+    return _Clock(np.flatnonzero(lattice.rows[1:] < len(times)), lattice.step, round(ticks))
+
+
 def lagged_design(stimulus: Stimulus, times: FloatArray, knots: FloatArray) -> FloatArray:
     """Return the response to each knot's hat of height 1: (conditions × knots, samples).
 
@@ -64,12 +82,10 @@ def lagged_design(stimulus: Stimulus, times: FloatArray, knots: FloatArray) -> F
         return dense(stimulus.design(at)(hat, ())[0]).T / hat.evaluate(0.0)
 
     # On an even clock, knots that are whole samples apart share one long regressor.
-    lattice = lattice_of(times)
-    stride = round(step / lattice.step) if lattice else 0
-    if lattice and stride and abs(step / lattice.step - stride) < 1e-6:
+    if clock := _even_clock(times, knots):
+        cells, interval, stride = clock
         reach = stride * (len(knots) - 1)
-        cells = np.flatnonzero(lattice.rows[1:] < len(times))
-        long = respond(times[0] - knots[0] + lattice.step * np.arange(-reach, cells[-1] + 1))
+        long = respond(times[0] - knots[0] + interval * np.arange(-reach, cells[-1] + 1))
         X = sliding_window_view(long, cells[-1] + 1, axis=1)[:, ::-stride]
         X = X if len(cells) == X.shape[2] else X[..., cells]
     else:
@@ -87,6 +103,25 @@ def combine(weights: FloatArray, X: FloatArray) -> FloatArray:
 
 def _spans(stop: int, start: int = 0) -> list[slice]:
     return [slice(i, min(i + TUNING.span, stop)) for i in range(start, stop, TUNING.span)]
+
+
+def _shifted_gram(firsts: FloatArray, X: FloatArray, clock: _Clock) -> FloatArray:
+    """Return X Xᵀ, given its rows for the first lag of each condition.
+
+    The next lag is a shifted copy. So its products are the same, but for the samples that enter and
+    leave at the ends of runs and at gaps.
+    """
+    n_knots = len(X) // len(firsts)
+    entering, leaving = (
+        X[:, np.isin(clock.cells + shift, clock.cells, invert=True, kind="table")]
+        for shift in (-clock.stride, clock.stride)
+    )
+    gram, lost = ((x @ x.T).reshape(2 * (len(firsts), n_knots)) for x in (entering, leaving))
+    gram[:, 0] = firsts.reshape(gram[:, 0].shape)
+    gram[..., 0] = gram[:, 0].transpose(1, 2, 0)
+    for knot in range(1, n_knots):
+        gram[:, knot, :, 1:] += gram[:, knot - 1, :, :-1] - lost[:, knot - 1, :, :-1]
+    return np.asarray(gram.reshape(len(X), -1))
 
 
 def fitted_parts(
@@ -126,12 +161,16 @@ def fit_free_form(
     X = lagged_design(samples.stimulus, samples.times, knots)
     degrees = _drift_degrees(samples, X, knots, settings)
 
+    # Events take no shortcut: a lag that none of them reaches must keep products of exactly 0.
+    clock = None if samples.stimulus.labels else _even_clock(samples.times, knots)
+
     # Regress the channels that share their samples and their drift, and estimate their noise.
     parts = []
     totals, wholes = np.zeros((2, len(samples.y)))
     for channels, rows, complete, drift in _parts(samples, degrees):
         own_rows = X if len(rows) == X.shape[1] else X[:, rows]
-        part = _LeastSquares(complete, own_rows, knots, drift, settings.noise_order)
+        own_clock = clock and clock._replace(cells=clock.cells[rows])
+        part = _LeastSquares(complete, own_rows, own_clock, knots, drift, settings.noise_order)
         totals[channels], wholes[channels] = part.totals, part.wholes
         parts += [(channel, i, part) for i, channel in enumerate(channels)]
     varying = varying_channels(totals, wholes, samples)
@@ -260,7 +299,8 @@ class _Likelihood(NamedTuple):
             squares = np.mean(squares.reshape(len(scales), -1)[scales > 0] / units**2, axis=0)
             variances = _blur(len(squares)) @ squares + TUNING.least_envelope * squares.mean()
             shaped = np.tile(np.sqrt(variances), len(scales))[:, None] * prior
-            precision = np.eye(len(prior)) + shaped.T @ information @ shaped
+            precision = shaped.T @ information @ shaped
+            np.fill_diagonal(precision, 1 + (1 + 1e-13) * precision.diagonal())  # above rounding
             root = shaped @ dtrtri(np.linalg.cholesky(precision).T)[0]
         return root @ (products @ root), root, float(np.sum((self.design @ root) ** 2))
 
@@ -307,14 +347,20 @@ class _LeastSquares:
     """
 
     def __init__(
-        self, samples: Samples, X: FloatArray, knots: FloatArray, drift: Drift, order: int | None
+        self,
+        samples: Samples,
+        X: FloatArray,
+        clock: _Clock | None,
+        knots: FloatArray,
+        drift: Drift,
+        order: int | None,
     ) -> None:
         self.samples, self.X, self.drift = samples, X, drift
         n_samples = X.shape[1]
         self.bands = Bands(n_samples, TUNING.error_bands)
 
         # Solve the normal equations, with the drift taken out.
-        sums = self._sum_products()
+        sums = self._sum_products(clock, len(knots))
         self.wholes = sums.squares
         mixing = self._find_basis(sums, len(knots))
         self.coordinates = (mixing @ (sums.with_regressors - sums.shared.T @ sums.with_drift)).T
@@ -339,6 +385,7 @@ class _LeastSquares:
         residuals *= np.sqrt(size)[:, None]
         self.noise = self._noise(residuals, spans, sums, mixing, order)
         self.densities = self.noise.density(self.bands.centres)
+        self.densities += TUNING.least_noise * self.totals[:, None]
 
         self.trials = None
         self.scatter: FloatArray = np.empty((*self.coordinates.shape, 0))
@@ -346,21 +393,24 @@ class _LeastSquares:
             self.trials = Trials(samples, knots[0])
             self.scatter = self._scatter(self.trials, sums, mixing)
 
-    def _sum_products(self) -> _Sums:
+    def _sum_products(self, clock: _Clock | None, n_knots: int) -> _Sums:
         n_columns, n_terms, n_channels = len(self.X), self.drift.n_terms, len(self.samples.y)
-        gram = np.zeros((n_columns, n_columns))
+        every = 1 if clock is None else n_knots
+        gram = np.zeros((n_columns // every, n_columns))
         shared = np.zeros((n_terms, n_columns))
         with_regressors = np.zeros((n_columns, n_channels))
         with_drift = np.zeros((n_terms, n_channels))
         squares, level = np.zeros(n_channels), np.zeros(n_terms)
         for span in _spans(self.X.shape[1]):
             y, regressors, present, terms = self._read(span)
-            gram += regressors @ regressors.T
+            gram += regressors[::every] @ regressors.T
             shared[present] += terms @ regressors.T
             with_regressors += regressors @ y
             with_drift[present] += terms @ y
             squares += np.einsum("nc,nc->c", y, y)
             level[present] += terms.sum(axis=1) / np.sqrt(self.X.shape[1])
+        if clock is not None:
+            gram = _shifted_gram(gram, self.X, clock)
         return _Sums(gram, shared, with_regressors, with_drift, squares, level)
 
     def _find_basis(self, sums: _Sums, n_knots: int) -> FloatArray:
@@ -391,7 +441,8 @@ class _LeastSquares:
     def _residuals(self, spans: list[slice], sums: _Sums, mixing: FloatArray) -> FloatArray:
         """Return the residuals in some spans, side by side."""
         count = sum(len(self.samples.times[span]) for span in spans)
-        residuals = np.empty((len(self.coordinates), count))
+        # Rows that are a power of two apart would evict one another from the cache.
+        residuals = np.empty((len(self.coordinates), count + 8))[:, :count]
         for place, (left, _) in zip(_spans(count), self._left(spans, sums, mixing), strict=True):
             residuals[:, place] = left.T
         return residuals
@@ -510,7 +561,7 @@ class _LeastSquares:
         """Whiten one channel's coordinates by their covariance under its noise."""
         factor = np.linalg.cholesky(np.tensordot(self.densities[channel], self.products, 1))
         parts = np.c_[self.root, self.coordinates[channel], self.scatter[channel]]
-        whitened, size = np.linalg.solve(factor, parts), len(self.X)
+        whitened, size = dtrtri(factor.T)[0].T @ parts, len(self.X)
         return _Likelihood(whitened[:, :size], whitened[:, size], whitened[:, size + 1 :])
 
 

@@ -94,6 +94,10 @@ class Trials:
         # By chance alone the ratio varies about 1, with a variance of 2 / total.
         believed = np.clip((ratio - 1) / np.sqrt(2 / total) / TUNING.clear_excess, 0, 1)
         excess: FloatArray = believed * (robust - covariance)
+
+        # A few trials may agree by chance, but no estimate is better than the noise allows.
+        variances = np.einsum("...ii->...i", excess)
+        variances.clip(0, out=variances)
         return excess
 
 

@@ -79,6 +79,9 @@ class Tuning:
     envelope_rounds: int = 3
     envelope_blur: float = 1 / 12
     least_envelope: float = 0.05
+    #: The noise's variance is at least this share of a channel's sum of squares, so that rounding
+    #: does not swamp the prior. No error is then under a few millionths of the response.
+    least_noise: float = 1e-11
     #: The recording is read in spans of so many samples, which fit the cache and keep BLAS busy.
     span: int = 1024
     #: So many samples, in evenly spread stretches of so many, tell the noise's colour well enough
