@@ -225,7 +225,7 @@ def check_experiment(
     if high_pass is not None:
         cosines = _cosines(joined.times, numbers, check_number("high_pass", high_pass, above=0))
         nuisance = np.c_[nuisance, cosines]
-    seen = np.asarray(joined.mask.any(axis=1))
+    seen = joined.mask[:, 0] if joined.mask[:, 0].all() else np.asarray(joined.mask.any(axis=1))
     spans = np.split(joined.times[seen], np.flatnonzero(np.diff(clocks[seen])) + 1)
     domains = [(float(span[0]), float(span[-1])) for span in spans]
     return Experiment(joined, stimulus, numbers, nuisance, names, domains, seen)

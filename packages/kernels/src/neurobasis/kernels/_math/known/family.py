@@ -8,7 +8,7 @@ import itertools
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy.interpolate import BSpline, make_interp_spline
+from scipy.interpolate import make_interp_spline
 
 from neurobasis.core.typing import FloatArray
 from neurobasis.kernels._families import Kernel, SampledKernel
@@ -21,23 +21,26 @@ from .tuning import TUNING
 
 #: With more free parameters, each channel's response is evaluated on its own.
 _MOST_TABULATED = 2
+#: The four uniform cubic B-splines between two nodes, as coefficients of 1, t, t² and t³.
+_B_SPLINES = np.array([[1, -3, 3, -1], [4, 0, -6, 3], [1, 3, 3, -3], [0, 0, 0, 1]]) / 6
 
 
 class LatticeSpline:
-    """Interpolates `values`, (nodes, length), on the product of `axes`, in a given precision.
+    """Interpolates `values`, (nodes, length), on the product of even `axes`, in a given precision.
 
     SciPy's `NdBSpline` gives the same, but looks up the coefficients anew for each derivative.
     """
 
     def __init__(self, axes: list[FloatArray], values: FloatArray, dtype: type) -> None:
         coefficients = values.reshape(*map(len, axes), -1)
-        self.pieces = []
+        self.axes = axes
         for i, axis in enumerate(axes):
-            spline = make_interp_spline(axis, coefficients, axis=i)
-            coefficients = np.moveaxis(spline.c, 0, i)
-
-            # Four successive B-splines reach any point. Column j sums those numbered j modulo 4.
-            self.pieces.append(BSpline(spline.t, np.eye(4)[np.arange(len(axis)) % 4], 3))
+            # Each node, and one more at either end, gets the coefficient of a uniform B-spline.
+            step = axis[1] - axis[0]
+            nodes = axis[0] + step * np.arange(-1, len(axis) + 1)
+            spline = make_interp_spline(axis, np.eye(len(axis)))
+            mixing = spline(nodes) - step**2 / 6 * spline(nodes, 2)
+            coefficients = np.moveaxis(np.tensordot(mixing, coefficients, (1, i)), 0, i)
         self.coefficients: FloatArray = coefficients.reshape(-1, values.shape[-1]).astype(dtype)
 
     def __call__(self, points: FloatArray) -> FloatArray:
@@ -48,13 +51,17 @@ class LatticeSpline:
         # List the nodes around each point with their weights, one axis after the other.
         nodes = np.zeros((1, count), np.intp)
         weights = np.ones((1 + n_axes, 1, count), dtype)
-        for i, (piece, x) in enumerate(zip(self.pieces, points.T, strict=True)):
-            first = piece.t[4:-4].searchsorted(x, side="right")
-            own = first + (np.arange(4)[:, None] - first) % 4
-            nodes = (nodes[:, None] * len(piece.c) + own).reshape(-1, count)
+        for i, (axis, x) in enumerate(zip(self.axes, points.T, strict=True)):
+            step = axis[1] - axis[0]
+            places = (x - axis[0]) / step
+            first = places.astype(np.intp).clip(0, len(axis) - 2)
+            own = first + np.arange(4)[:, None]
+            nodes = (nodes[:, None] * (len(axis) + 2) + own).reshape(-1, count)
+            t = places - first
+            powers = np.array([np.ones(count), t, t * t, t * t * t])
             factors = np.empty((1 + n_axes, 1, 4, count), dtype)
-            factors[:] = piece(x).T
-            factors[1 + i] = piece(x, 1).T
+            factors[:] = _B_SPLINES @ powers
+            factors[1 + i] = _B_SPLINES[:, 1:] * [1, 2, 3] / step @ powers[:3]
             weights = (weights[:, :, None] * factors).reshape(1 + n_axes, -1, count)
 
         jets = np.empty((count, 1 + n_axes, length), dtype)

@@ -155,7 +155,7 @@ class _Part:
             variances[block] = whole[block] - (y @ np.ones(n)) ** 2 / n
             y = self.drift.remove(y)
             totals[block] = np.vecdot(y, y)
-            np.divide(y, np.sqrt(totals[block, None]) + 1e-300, out=self.y[block])
+            self.y[block] = np.multiply(y, 1 / (np.sqrt(totals[block, None]) + 1e-300), out=y)
         kept = totals > TUNING.flat * whole
         if not kept.all():
             self.y = self.y[kept]
@@ -238,10 +238,10 @@ class _Part:
                 self.trusted[own] = False
             drift = Drift(self.samples, self.degrees, whiten)
             X = drift.remove(whiten(self.X[:, None]))[:, 0]
-            grams[label] = X @ X.T
+            grams[label], columns = X @ X.T, X.T.astype(np.float32)
             for block in blocks(len(own), self.n // 2):
                 y = whiten(self.y[own[block], None])[:, 0]
-                products[own[block]] = y @ X.T.astype(np.float32)
+                products[own[block]] = y @ columns
                 totals[own[block]] = drift.left(y)
             basis = voxels.scan_basis(grams[label], self.family.grid_weights)
             self.best[own], left[own] = voxels.scan(basis, products[own], totals[own], self.odds)

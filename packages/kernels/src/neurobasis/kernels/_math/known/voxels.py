@@ -81,16 +81,26 @@ def inner_products(grams: FloatArray, group: IntArray, jets: FloatArray) -> Floa
     """Return (v, 1 + p, k, 1 + p, k): those of each channel's regressors and their derivatives."""
     n_channels, n_rows, n_basis = jets.shape
     k = grams.shape[1] // n_basis
-    whole = np.empty((n_channels, n_rows * k * k, n_rows), jets.dtype)
+    by_condition = grams.reshape(len(grams), k, n_basis, k, n_basis)
+
+    # The products are symmetric, so each pair of conditions is taken once.
+    i, j = np.triu_indices(k)
+    pairs = np.empty((n_channels, n_rows * len(i), n_rows), jets.dtype)
     cuts = np.r_[0, np.flatnonzero(np.diff(group)) + 1, n_channels]
     for first, stop in pairwise(cuts):
-        gram = grams[group[first]].reshape(k, n_basis, -1).swapaxes(0, 1)
+        gram = by_condition[group[first]][i, :, j].swapaxes(0, 1)
         gram = gram.astype(jets.dtype, order="C").reshape(n_basis, -1)
         for block in blocks(stop - first, n_rows * gram.shape[1] // 2):
             rows = slice(first + block.start, min(first + block.stop, stop))
-            halves = (jets[rows].reshape(-1, n_basis) @ gram).reshape(-1, whole.shape[1], n_basis)
-            np.matmul(halves, jets[rows].mT, out=whole[rows])
-    return whole.astype(float).reshape(n_channels, n_rows, k, k, n_rows).swapaxes(3, 4)
+            halves = (jets[rows].reshape(-1, n_basis) @ gram).reshape(-1, pairs.shape[1], n_basis)
+            np.matmul(halves, jets[rows].mT, out=pairs[rows])
+
+    # Fill both halves, with the channels next to one another in memory.
+    pairs = pairs.reshape(n_channels, n_rows, len(i), n_rows).transpose(2, 1, 3, 0)
+    whole = np.empty((k, n_rows, k, n_rows, n_channels))
+    whole[i, :, j] = pairs
+    whole[j, :, i] = pairs.swapaxes(1, 2)
+    return whole.T
 
 
 def _inverse_root(matrices: FloatArray) -> FloatArray:
