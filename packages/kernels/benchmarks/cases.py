@@ -155,6 +155,11 @@ CASES = [
         "every eight scans. Runs have 240 scans.",
     ),
     *at_three_sizes(
+        "features:images",
+        "An image of 4,000, 20,000 and 200,000 voxels × 300 volumes, with 60 events of three "
+        "kinds. A fifth of the voxels respond.",
+    ),
+    *at_three_sizes(
         "features:physiology",
         "One channel at 100 Hz for 2, 10 and 100 minutes, with an event about every 15 s. "
         "Responses vary in size, and the noise is slow.",

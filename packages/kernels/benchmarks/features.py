@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import replace
 
+import nibabel as nib
 import numpy as np
 import pandas as pd
 from scipy.signal import lfilter
@@ -104,6 +105,39 @@ def bold(step, size):
     table = pd.DataFrame({"onset": onsets, "duration": 1.5, "trial_type": kinds})
     table.to_csv("events.tsv", sep="\t", index=False)
     step.command("`kernels fit --events`", "kernels", "fit", "bold.csv", "--events", "events.tsv")
+
+
+def images(step, size):
+    rng, times = np.random.default_rng(14), 1.5 * np.arange(300)
+    shape = 25, 32, round(25 * SCALE[size])
+    events = pd.DataFrame({"onset": np.sort(rng.uniform(0, 430, 60)), "duration": 2.0})
+    events["trial_type"] = rng.choice(["face", "house", "word"], len(events))
+    events.to_csv("events.tsv", sep="\t", index=False)
+
+    # A fifth of the voxels respond, each slice at its own lag.
+    values = lfilter([1], [1, -0.4], rng.standard_normal((*shape, len(times)), np.float32))
+    for z, lag in enumerate(rng.uniform(-1, 2, shape[2])):
+        sizes = rng.normal(1, 0.3, len(events)) + 0.5 * (events["trial_type"] == "face")
+        values[:5, :, z] += regressor(DoubleGamma(lag=lag), times, events["onset"], 2.0, sizes)
+    image = nib.Nifti1Image((1000 + 10 * values).astype(np.int16), np.diag([3.0, 3, 3, 1]))
+    image.header.set_zooms((3, 3, 3, 1.5))
+    image.header.set_xyzt_units("mm", "sec")
+    image.to_filename("bold.nii.gz")
+
+    response = Response.lag_only(DoubleGamma())
+    with step("`fit_response_maps`, array"):
+        fit_response_maps(values.reshape(-1, len(times)).T, response, onsets=events, t_r=1.5)
+    with step("`fit_response_maps`, image"):
+        maps = fit_response_maps("bold.nii.gz", response, onsets=events)
+    with step("A contrast, `to_image`, save and load"):
+        maps.contrast({"face": 1, "house": -1})
+        maps.to_image("peak_time")
+        save_and_load(maps)
+    with step("`report`"):
+        maps.report("report.html")
+    command = "kernels", "map", "bold.nii.gz", "--events", "events.tsv", "--contrast", "face:house"
+    step.command("`kernels map`", *command, "--out", "lags")
+    step.command("`kernels map --width`", *command, "--width", "--out", "widths")
 
 
 def physiology(step, size):
