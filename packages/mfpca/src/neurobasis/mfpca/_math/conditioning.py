@@ -362,13 +362,22 @@ class Conditioner:
 
 
 def _row_covariances(model: FactorModel, layout: Layout, covariances: FloatArray) -> FloatArray:
-    """Return the covariance of the curves at each row, between the channels with linked errors.
-
-    It needs only the band of their coefficients' covariance, however many rows a curve has.
-    """
+    """Return the covariance of the curves at each row, between the channels with linked errors."""
     (n_channels, size, rank), (q, r) = model.loadings.shape, model.basis.band
-    n = len(covariances)
-    found = np.zeros((len(layout.sample.times), n_channels, n_channels))
+    n, sample = len(covariances), layout.sample
+    if len(sample.times) < n * size:
+        at = np.tensordot(model.basis.matrix(sample.times), model.loadings, (1, 1))
+        pieces = zip(
+            np.split(at.reshape(-1, rank), n_channels * sample.offsets[1:-1]),
+            covariances,
+            strict=True,
+        )
+        halves = np.concatenate([piece @ covariance for piece, covariance in pieces])
+        direct: FloatArray = halves.reshape(at.shape) @ at.mT
+        return direct
+
+    # Curves with more rows than splines need only the band of their coefficients' covariance.
+    found = np.zeros((len(sample.times), n_channels, n_channels))
     for a, loadings in enumerate(model.loadings):
         half = (loadings @ covariances).reshape(n * size, rank)
         for b in [a] if is_diagonal(model.error) else range(a, n_channels):
