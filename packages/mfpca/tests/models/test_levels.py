@@ -83,3 +83,13 @@ def test_two_levels_fit_curves_almost_without_noise():
     fit = SparseMFPCA(levels=2).fit(curves)
 
     assert_allclose(fit.predict(curves, t[0])[0, :, 0], y[0], atol=3e-4)
+
+
+@pytest.mark.parametrize("seed", [9, 30])  # Rounding errors are large for these.
+def test_three_exact_values_of_each_curve_are_reproduced(seed):
+    rng, t = np.random.default_rng(seed), np.linspace(0, 1, 3)
+    exact = rng.normal(size=(30, 1, 2)) * np.cos(3 * t)[:, None]
+    values = np.where(rng.random(exact.shape) < 0.2, np.nan, exact)
+    curves = Curves.from_matrix(values, t, groups=np.arange(30) // 2)
+    predicted = SparseMFPCA(levels=2).fit(curves).predict(curves, t)
+    assert np.nanmax(np.abs(predicted - values)) < 0.01

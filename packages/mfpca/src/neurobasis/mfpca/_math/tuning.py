@@ -67,6 +67,8 @@ class Tuning:
     bridge_splines: int = 64
 
     # Two levels.
+    #: The least error variance. Rounding errors in a group's evidence grow with its inverse square.
+    least_grouped_error: float = 1e-7
     #: The share of the other level's components that each starts with, and the steps of EM from it.
     first_lent: float = 0.05
     dividing_steps: int = 12

@@ -97,6 +97,7 @@ class VariationalEM:
             data, predictors = data.condensed(predictors)
         self.data, self.modes, self.predictors, self.groups = data, modes, predictors, groups
         self.declared_error = error
+        self.least_error = TUNING.floor if groups is None else TUNING.least_grouped_error
         self.n_known = predictors.shape[1]
         self.counts = np.array([pattern.counts.sum() for pattern in data.patterns])
         self.squares = [pattern.squares.sum(axis=0) for pattern in data.patterns]
@@ -359,9 +360,9 @@ class VariationalEM:
         """Take an EM step for the unobserved errors, then fit each channel's scale exactly."""
         masks, counts = self.data.masks, self.counts[:, None, None]
         if masks.all():
-            return _floored(scatter[0] / self.counts[0])
+            return _floored(scatter[0] / self.counts[0], self.least_error)
         slope = (precisions @ scatter @ precisions - counts * precisions).sum(axis=0)
-        error = _floored(error + error @ slope @ error / counts.sum())
+        error = _floored(error + error @ slope @ error / counts.sum(), self.least_error)
         products = (error_precisions(error, masks)[0] * scatter).sum(axis=0)
         inverse = np.ones(len(error))
         for a, seen in enumerate(self.counts @ masks):
@@ -369,7 +370,7 @@ class VariationalEM:
             others = products[a] @ inverse - own * inverse[a]
             if own > 0:
                 inverse[a] = (np.sqrt(others**2 + 4 * own * seen) - others) / (2 * own)
-        return _floored(error / np.outer(inverse, inverse))
+        return _floored(error / np.outer(inverse, inverse), self.least_error)
 
     def _update_priors(self, state: State) -> FloatArray:
         """Divide the number of modes that the data determine by their squares (MacKay 1992).
@@ -417,8 +418,8 @@ def _principal_directions(rows: FloatArray, count: int) -> FloatArray:
     return axes
 
 
-def _floored(error: FloatArray) -> FloatArray:
+def _floored(error: FloatArray, least: float) -> FloatArray:
     error = (error + error.T) / 2
-    lift = max(TUNING.floor - np.linalg.eigvalsh(error)[0], 0)
+    lift = max(least - np.linalg.eigvalsh(error)[0], 0)
     floored: FloatArray = error + lift * np.eye(len(error))
     return floored
