@@ -146,3 +146,13 @@ def test_long_gaps_in_dense_curves_are_filled_about_as_well_as_by_a_line():
     errors = (bands.estimate[..., 0] - truth)[hidden]
     assert np.linalg.norm(errors) < 1.2 * np.linalg.norm((lines - truth)[hidden])
     assert np.mean(np.abs(errors) < (bands.upper - bands.estimate)[hidden, 0]) > 0.85
+
+
+def test_a_first_fixation_beside_the_cross_is_no_gross_error():
+    """Gaze starts within a few pixels of the centre, except in trials that began with a glance."""
+    table = pd.read_csv(real("gaze_fixations.csv"))
+    read = {"curve": ["participant", "image"], "time": "onset_ms", "channels": ["x", "y"]}
+    table.loc[table["onset_ms"].idxmin(), "x"] = 4000  # for 400
+    fit = SparseMFPCA().fit(Curves.from_table(table, **read))
+    assert fit.model_.basis.error_profile is not None
+    assert fit.outliers_["value"].tolist() == [4000]

@@ -276,10 +276,18 @@ class _Errors(NamedTuple):
 def _widened_errors(
     model: FactorModel, sample: Sample, gross: BoolArray
 ) -> tuple[FloatArray, FloatArray]:
-    """Return the standardised errors and their SDs, which widen where the errors are large."""
+    """Return the standardised errors and their SDs, which widen where the errors are large.
+
+    They do not narrow where the errors are small: a value that would be ordinary at another time,
+    such as a glance away from the fixation cross, is no typing error.
+    """
     errors = _standardised_errors(model, sample, gross)
     spreads = errors.spreads(np.arange(len(gross)))
     factors = np.fmax(model.error_factors(sample.values - errors.z * spreads), 1)
+    lacking = model.error.diagonal() * np.maximum(
+        1 - model.basis.error_scales(sample.times) ** 2, 0
+    )
+    factors = np.sqrt(factors**2 + lacking / spreads**2)
     return errors.z / factors, spreads * factors
 
 
