@@ -188,3 +188,32 @@ def test_bands_hold_where_one_arm_has_left_the_study():
 
     # While both arms are observed, the error is about that of a difference between two means.
     assert np.mean(widths) == pytest.approx(np.sqrt(1.25 * (1 / 25 + 1 / 75)), rel=0.15)
+
+
+@pytest.mark.parametrize("levels", [1, 2])
+def test_the_curve_and_the_test_both_follow_the_changes_within_subjects(levels):
+    """Subjects with a higher dose have higher curves, but a change of dose lowers them."""
+    rng = np.random.default_rng(0)
+    subject = np.repeat(np.arange(30), rng.integers(1, 5, 30))
+    usual, change = rng.normal(size=30)[subject], rng.normal(0, 0.5, len(subject))
+    t = np.sort(rng.random((len(subject), 8)))
+    y = (usual - 0.4 * change + rng.normal(0, 0.2, 30)[subject])[:, None]
+    y = y + rng.normal(0, 0.2, t.shape)
+    curves = Curves.from_arrays(t, y, groups=subject, covariates={"dose": usual + change})
+    test = SparseMFPCA(formula="dose", levels=levels).fit(curves).test(n_permutations=199)
+    assert test.p < 0.01
+    assert test.table["statistic"].max() < 0
+    assert test.bands.estimate.mean() == pytest.approx(-0.4, abs=0.1)
+    assert (test.bands.lower < -0.4).all()
+    assert (test.bands.upper > -0.4).all()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("seed", range(4))
+def test_curves_of_mere_noise_get_no_narrower_bands_than_a_plain_average(seed):
+    rng = np.random.default_rng(seed)
+    t, covariates = np.sort(rng.random((30, 5))), {"arm": np.arange(30) % 2}
+    curves = Curves.from_arrays(t, rng.normal(size=t.shape), covariates=covariates)
+    fit, plain = SparseMFPCA(formula="arm").fit(curves), 1 / np.sqrt(t.size)
+    assert 1 < fit.mean_bands().standard_error.mean() / plain < 2.5
+    assert 1 < fit.effect_bands("arm").standard_error.mean() / (2 * plain) < 2.5

@@ -31,6 +31,8 @@ from neurobasis.mfpca._models.estimator import SparseMFPCA
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_NEGLIGIBLE = 1e-8  # of a column's length
+
 
 @dataclass(frozen=True, eq=False)
 class EffectTest(Saveable):
@@ -107,7 +109,7 @@ def effect_bands(
     # The fitted effects took up some noise before the residuals were smoothed. Both passes add to
     # the error, so it is measured on residuals that are smoothed twice.
     once, twice = pseudo_curves(fit.model_, sample, fit.grid_)
-    pairs = zip(regress(once, columns, units), regress(twice, columns, units), strict=True)
+    pairs = zip(_effects(once, columns, units), _effects(twice, columns, units), strict=True)
     factors = _uneven_evidence(fit.model_, sample, columns, fit.grid_)
     estimates = (
         error.widened(factor)._replace(curve=plain.curve)
@@ -272,9 +274,11 @@ def _penalty(model: FactorModel, n_curves: int) -> FloatArray:
 
     An effect is taken to be no rougher than all the fitted functions together. That is generous,
     so smoothing biases it little, and chance patterns of the effect itself hardly change it.
+    Where the fit found nothing but error, an effect may still be as large as the error of a mean.
     """
     assert model.roughness is not None
-    scaled = model.loadings / np.sqrt(model.roughness)[:, None, None]
+    roughness = np.maximum(model.roughness, TUNING.mean_room * model.error.diagonal() / n_curves)
+    scaled = model.loadings / np.sqrt(roughness)[:, None, None]
     penalty: FloatArray = (scaled.mT @ model.basis.penalty @ scaled).sum(axis=0) / n_curves
     return penalty + TUNING.floor * np.eye(len(penalty))
 
@@ -340,6 +344,29 @@ def _shrinkage(model: FactorModel, sample: Sample) -> tuple[FloatArray, FloatArr
         # cancel in a contrast, so the share is the scatter of those moves within the groups.
         scatter += own.T @ found.moved_apart() @ own
     return factors, determined / n, scatter / max(n - n_groups, 1)
+
+
+def _effects(curves: FloatArray, columns: FloatArray, groups: IntArray) -> list[Estimate]:
+    """Estimate each column's effect. One that changes within groups comes from those changes.
+
+    That is what its test uses. Its slope between the groups may be another, or even opposite.
+    """
+    estimates = regress(curves, columns, groups)
+    members = membership(groups, groups.max() + 1)
+
+    def changes(values: FloatArray) -> FloatArray:
+        means = combine(members, values).T / np.bincount(groups)
+        within: FloatArray = values - means.T[groups]
+        return within
+
+    # Changes give an estimate if two groups have them, and the columns do not move in step.
+    shares = changes(columns) / np.linalg.norm(columns, axis=0)
+    varying = np.flatnonzero(np.count_nonzero(members @ shares**2 > _NEGLIGIBLE**2, axis=0) > 1)
+    if len(varying) and np.linalg.matrix_rank(shares[:, varying], _NEGLIGIBLE) == len(varying):
+        found = regress(changes(curves), changes(columns[:, varying]), groups)
+        for column, estimate in zip(varying, found, strict=True):
+            estimates[column] = estimate
+    return estimates
 
 
 def regress(curves: FloatArray, columns: FloatArray, groups: IntArray) -> list[Estimate]:
