@@ -96,7 +96,11 @@ def _add_fit(report: Report, fit: KnownInputFit) -> Report:
         if fit.events is not None:
             figure = new_figure(8, 3.2)
             fit.plot_average(figure.add_subplot(), channel=channel)
-            report.figure(figure, "Event-locked averages without drift, ± 1 standard error.")
+            report.figure(
+                figure,
+                "Event-locked averages without drift, ± 1 standard error. Both the data and the fit "
+                "include the responses to neighbouring events.",
+            )
         figure = new_figure(8, 4.4)
         whole, detail = figure.subplots(2)
         fit.plot_fit(whole, channel=channel)

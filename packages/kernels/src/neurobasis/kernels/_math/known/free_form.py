@@ -194,7 +194,7 @@ def fit_free_form(
     ar_coefficients = np.zeros((len(kept), max(part.noise.partial.shape[1] for _, part in kept)))
     n_parameters = 0.0
     for row, (i, part) in enumerate(kept):
-        mean, root, freedom = likelihoods[row].posterior(prior if smooth else None, scales)
+        mean, root, freedom = likelihoods[row].posterior(prior if smooth else None)
         curves[row] = mean.reshape(shape[1:])
         if part.trials is not None:
             root = np.c_[root, likelihoods[row].between_trials(curves[row], part.trials)]
@@ -253,6 +253,16 @@ def _drift_degrees(
     return drift_degrees(samples, regressors, settings)
 
 
+class _Prior(NamedTuple):
+    """Independent Matérn processes for the conditions, up to a common size."""
+
+    #: Each condition's standard deviation.
+    scales: FloatArray
+    #: A root of the covariance, and the inverse of the correlations.
+    root: FloatArray
+    precision: FloatArray
+
+
 class _Likelihood(NamedTuple):
     """What one channel says about β: `scores` are `design` β plus independent standard normals."""
 
@@ -278,9 +288,7 @@ class _Likelihood(NamedTuple):
         best = gains.argmax()
         return gains[best] / 2, sizes[best, 0], values, vectors
 
-    def posterior(
-        self, prior: FloatArray | None, scales: FloatArray
-    ) -> tuple[FloatArray, FloatArray, float]:
+    def posterior(self, prior: _Prior | None) -> tuple[FloatArray, FloatArray, float]:
         """Return the mean, a root of the covariance, and the effective number of parameters.
 
         One size of prior that suits the quiet lags too would shrink a peak by several standard
@@ -289,19 +297,19 @@ class _Likelihood(NamedTuple):
         if prior is None:
             inverse = np.linalg.pinv(self.design, rtol=1e-12)
             return inverse @ self.scores, inverse, len(self.scores)
-        _, size, values, vectors = self.evidence(prior)
-        root = prior @ vectors * np.sqrt(size / (1 + size * values))
+        _, size, values, vectors = self.evidence(prior.root)
+        root = prior.root @ vectors * np.sqrt(size / (1 + size * values))
         products, information = self.scores @ self.design, self.design.T @ self.design
-        units = scales[scales > 0, None]
+        information *= 1 + 1e-13 * np.eye(len(products))  # above rounding errors
+        scales, present = prior.scales, prior.scales > 0
         for _ in range(TUNING.envelope_rounds):
             # The prior's variance at a lag is the expected square near it, over all conditions.
             squares = (root @ (products @ root)) ** 2 + np.vecdot(root, root)
-            squares = np.mean(squares.reshape(len(scales), -1)[scales > 0] / units**2, axis=0)
+            squares = scales[present] ** -2.0 @ squares.reshape(len(scales), -1)[present]
             variances = _blur(len(squares)) @ squares + TUNING.least_envelope * squares.mean()
-            shaped = np.tile(np.sqrt(variances), len(scales))[:, None] * prior
-            precision = shaped.T @ information @ shaped
-            np.fill_diagonal(precision, 1 + (1 + 1e-13) * precision.diagonal())  # above rounding
-            root = shaped @ dtrtri(np.linalg.cholesky(precision).T)[0]
+            sizes = np.outer(scales, np.sqrt(variances / present.sum())).reshape(-1, 1)
+            precision = prior.precision + sizes * information * sizes.T
+            root = sizes * dtrtri(np.linalg.cholesky(precision).T)[0]
         return root @ (products @ root), root, float(np.sum((self.design @ root) ** 2))
 
     def between_trials(self, curves: FloatArray, trials: Trials) -> FloatArray:
@@ -365,6 +373,13 @@ class _LeastSquares:
         mixing = self._find_basis(sums, len(knots))
         self.coordinates = (mixing @ (sums.with_regressors - sums.shared.T @ sums.with_drift)).T
         self.products = self._band_products(mixing, knots)
+
+        # Exact ones add up to the identity. Stretch the coordinates to match these.
+        values, vectors = np.linalg.eigh(self.products.sum(axis=0))
+        self.stretch = vectors * np.sqrt(values) @ vectors.T
+        self.design = self.stretch @ self.root
+
+        # Keep the residuals of enough samples to tell the noise.
         spans = _spans(n_samples)
         every = -(-n_samples // TUNING.noise_samples)
         spans = [span for span in spans if span.start // TUNING.noise_stretch % every == 0]
@@ -535,12 +550,8 @@ class _LeastSquares:
             basis = self.drift.remove(combine(mixing, self.X))
             spectra, firsts = bands.transform(basis).view(float), bands.firsts
         products = np.array([part @ part.T for part in np.split(spectra, 2 * firsts[1:], axis=1)])
-
-        # Make them add up to the identity, as exact ones do.
         products += 1e-12 * np.eye(len(mixing))
-        values, vectors = np.linalg.eigh(products.sum(axis=0))
-        correction = vectors / np.sqrt(values) @ vectors.T
-        return np.asarray(correction @ products @ correction)
+        return products
 
     def _shifted_spectra(self, shifts: FloatArray) -> tuple[FloatArray, IntArray]:
         """Stand in for the regressors' Fourier coefficients, and tell where each band starts.
@@ -560,8 +571,8 @@ class _LeastSquares:
     def likelihood(self, channel: int) -> _Likelihood:
         """Whiten one channel's coordinates by their covariance under its noise."""
         factor = np.linalg.cholesky(np.tensordot(self.densities[channel], self.products, 1))
-        parts = np.c_[self.root, self.coordinates[channel], self.scatter[channel]]
-        whitened, size = dtrtri(factor.T)[0].T @ parts, len(self.X)
+        own = self.stretch @ np.c_[self.coordinates[channel], self.scatter[channel]]
+        whitened, size = dtrtri(factor.T)[0].T @ np.c_[self.design, own], len(self.X)
         return _Likelihood(whitened[:, :size], whitened[:, size], whitened[:, size + 1 :])
 
 
@@ -578,15 +589,14 @@ def _condition_scales(stimulus: Stimulus, X: FloatArray) -> FloatArray:
 
 def _best_prior(
     likelihoods: list[_Likelihood], knots: FloatArray, scales: FloatArray
-) -> tuple[float, FloatArray, float]:
+) -> tuple[float, _Prior, float]:
     """Return the time scale at which the first channels have the highest evidence.
 
-    With it come a root of the prior's covariance, and the best channel's log evidence.
+    With it come the prior, and the best channel's log evidence.
     """
 
     def root(length_scale: float) -> FloatArray:
-        covariance = Matern32(length_scale).covariance(knots[:, None] - knots)
-        return np.kron(np.diag(scales), np.linalg.cholesky(covariance))
+        return np.linalg.cholesky(Matern32(length_scale).covariance(knots[:, None] - knots))
 
     # The shortest scale leaves the knots independent, which is ridge regression.
     lengths = np.geomspace((knots[1] - knots[0]) / 4, knots[-1] - knots[0], TUNING.length_scales)
@@ -594,7 +604,7 @@ def _best_prior(
 
     @cache
     def evidences(i: int) -> list[float]:
-        prior = root(lengths[i])
+        prior = np.kron(np.diag(scales), root(lengths[i]))
         return [each.evidence(prior)[0] for each in deciding]
 
     def best_of(tried: range) -> int:
@@ -604,4 +614,8 @@ def _best_prior(
     best = best_of(range(1, len(lengths), 3))
     while (higher := best_of(range(len(lengths))[max(best - 1, 0) : best + 2])) != best:
         best = higher
-    return float(lengths[best]), root(lengths[best]), float(max(evidences(best)))
+    factor = root(lengths[best])
+    inverse = np.linalg.inv(factor)
+    precision = np.kron(np.eye(len(scales)), inverse.T @ inverse)
+    prior = _Prior(scales, np.kron(np.diag(scales), factor), precision)
+    return float(lengths[best]), prior, float(max(evidences(best)))
