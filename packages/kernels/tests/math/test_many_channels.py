@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.interpolate import RegularGridInterpolator
 from scipy.signal import lfilter
 from scipy.sparse.linalg import spsolve
+from scipy.stats import multivariate_normal as normal
 
 from neurobasis.kernels import FreeForm, TimeSeries, fit_response
 from neurobasis.kernels._math.known import free_form, voxels
@@ -52,6 +53,19 @@ def test_products_of_shifted_copies_equal_the_plain_ones_across_gaps(stride):
     )
     found = free_form._shifted_gram(X[::5] @ X.T, X, free_form._Clock(cells, 1.0, stride))
     assert_allclose(found, X @ X.T, atol=1e-10)
+
+
+@pytest.mark.parametrize("n_scores", [4, 9])
+def test_the_evidence_is_the_best_normal_density_over_the_sizes(n_scores):
+    rng = np.random.default_rng(4)
+    design, prior = rng.normal(size=(n_scores, 9)), rng.normal(size=(9, 9))
+    scores = design @ prior @ rng.normal(0, 3, 9) + rng.normal(size=n_scores)
+    signal = design @ prior @ prior.T @ design.T
+    sizes = np.logspace(0, 6, 31) / np.linalg.eigvalsh(signal)[-1]
+    densities = [normal.logpdf(scores, cov=np.eye(n_scores) + s * signal) for s in (0, *sizes)]
+    gains = np.subtract(densities[1:], densities[0])
+    found = free_form._Likelihood(design, scores, None).evidence(prior)
+    assert_allclose(found, [gains.max(), sizes[gains.argmax()]])
 
 
 def test_inner_products_in_blocks_equal_those_of_each_channel():

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy.linalg.lapack import dtrtri
+from scipy.linalg import eigvalsh_tridiagonal
+from scipy.linalg.lapack import dpttrf, dsytrd, dtrtri
 
 from neurobasis.core.typing import BoolArray, FloatArray, IntArray
 from neurobasis.kernels._families import Gaussian, SampledKernel
@@ -271,22 +272,29 @@ class _Likelihood(NamedTuple):
     #: (scores, stretches): what the residuals of each stretch of trials contribute to them.
     scatter: FloatArray
 
-    def evidence(self, prior: FloatArray) -> tuple[float, float, FloatArray, FloatArray]:
-        """Maximise the log evidence over the size s of a prior with covariance s `prior` `prior`ᵀ.
+    def evidence(self, prior: FloatArray) -> tuple[float, float]:
+        """Return the highest log evidence of a prior with covariance s `prior` `prior`ᵀ, and s.
 
-        Returns it with that size, and the eigenvalues and vectors of the scaled information.
+        With A = `design` `prior` and b = Aᵀ `scores`, it is half of s bᵀ(I + sAᵀA)⁻¹b less half of
+        log det(I + sAᵀA).
         """
-        scaled = self.design @ prior
-        values, vectors = np.linalg.eigh(scaled.T @ scaled)
-        values = np.maximum(values, 0)
-        squares = (self.scores @ scaled @ vectors) ** 2
+        # Rotate AᵀA into a tridiagonal matrix, and b onto the last axis.
+        both = np.column_stack([self.design @ prior, self.scores])
+        _, diagonal, beside, *_ = dsytrd(both.T @ both, lwork=32 * both.shape[1])
+        diagonal, beside, length = diagonal[:-1], beside[:-1], beside[-1]
 
         # The smallest size lets the best-known direction through by half, so that a channel
         # without a response does not get a band of no width.
-        sizes = _SIZES[:, None] / (values[-1] or 1)
-        gains = np.sum(sizes * squares / (1 + sizes * values) - np.log1p(sizes * values), axis=1)
-        best = gains.argmax()
-        return gains[best] / 2, sizes[best, 0], values, vectors
+        last = len(beside)
+        top = eigvalsh_tridiagonal(diagonal, beside, "i", (last, last), check_finite=False)[0]
+        sizes = _SIZES[:, None] / (top or 1)
+
+        # Factorise the matrices of all sizes, end to end. Their pivots give both terms.
+        diagonals = 1 + sizes * (diagonal + 1e-14 * top)  # above rounding errors
+        pivots = dpttrf(diagonals.ravel(), (sizes * np.append(beside, 0)).ravel()[:-1])[0]
+        pivots = pivots.reshape(diagonals.shape)
+        gains = sizes[:, 0] * length**2 / pivots[:, -1] - np.log(pivots).sum(axis=1)
+        return gains.max() / 2, sizes[gains.argmax(), 0]
 
     def posterior(self, prior: _Prior | None) -> tuple[FloatArray, FloatArray, float]:
         """Return the mean, a root of the covariance, and the effective number of parameters.
@@ -297,19 +305,22 @@ class _Likelihood(NamedTuple):
         if prior is None:
             inverse = np.linalg.pinv(self.design, rtol=1e-12)
             return inverse @ self.scores, inverse, len(self.scores)
-        _, size, values, vectors = self.evidence(prior.root)
-        root = prior.root @ vectors * np.sqrt(size / (1 + size * values))
         products, information = self.scores @ self.design, self.design.T @ self.design
         information *= 1 + 1e-13 * np.eye(len(products))  # above rounding errors
         scales, present = prior.scales, prior.scales > 0
+
+        def root_for(variances: FloatArray) -> FloatArray:
+            sizes = np.outer(scales, np.sqrt(variances)).reshape(-1, 1)
+            factor = np.linalg.cholesky(prior.precision + sizes * information * sizes.T)
+            return np.asarray(sizes * dtrtri(factor.T)[0])
+
+        root = root_for(np.full(len(products) // len(scales), self.evidence(prior.root)[1]))
         for _ in range(TUNING.envelope_rounds):
             # The prior's variance at a lag is the expected square near it, over all conditions.
             squares = (root @ (products @ root)) ** 2 + np.vecdot(root, root)
-            squares = scales[present] ** -2.0 @ squares.reshape(len(scales), -1)[present]
-            variances = _blur(len(squares)) @ squares + TUNING.least_envelope * squares.mean()
-            sizes = np.outer(scales, np.sqrt(variances / present.sum())).reshape(-1, 1)
-            precision = prior.precision + sizes * information * sizes.T
-            root = sizes * dtrtri(np.linalg.cholesky(precision).T)[0]
+            squares = squares.reshape(len(scales), -1)[present]
+            squares = scales[present] ** -2.0 @ squares / len(squares)
+            root = root_for(_blur(len(squares)) @ squares + TUNING.least_envelope * squares.mean())
         return root @ (products @ root), root, float(np.sum((self.design @ root) ** 2))
 
     def between_trials(self, curves: FloatArray, trials: Trials) -> FloatArray:
