@@ -115,10 +115,11 @@ def _effect_finding(test: EffectTest) -> str:
         ratios = np.abs(bands.estimate[effect]) / np.where(errors > 0, errors, np.inf)
         node, channel = divmod(int(ratios.argmax()), len(bands.channels))
         at = effect, node, channel
+        time = round(float(bands.times[node]), 2 - math.floor(math.log10(extent)))
         text += (
             f" For {bands.ids[effect]}, the simultaneous 95% band of {bands.channels[channel]} "
             f"leaves zero over {is_clear[effect, :, channel].mean():.0%} of the range, most "
-            f"clearly at {bands.axis.name} {bands.axis.text(bands.times[node], extent)}: "
+            f"clearly at {bands.axis.name} {bands.axis.text(time, extent)}: "
             f"{bands.estimate[at]:.3g} ({bands.lower[at]:.3g} to {bands.upper[at]:.3g})."
         )
     return text
@@ -230,7 +231,11 @@ def _add_covariance(report: Report, fit: SparseMFPCA, channels: Sequence[str]) -
     error = pd.DataFrame(fit.measurement_error_, fit.curves_.channels, fit.curves_.channels)
     report.table(error.rename_axis("channel"), "The covariance of the measurement error.")
     if fit.method_ == "smoother":
-        report.section("Projection").facts(_facts(fit.psd_repair_))
+        repair = fit.psd_repair_
+        report.section("Projection").text(
+            f"The smoothed covariance had {repair['n_below_tolerance']} negative eigenvalue(s). "
+            f"Removing them changed it by {repair['relative']:.2%}."
+        )
 
 
 def _quick_calibration(fit: SparseMFPCA) -> tuple[Calibration, str]:
@@ -360,9 +365,11 @@ def _draw(
     down = math.ceil(len(plots) / across)
     figure = new_figure(_WIDTH, height * down)
     for i, plot in enumerate(plots):
-        shared = figure.axes[-1] if is_table and i % across else None
-        ax = plot(ax=figure.add_subplot(down, across, i + 1, sharey=shared))
+        ax = plot(ax=figure.add_subplot(down, across, i + 1))
         if is_table:
+            if i % across:  # Shared only now, or each panel would add room for the legend.
+                ax.sharey(figure.axes[-2])
+                ax.autoscale_view()
             ax.label_outer()
         legend = ax.get_legend()
         if i and legend:

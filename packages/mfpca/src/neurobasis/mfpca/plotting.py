@@ -280,8 +280,14 @@ def plot_scores(fit: SparseMFPCA, *, ax: Axes | None = None) -> Axes:
         ax.set(xlabel="curve", ylabel="score_1")
     ax.scatter(x, y, s=10, alpha=0.5, linewidths=0)
     distances = (scores**2 / fit.eigenvalues_[:2]).sum(axis=1)
-    for i in np.argsort(distances)[-3:]:
-        ax.annotate(_label(fit.curves_.ids[i]), (x[i], y[i]), fontsize="small")
+    furthest = np.argsort(distances)[-3:]
+
+    # Each name leans inwards, and neighbours in height take opposite sides of their dots.
+    for i, side in zip(
+        furthest[np.argsort(y[furthest])], ("bottom", "top", "bottom"), strict=False
+    ):
+        lean = "right" if x[i] > x.mean() else "left"
+        ax.annotate(_label(fit.curves_.ids[i]), (x[i], y[i]), fontsize="small", ha=lean, va=side)
     ax.margins(0.12)  # room for the names
     return ax
 
@@ -538,7 +544,7 @@ def plot_calibration(calibration: Calibration, *, ax: Axes | None = None) -> Axe
         errors = np.sqrt(calibration.level * (1 - calibration.level) / part["n"])
         middle, shares = (part["start"] + part["end"]) / 2, 100 * part["coverage"]
         ax.errorbar(middle, shares, 100 * errors, marker="o", markersize=4, label=_plain(name))
-    ax.set_ylabel("held-out coverage (%)")
+    ax.set_ylabel("coverage (%)")
     ax.legend(frameon=False, fontsize="small")
     _time_labels(ax, calibration.axis)
     return ax
