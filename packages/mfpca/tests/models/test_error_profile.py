@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from mfpca_reference import real
 from numpy.testing import assert_allclose
 from scipy.stats import multivariate_normal
 
@@ -105,3 +106,12 @@ def test_fine_detail_that_the_channels_share_is_not_taken_for_correlated_errors(
     fit = SparseMFPCA().fit(curves[:20])
     assert_allclose(fit.measurement_error_ / 0.05**2, np.eye(2), atol=0.2)
     assert fit.calibration(curves[20:]).coverage == pytest.approx(0.95, abs=0.02)
+
+
+def test_dense_scans_get_intervals_that_hold_all_along_the_tract():
+    """Their remainder is far larger than their error, and must not hide its profile."""
+    scans = Curves.from_table(
+        real("dti_visits.csv"), curve=["subject", "visit"], time="position", channels="anisotropy"
+    )
+    fit = SparseMFPCA().fit(scans[:250])
+    assert fit.calibration(scans[250:]).by_time["coverage"].min() > 0.87  # 0.80 with one size

@@ -42,7 +42,8 @@ def refine_profile(model: FactorModel, sound: Sample, rough: LeftOutErrors) -> F
     sample = without_effects(model, sound.take(curves))
     errors, variances, _ = leave_each_out(model, sample, range(len(sample)))
     spreads = np.sqrt(variances)
-    return _refined(model, curve, times, LeftOutErrors(rough.rows, errors / spreads, spreads))
+    exact = LeftOutErrors(rough.rows, errors / spreads, spreads, model.error.diagonal())
+    return _refined(model, curve, times, exact)
 
 
 def _refined(
@@ -56,7 +57,7 @@ def _refined(
 
     # A value speaks of the error as far as the error makes up its variance, given its curve.
     seen = ~np.isnan(errors.z)
-    noise = model.error.diagonal() * basis.error_scales(times) ** 2
+    noise = errors.noise * basis.error_scales(times) ** 2
     shares = np.where(seen, np.minimum(noise / errors.spread**2, 1), 0)
     sizes = np.minimum(np.abs(np.nan_to_num(errors.z)), TUNING.largest_profile_error)
 

@@ -51,6 +51,7 @@ class LeftOutErrors(NamedTuple):
     rows: IntArray  # of whole curves
     z: FloatArray  # (rows, channels): the error over its SD; NaN where not observed
     spread: FloatArray  # that SD
+    noise: FloatArray  # (channels,): the average variance of what was taken for error
 
 
 class Screened(NamedTuple):
@@ -173,7 +174,7 @@ def fit_limits(
     # Errors of concentrations and weights grow with the values; the largest would pass for gross.
     rows = _enough_rows(sample)
     z = errors.z[rows]
-    left_out = LeftOutErrors(rows, z, errors.spreads(rows))
+    left_out = LeftOutErrors(rows, z, errors.spreads(rows), errors.noise)
     expected = sample.values[rows] - z * left_out.spread
     lines = [_error_trend(*channel) for channel in zip(expected.T, z.T, strict=True)]
     model = replace(model, error_trend=np.array(lines))
@@ -267,6 +268,7 @@ class _Errors(NamedTuple):
 
     z: FloatArray  # (rows, channels): over its SD
     channel_spreads: list[FloatArray]  # that SD, as views that curves on a grid can share
+    noise: FloatArray  # (channels,): the average variance of the error and the remainder
 
     def spreads(self, rows: IntArray) -> FloatArray:
         """Return the SDs of some rows."""
@@ -327,7 +329,7 @@ def _standardised_errors(model: FactorModel, sample: Sample, gross: BoolArray) -
         np.subtract(sample.values[:, a].reshape(layout.rows_shape), residuals, out=residuals)
         residuals /= np.sqrt(variance)
         errors.append(residuals.ravel())
-    return _Errors(as_channels(errors), spreads)
+    return _Errors(as_channels(errors), spreads, noises)
 
 
 def _verdict(sample: Sample, sizes: FloatArray, gross: BoolArray, limits: FloatArray) -> BoolArray:
