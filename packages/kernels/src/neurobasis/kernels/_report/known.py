@@ -98,7 +98,7 @@ def _add_fit(report: Report, fit: KnownInputFit) -> Report:
             fit.plot_average(figure.add_subplot(), channel=channel)
             report.figure(
                 figure,
-                "Event-locked averages without drift, ± 1 standard error. Both the data and the fit "
+                "Event-locked averages without drift, ± 1 standard error. The data and the fit "
                 "include the responses to neighbouring events.",
             )
         figure = new_figure(8, 4.4)

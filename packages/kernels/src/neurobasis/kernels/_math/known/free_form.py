@@ -422,7 +422,7 @@ class _LeastSquares:
     def _sum_products(self, clock: _Clock | None, n_knots: int) -> _Sums:
         n_columns, n_terms, n_channels = len(self.X), self.drift.n_terms, len(self.samples.y)
         every = 1 if clock is None else n_knots
-        gram = np.zeros((n_columns // every, n_columns))
+        gram: FloatArray = np.zeros((n_columns // every, n_columns))
         shared = np.zeros((n_terms, n_columns))
         with_regressors = np.zeros((n_columns, n_channels))
         with_drift = np.zeros((n_terms, n_channels))
