@@ -351,6 +351,7 @@ def view_of(model: Model) -> View:
         )
     alphas = model.candidates["full"]["alpha"].to_numpy()
     chosen = model.chosen["full"]
+    labels = model.metrics.index
     return View(
         r2=model.metrics["r2"].to_numpy(),
         r2_name="Out-of-fold R²",
@@ -360,9 +361,7 @@ def view_of(model: Model) -> View:
         alphas=alphas[chosen[chosen >= 0]],
         grid=np.unique(alphas),
         space=model.space,
-        names=None
-        if is_integer_dtype(model.metrics.index)
-        else list(map(str, model.metrics.index)),
+        names=None if is_integer_dtype(labels) else list(map(str, labels)),
     )
 
 

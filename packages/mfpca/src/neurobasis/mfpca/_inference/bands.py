@@ -362,9 +362,8 @@ def _variances(model: FactorModel, design: FloatArray, part: Uncertainty) -> Flo
             # As far as a curve's data resolve its remainder, they also correct the model's errors.
             rest = roots - roots @ model.mixing.T @ model.mixing
             prior = np.square(design @ rest).sum(axis=2).T
-            doubt *= _latent_variances(design, rest, part.covariance) / np.where(
-                prior > 0, prior, 1
-            )
+            unresolved = _latent_variances(design, rest, part.covariance)
+            doubt *= unresolved / np.where(prior > 0, prior, 1)
         variance += doubt
     clipped: FloatArray = np.maximum(variance, 0)
     return clipped

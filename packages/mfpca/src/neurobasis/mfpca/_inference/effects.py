@@ -223,9 +223,8 @@ class Estimate(NamedTuple):
         """Multiply the variances, and keep the correlation of neighbouring times."""
         sds = np.sqrt(self.variance)
         wider = sds * np.sqrt(factors)
-        turns = (self.step_variance - np.diff(sds, axis=0) ** 2) * np.sqrt(
-            factors[1:] * factors[:-1]
-        )
+        turns = self.step_variance - np.diff(sds, axis=0) ** 2
+        turns = turns * np.sqrt(factors[1:] * factors[:-1])
         return self._replace(variance=wider**2, step_variance=turns + np.diff(wider, axis=0) ** 2)
 
 

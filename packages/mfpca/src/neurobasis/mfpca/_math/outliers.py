@@ -286,9 +286,8 @@ def _widened_errors(
     errors = _standardised_errors(model, sample, gross)
     spreads = errors.spreads(np.arange(len(gross)))
     factors = np.fmax(model.error_factors(sample.values - errors.z * spreads), 1)
-    lacking = model.error.diagonal() * np.maximum(
-        1 - model.basis.error_scales(sample.times) ** 2, 0
-    )
+    relative = model.basis.error_scales(sample.times) ** 2
+    lacking = model.error.diagonal() * np.maximum(1 - relative, 0)
     factors = np.sqrt(factors**2 + lacking / spreads**2)
     return errors.z / factors, spreads * factors
 

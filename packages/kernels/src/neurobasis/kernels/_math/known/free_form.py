@@ -327,9 +327,8 @@ class _Likelihood(NamedTuple):
         """Return a root of the covariance that trials add, if they differ in size or in timing."""
         roots = []
         for change in (curves, np.gradient(curves, axis=1)):
-            directions = np.einsum("cl,ck->clk", change, np.eye(len(curves))).reshape(
-                curves.size, -1
-            )
+            directions = np.einsum("cl,ck->clk", change, np.eye(len(curves)))
+            directions = directions.reshape(curves.size, -1)
             weights = np.linalg.pinv(self.design @ directions)
             excess = trials.excess(weights @ weights.T, weights @ self.scatter)
             values, vectors = np.linalg.eigh(excess)

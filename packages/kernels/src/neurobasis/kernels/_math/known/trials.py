@@ -77,18 +77,20 @@ class Trials:
         if not total or not covariance.size:
             return np.zeros(covariance.shape)
         freedom = np.repeat(spare, covariance.shape[-1] // len(spare))
+        n_stretches = np.where(freedom > 0, freedom + 1, 0)
 
         # Find the mean ratio of the scatter to the noise's covariance (Rao and Scott, 1981). Each
         # estimate has absorbed one stretch's worth of scatter.
         scatter = sums @ sums.mT
         ridge = (1e-10 * covariance + 1e-100) * np.eye(len(freedom))
         ratios = np.einsum("...ii->...i", np.linalg.solve(covariance + ridge, scatter))
-        ratio = (ratios @ (freedom + (freedom > 0)) / freedom.sum())[..., None, None]
+        ratio = (ratios @ n_stretches / freedom.sum())[..., None, None]
 
         # Mix each condition's own scatter with that ratio, and widen it as Student's t does.
         borrowed = TUNING.borrowed_freedom * (1 - freedom / total)
         doubt = widening(np.minimum(freedom + borrowed, total)) / (freedom + borrowed)
-        own, rest = np.sqrt(doubt * (freedom + (freedom > 0))), np.sqrt(doubt * borrowed)
+        own = np.sqrt(doubt * n_stretches)
+        rest = np.sqrt(doubt * borrowed)
         robust = np.outer(own, own) * scatter + ratio * np.outer(rest, rest) * covariance
 
         # By chance alone the ratio varies about 1, with a variance of 2 / total.
