@@ -168,3 +168,27 @@ def test_a_store_cannot_confirm_a_guess_at_a_password(tmp_path, monkeypatch):
         records.append(Store(tmp_path / password).record.as_json())
     assert records[0] == records[1]
     assert len({_masked(f"guess{n}") for n in range(5000)}) == 256
+
+
+@pytest.mark.parametrize("outputs", [mean, lambda x: {"reject": x.mean() > 0}])
+def test_a_timestamp_is_no_change_and_hides_none(outputs, tmp_path, monkeypatch):
+    """It seems to repeat, as it moves by less than rounding between calls."""
+    ticks = itertools.count()
+
+    def stamped(x):
+        now = 1.8e9 + 86_400 * int(os.environ["DAY"]) + next(ticks) / 1000
+        return {"finished": now, **outputs(x + int(os.environ["SHIFT"]))}
+
+    def run(day, shift, store, **options):
+        monkeypatch.setenv("DAY", str(day))
+        monkeypatch.setenv("SHIFT", str(shift))
+        return toy({"m": stamped}, [5]).run(20, 0, store=tmp_path / store, **options)
+
+    first = run(0, 0, "whole")
+    pd.testing.assert_frame_equal(run(1, 0, "whole").table, first.table)
+    with pytest.raises(ValueError, match=r"same source, yet gives another (b|reject)"):
+        run(2, 1, "whole")
+
+    run(0, 0, "a", replicates=range(10))
+    run(1, 0, "b", replicates=range(10, 20))
+    assert len(read_store(tmp_path / "a", tmp_path / "b").table) == 20

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._inputs.design import Cell, cell_key, describe
 from .blocks import Block
-from .fingerprints import Sketch, differing, sketch
+from .fingerprints import Sketch, creeping, differing, sketch
 from .parts import Entry, read_blocks
 from .replicates import Recipe, Task
 from .tuning import TUNING
@@ -57,14 +57,21 @@ def _is_repeatable(
 ) -> bool:
     """Tell whether further calls, now in whole batches, give these rows' values of an output.
 
-    A timing does not repeat, nor does rounding that depends on the batch. Neither shows a change.
+    A timing does not repeat, nor does a clock, or rounding that depends on the batch. None of these
+    shows a change.
     """
-    for row, before in islice(cycle(rows), TUNING.audit_repeats):
+
+    def again(row: Task) -> Sketch:
         batch = row._replace(stop=row.start + recipe.batch_size)
-        (again,) = workers.map(partial(_run, recipe, workers), [batch])
-        if output in differing(before, again[row.methods[0]]):
+        (fresh,) = workers.map(partial(_run, recipe, workers), [batch])
+        return fresh[row.methods[0]]
+
+    for row, before in islice(cycle(rows), TUNING.audit_repeats):
+        if output in differing(before, again(row)):
             return False
-    return True
+    row, _ = rows[0]
+    calls = [again(row) for _ in range(TUNING.most_calls)]
+    return output not in creeping(calls)
 
 
 def _stored_replicates(cells: Sequence[Cell], entries: list[Entry]) -> list[Task]:

@@ -22,6 +22,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
@@ -421,6 +422,18 @@ def differing(first: Sketch, second: Sketch, least_size: float = 0) -> set[str]:
     shared = first.keys() & second.keys()
     agreeing = {name for name in shared if first[name].agrees(second[name], least_size)}
     return (first.keys() | second.keys()) - agreeing
+
+
+def creeping(calls: list[Sketch]) -> set[str]:
+    """Name the parts that rise from each call to the next by less than rounding, as a clock does.
+
+    Rounding itself goes both ways. Such a part seems to repeat, but has another value a day later.
+    """
+    names = set(calls[0])
+    for before, after in pairwise(calls):
+        names -= differing(before, after)
+        names = {name for name in names if after[name].mean > before[name].mean}
+    return names
 
 
 def _leaves(value: Any, path: str, depth: int, objects: set[int]) -> Iterator[tuple[str, Any]]:

@@ -24,7 +24,7 @@ from .._inputs.design import Cell, cell_key, describe
 from .audit import audit
 from .blocks import LOST, TRUE, Block
 from .calls import extras_wanted
-from .fingerprints import NO_SOURCE, Sketch, differing, may_match, sketch, source_hash
+from .fingerprints import NO_SOURCE, Sketch, creeping, differing, may_match, sketch, source_hash
 from .parts import Entry, read_blocks
 from .plan import Plan, vouching_advice
 from .replicates import Recipe, Task, draw_alone
@@ -340,7 +340,10 @@ def _row_as_sample(entry: Entry) -> Sample:
 
 def _samples(job: Job, probes: list[Probe]) -> list[Sample]:
     """Return what probes give now. `read_store` compares those of shards, so find what varies."""
-    _call(job, probes, n_calls=2 if job.is_shard else 1)
+    _call(job, probes, n_calls=1)
+    if job.is_shard:
+        _call(job, probes, n_calls=2)
+        _call(job, [probe for probe in probes if creeping(job.calls[probe])], TUNING.most_calls)
     return [
         Sample(probe.cell, probe.replicate, job.calls[probe][0], sorted(_varying(job.calls[probe])))
         for probe in probes
@@ -379,7 +382,8 @@ def _changed_parts(job: Job, probe: Probe, stored: Sketch) -> set[str]:
     own = {name for name in stored if not name.startswith(TRUE)}
     if all(stored[name].is_whole_number for name in own - varying):
         _call(job, [probe], TUNING.noise_calls)
-        if changed := {name for name in own & varying if _beyond_noise(name, stored, calls)}:
+        noisy = (own & varying) - creeping(calls)
+        if changed := {name for name in noisy if _beyond_noise(name, stored, calls)}:
             return changed
     _log.warning(
         "%s gives another %s in each call, so the store cannot check that closely. Unless it is a "
@@ -391,7 +395,9 @@ def _changed_parts(job: Job, probe: Probe, stored: Sketch) -> set[str]:
 
 
 def _varying(calls: list[Sketch]) -> set[str]:
-    return {name for other in calls[1:] for name in differing(calls[0], other)}
+    """Name the parts that do not repeat. It takes several calls to tell a clock from rounding."""
+    clocks = creeping(calls) if len(calls) >= TUNING.most_calls else set()
+    return clocks | {name for other in calls[1:] for name in differing(calls[0], other)}
 
 
 def _beyond_noise(name: str, stored: Sketch, calls: list[Sketch]) -> bool:
