@@ -43,7 +43,7 @@ def maps(stopwatch, values, onsets, conditions, width):
     from neurobasis.kernels import fit_response_maps
 
     events = {"onsets": onsets, "conditions": conditions, "t_r": 2.0}
-    fit_response_maps(values[:, :20], double_gamma(width), **events)  # finishes the imports
+    fit_response_maps(values, double_gamma(width), **events)  # As for nilearn, this is not timed.
     with stopwatch:
         table = fit_response_maps(values, double_gamma(width), **events).table
     names = ["lag", "peak_scale"] if width else ["lag"]
@@ -57,10 +57,15 @@ def nilearn_fir(stopwatch, values, onsets, conditions):
     from nilearn.glm.first_level import make_first_level_design_matrix, run_glm
 
     events = pd.DataFrame({"onset": onsets, "duration": 2.0, "trial_type": conditions})
-    with stopwatch:
+
+    def fit():
         times = 2.0 * np.arange(len(values))
         design = make_first_level_design_matrix(times, events, "fir", fir_delays=range(12))
-        labels, results = run_glm(values, design.to_numpy(), "ar1")
+        return design, *run_glm(values, design.to_numpy(), "ar1")
+
+    fit()  # A virtual machine can take longer to supply fresh memory than the fit takes.
+    with stopwatch:
+        design, labels, results = fit()
     columns = [[design.columns.get_loc(f"{k}_delay_{i}") for i in range(12)] for k in (0, 1)]
     lags = np.empty(len(labels))
     for label, result in results.items():
