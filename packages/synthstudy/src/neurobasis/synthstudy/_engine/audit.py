@@ -64,14 +64,15 @@ def _is_repeatable(
     def again(row: Task) -> Sketch:
         batch = row._replace(stop=row.start + recipe.batch_size)
         (fresh,) = workers.map(partial(_run, recipe, workers), [batch])
-        return fresh[row.methods[0]]
+        values: Sketch = fresh[row.methods[0]]
+        return values
 
     for row, before in islice(cycle(rows), TUNING.audit_repeats):
         if output in differing(before, again(row)):
             return False
     row, _ = rows[0]
     calls = [again(row) for _ in range(TUNING.most_calls)]
-    return output not in creeping(calls)
+    return output not in creeping(calls) | differing(calls[0], calls[-1])
 
 
 def _stored_replicates(cells: Sequence[Cell], entries: list[Entry]) -> list[Task]:
