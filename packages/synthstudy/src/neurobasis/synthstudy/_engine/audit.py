@@ -10,7 +10,7 @@ import numpy as np
 
 from .._inputs.design import Cell, cell_key, describe
 from .blocks import Block
-from .fingerprints import Sketch, creeping, differing, sketch
+from .fingerprints import Sketch, differing, sketch, unsteady
 from .parts import Entry, read_blocks
 from .replicates import Recipe, Task
 from .tuning import TUNING
@@ -72,7 +72,7 @@ def _is_repeatable(
             return False
     row, _ = rows[0]
     calls = [again(row) for _ in range(TUNING.most_calls)]
-    return output not in creeping(calls) | differing(calls[0], calls[-1])
+    return output not in unsteady(calls)
 
 
 def _stored_replicates(cells: Sequence[Cell], entries: list[Entry]) -> list[Task]:

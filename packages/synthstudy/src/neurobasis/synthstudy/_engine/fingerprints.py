@@ -31,6 +31,7 @@ import numpy as np
 
 from .._inputs.design import digest
 from .calls import Batched
+from .tuning import TUNING
 
 #: Stands for the hash where there is no source text, as at a prompt or after ``exec``.
 NO_SOURCE = "unknown"
@@ -422,6 +423,12 @@ def differing(first: Sketch, second: Sketch, least_size: float = 0) -> set[str]:
     shared = first.keys() & second.keys()
     agreeing = {name for name in shared if first[name].agrees(second[name], least_size)}
     return (first.keys() | second.keys()) - agreeing
+
+
+def unsteady(calls: list[Sketch]) -> set[str]:
+    """Name the parts that do not repeat. It takes several calls to tell a clock from rounding."""
+    clocks = creeping(calls) if len(calls) >= TUNING.most_calls else set()
+    return clocks | {name for other in calls[1:] for name in differing(calls[0], other)}
 
 
 def creeping(calls: list[Sketch]) -> set[str]:

@@ -24,7 +24,16 @@ from .._inputs.design import Cell, cell_key, describe
 from .audit import audit
 from .blocks import LOST, TRUE, Block
 from .calls import extras_wanted
-from .fingerprints import NO_SOURCE, Sketch, creeping, differing, may_match, sketch, source_hash
+from .fingerprints import (
+    NO_SOURCE,
+    Sketch,
+    creeping,
+    differing,
+    may_match,
+    sketch,
+    source_hash,
+    unsteady,
+)
 from .parts import Entry, read_blocks
 from .plan import Plan, vouching_advice
 from .replicates import Recipe, Task, draw_alone
@@ -345,7 +354,7 @@ def _samples(job: Job, probes: list[Probe]) -> list[Sample]:
         _call(job, probes, n_calls=2)
         _call(job, [probe for probe in probes if creeping(job.calls[probe])], TUNING.most_calls)
     return [
-        Sample(probe.cell, probe.replicate, job.calls[probe][0], sorted(_varying(job.calls[probe])))
+        Sample(probe.cell, probe.replicate, job.calls[probe][0], sorted(unsteady(job.calls[probe])))
         for probe in probes
     ]
 
@@ -371,9 +380,9 @@ def _changed_parts(job: Job, probe: Probe, stored: Sketch) -> set[str]:
     """
     calls = job.calls[probe]
     suspects = differing(stored, calls[0])
-    while suspects - _varying(calls) and len(calls) < TUNING.most_calls:
+    while suspects - unsteady(calls) and len(calls) < TUNING.most_calls:
         _call(job, [probe], len(calls) + 1)
-    varying = _varying(calls)
+    varying = unsteady(calls)
     if suspects - varying or not suspects:
         return suspects - varying
 
@@ -392,12 +401,6 @@ def _changed_parts(job: Job, probe: Probe, stored: Sketch) -> set[str]:
         ", ".join(sorted(suspects)),
     )
     return set()
-
-
-def _varying(calls: list[Sketch]) -> set[str]:
-    """Name the parts that do not repeat. It takes several calls to tell a clock from rounding."""
-    clocks = creeping(calls) if len(calls) >= TUNING.most_calls else set()
-    return clocks | {name for other in calls[1:] for name in differing(calls[0], other)}
 
 
 def _beyond_noise(name: str, stored: Sketch, calls: list[Sketch]) -> bool:
